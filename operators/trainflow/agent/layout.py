@@ -1,0 +1,85 @@
+"""Where everything lies under a cluster's root. Both the agent and Airflow's side ask here.
+
+format.json
+objects/<size>-<sha256>-<mtime>      every file ever staged, read-only
+trees/<digest>/                      a dataset version or code package: hard links to objects
+runs/<run>/
+    run.json  owner  pins/  code/  output/  torn/  _submitted_code/model.zip
+    attempts/<n>/
+        agent.pyz  launch.json  secrets/  lock  stop.json  status.json  output.log  logs/  nodes/<i>/
+"""
+
+from __future__ import annotations
+
+from posixpath import join
+
+FORMAT = 1
+CODE_ARCHIVE = "_submitted_code/model.zip"
+
+
+class Root:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.format = join(path, "format.json")
+        self.objects = join(path, "objects")
+        self.trees = join(path, "trees")
+        self.sources = join(path, "sources")
+        self.partial = join(path, "partial")
+        self.runs = join(path, "runs")
+        self.lock = join(path, "cache.lock")
+
+    def tree(self, name: str) -> str:
+        return join(self.trees, name)
+
+    def manifest(self, name: str) -> str:
+        return join(self.trees, f"{name}.json")
+
+    def run(self, run_id: str) -> RunFolder:
+        return RunFolder(join(self.runs, run_id))
+
+
+class RunFolder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.marker = join(path, "run.json")
+        self.owner = join(path, "owner")
+        self.pins = join(path, "pins")
+        self.collected = join(path, "collected")
+        self.output = join(path, "output")
+        self.torn = join(path, "torn")
+        self.code_archive = join(path, CODE_ARCHIVE)
+        self.attempts = join(path, "attempts")
+
+    def code(self, sha256: str | None) -> str:
+        return join(self.path, f"code-{sha256[:8]}" if sha256 else "code")
+
+    def attempt(self, number: int) -> AttemptFolder:
+        return AttemptFolder(join(self.attempts, str(number)))
+
+
+class AttemptFolder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.agent = join(path, "agent.pyz")
+        self.launch = join(path, "launch.json")
+        self.secrets = join(path, "secrets", "secrets.json")
+        self.claim = join(path, "claim")
+        self.lock = join(path, "lock")
+        self.stop = join(path, "stop.json")
+        self.status = join(path, "status.json")
+        self.output = join(path, "output.log")
+        self.shown = join(path, "shown")
+        self.logs = join(path, "logs")
+        self.nodes = join(path, "nodes")
+
+    def log(self, name: str) -> str:
+        return join(self.logs, f"{name}.log")
+
+    def node(self, index: int) -> str:
+        return join(self.nodes, str(index))
+
+    def heartbeat(self, index: int) -> str:
+        return join(self.node(index), "heartbeat")
+
+    def exit_record(self, index: int) -> str:
+        return join(self.node(index), "exit.json")

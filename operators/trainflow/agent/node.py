@@ -1,0 +1,325 @@
+"""One node of a job: obeys the leader, supervises its own processes, and kills them if it loses its lease."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import time
+from typing import Any
+
+from . import claims, environment, files, link, processes, scratch, shims, verdict
+from .children import Child, Start
+from .layout import FORMAT, AttemptFolder
+from .leader import Leader
+from .link import Link, Message, background
+from .workbench import Workbench
+
+DUPLICATE = 75
+
+
+def main(arguments: list[str]) -> int:
+    """`node ATTEMPT_FOLDER [FIRST_INDEX]`; a scheduler's variable, if any, is added to the index."""
+    attempt = AttemptFolder(arguments[0])
+    launch = files.read_json(attempt.launch)
+    placement = launch["placement"]
+    index = int([*arguments, "0"][1]) + int(os.environ.get(placement["index_variable"], 0))
+    if not _take_lock(attempt, index, os.environ.get(placement["identity_variable"], "")):
+        print(f"trainflow: {launch['job']} has been started before; this duplicate exits", file=sys.stderr)
+        return DUPLICATE
+    files.touch(attempt.heartbeat(index))
+    hosts = placement["hosts"] or os.environ["TRAINFLOW_HOSTS"].split()
+
+    def afterwards() -> None:
+        files.remove(attempt.heartbeat(index))
+        if not placement["shared"]:
+            files.remove(os.path.dirname(attempt.secrets))
+        if not placement["first_node_only"]:
+            scratch.clear(launch)
+
+    return processes.under_keeper(lambda: Node(attempt, launch, index, hosts).run(), afterwards)
+
+
+def _take_lock(attempt: AttemptFolder, index: int, identity: str) -> bool:
+    """The first job to arrive owns the attempt, and each of its nodes runs once."""
+    with contextlib.suppress(FileExistsError):
+        os.symlink(f"job:{identity}", attempt.lock)
+    try:
+        if os.readlink(attempt.lock) != f"job:{identity}":
+            return False
+        os.makedirs(attempt.logs, exist_ok=True)
+        os.makedirs(attempt.node(index))
+    except FileExistsError:
+        return False
+    return True
+
+
+class Node:
+    link: Link
+    bench: Workbench
+
+    def __init__(self, attempt: AttemptFolder, launch: dict[str, Any], index: int, hosts: list[str]) -> None:
+        self.attempt = attempt
+        self.launch = launch
+        self.index = index
+        self.hosts = hosts
+        self.keeper = os.getppid()
+        self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self.renewed = time.monotonic()
+        self.claim: claims.Claim | None = None
+        self.planned: list[tuple[dict[str, Any], Start]] = []
+        self.children: list[Child] = []
+        self.ranks: list[Child] = []
+        self.askers: dict[int, socket.socket] = {}
+        self.exits: list[dict[str, Any]] = []
+        self.stop_by: float | None = None
+        self.stopped = False
+        self.oom_kills = verdict.oom_kills()
+
+    def run(self) -> int:
+        for number in processes.STOP_SIGNALS:
+            signal.signal(number, lambda number, _: self.inbox.put({"kind": "signal", "number": number}))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
+        background(self._renew)
+        try:
+            code, reason = self._serve(), None
+        except files.AgentError as error:
+            code, reason = 1, str(error)
+        self._kill_all()
+        if reason:
+            print(f"trainflow: node {self.index} stopped: {reason}", file=sys.stderr, flush=True)
+        files.write_json(
+            self.attempt.exit_record(self.index), {"format": FORMAT, "gave_up": reason, "processes": self.exits}
+        )
+        return code
+
+    def _serve(self) -> int:
+        secrets = files.read_json(self.launch["placement"]["secrets"] or self.attempt.secrets)
+        if not secrets:
+            raise files.AgentError("the attempt is over")
+        self.bench = Workbench(self.attempt, self.launch, self.index, secrets)
+        self.link = Link(self._reach_leader(secrets["token"]), lambda _, message: self.inbox.put(message))
+        self.link.send("hello", node=self.index)
+        while True:
+            self._check_lease()
+            try:
+                message = self.inbox.get(timeout=0.02 if self.stop_by else 0.5)
+            except queue.Empty:
+                message = {"kind": "tick"}
+            if (kind := message.pop("kind")) == "leave":
+                return int(message["code"])
+            if kind == "closed":
+                raise files.AgentError("the leader is gone")
+            if kind != "tick":
+                self._guarded(getattr(self, f"_on_{kind}"), message)
+            self._finish_stopping()
+
+    def _guarded(self, step: Any, arguments: dict[str, Any]) -> None:
+        try:
+            step(**arguments)
+        except Exception as error:
+            self.link.send("failed", message=files.explain(error), tail="")
+
+    def _reach_leader(self, token: str) -> socket.socket:
+        job, addresses = self.launch["job"], self.launch["placement"]["leader"] or self.hosts[:1]
+        if self.index == 0:
+            leader = Leader(self.attempt, self.launch, self.hosts)
+            if self.launch["agents"] > 1:
+                link.listen(job, token, "127.0.0.1" if addresses == ["127.0.0.1"] else "", leader.accept)
+            ours, theirs = socket.socketpair()
+            leader.accept(theirs)
+            background(leader.run)
+            return ours
+        deadline, pause = time.monotonic() + self.launch["limits"]["start_timeout"] + 5, 0.02
+        while not (connection := link.connect(job, token, addresses)):
+            over = os.path.exists(self.attempt.stop) or (files.read_json(self.attempt.status) or {}).get("cause")
+            if over or not self.inbox.empty() or time.monotonic() > deadline:
+                raise files.AgentError(f"the leader at {' or '.join(addresses)} could not be reached")
+            time.sleep(pause := min(pause * 1.3, 1))
+        return connection
+
+    def _check_lease(self) -> None:
+        oldest = time.monotonic() - self.launch["limits"]["lease"]
+        if self.link.heard < oldest:
+            raise files.AgentError("the leader has fallen silent")
+        # Early, so that the ranks are dead by the time that anyone else sees the heartbeat as expired.
+        if self.renewed < oldest + 2:
+            raise files.AgentError("the run directory cannot be written")
+        if os.getppid() != self.keeper:
+            raise files.AgentError("its keeper was killed")
+
+    def _renew(self) -> None:
+        stall = self.launch["limits"]["stall_timeout"]
+        if stall:
+            background(self._watch_activity, stall / 4)
+        while True:
+            time.sleep(min(self.launch["limits"]["lease"] / 6, 10))
+            started = time.monotonic()
+            with contextlib.suppress(OSError):
+                os.utime(self.attempt.heartbeat(self.index))
+                self.renewed = started
+
+    def _watch_activity(self, period: float) -> None:
+        """Tells the leader of work that makes no log line: a progress bar, or files being written."""
+        before = None
+        while True:
+            time.sleep(period)
+            if any(child.pump.active > time.monotonic() - period for child in self.ranks):
+                self.link.send("active")
+            elif self.ranks:
+                found = [status for folder in self.launch["outputs"] for _, status in files.walk(folder)]
+                newest = max((status.st_mtime_ns for status in found), default=0)
+                if newest != before and (before is not None or newest):
+                    self.link.send("active")
+                before = newest
+
+    def _on_signal(self, number: int) -> None:
+        if number in (signal.SIGUSR1, signal.SIGUSR2):  # Asked for with sbatch --signal, and meant for the program.
+            processes.send((child.process.pid for child in self.ranks if child.code is None), number)
+        else:
+            self.link.send("signalled", signal=signal.Signals(number).name)
+
+    def _on_claim(self) -> None:
+        try:
+            self.claim = claims.Claim("host", self.launch["job"])
+            self.link.send("claimed", holder=None)
+        except OSError:
+            self.link.send("claimed", holder=claims.holder("host") or "another job")
+
+    def _on_release(self) -> None:
+        if self.claim:
+            self.claim.release()
+            self.claim = None
+
+    def _on_prepare(self) -> None:
+        background(self._guarded, self._prepare, {})
+
+    def _prepare(self) -> None:
+        facts = self.bench.describe(self.hosts)
+        if not self.launch["placement"]["first_node_only"]:
+            scratch.fill(self.launch)
+        if not self.launch["setup"] or self._run_setup():
+            self.link.send("prepared", **facts)
+
+    def _run_setup(self) -> bool:
+        bench = self.bench
+        reader, writer = os.pipe()
+        argv, env = environment.setup_command(self.launch["setup"], bench.env, bench.wanted, bench.cwd, writer)
+        logs = [self.attempt.log(f"setup-{self.index}")]
+        child = self._start(
+            Start(f"setup {self.index}", argv, env, bench.cwd, logs, (), [writer], True), lambda _: None
+        )
+        os.close(writer)
+        chunks: list[bytes] = []
+        reading = background(lambda: chunks.append(open(reader, "rb").readline()))  # noqa: SIM115
+        child.thread.join()
+        reading.join(5 if child.code == 0 else 0)
+        if child.code or not any(chunks):
+            how = f"failed with status {child.code}" if child.code else "left the shell; remove its 'exit' or 'exec'"
+            self.link.send("failed", message=f"setup {how}", tail="\n".join(child.pump.tail))
+            return False
+        environment.adopt(report := json.loads(chunks[0]))
+        bench.env, bench.cwd = report["env"], report["cwd"]
+        return True
+
+    def _on_arrange(self, peers: list[dict[str, Any]], port: int) -> None:
+        def arrange() -> None:
+            if self.launch["shims"]:
+                shims.install(self.bench.shims, self.attempt.agent, self.inbox.put)
+            self.planned = self.bench.arrange(self.hosts, peers, port)
+            self.link.send("arranged")
+
+        background(self._guarded, arrange, {})
+
+    def _on_start(self) -> None:
+        for process, start in self.planned:
+            self._supervise(process, start)
+
+    def _on_rank(self, connection: socket.socket, **request: Any) -> None:
+        self._supervise(*self.bench.rank_for_tool(request), connection)
+        for descriptor in request["descriptors"]:
+            os.close(descriptor)
+
+    def _on_rsh(self, connection: socket.socket, host: str, command: str, **_: Any) -> None:
+        self.askers[ticket := len(self.askers)] = connection
+        target = (self.bench.addresses if host in self.bench.addresses else self.hosts).index(host)
+        self.link.send("relay", to=target, message={"kind": "spawn", "command": command, "asker": [self.index, ticket]})
+
+    def _on_spawn(self, command: str, asker: list[int]) -> None:
+        def answer(child: Child) -> None:
+            self.link.send("relay", to=asker[0], message={"kind": "spawned", "ticket": asker[1], "code": child.code})
+
+        self._start(self.bench.helper(command), answer)
+
+    def _on_spawned(self, ticket: int, code: int) -> None:
+        with contextlib.suppress(OSError):
+            self.askers[ticket].sendall(b"%d" % (code % 256))
+
+    def _start(self, start: Start, on_exit: Any) -> Child:
+        if self.stop_by:
+            raise files.AgentError("the job is stopping")
+        self.children.append(child := Child(start, self.bench.mask, self.link, on_exit))
+        return child
+
+    def _supervise(self, process: dict[str, Any], start: Start, shim: socket.socket | None = None) -> None:
+        def ended(child: Child) -> None:
+            record = {"name": process["name"], "rank": process["rank"], "code": child.code}
+            self.exits.append(record)
+            self.inbox.put({"kind": "ended", "child": child, "record": record, "shim": shim})
+
+        child = self._start(start, ended)
+        if process["command"]:
+            self.ranks.append(child)
+
+    def _on_ended(self, child: Child, record: dict[str, Any], shim: socket.socket | None) -> None:
+        self.link.send(
+            "exited",
+            **record,
+            label=child.start.label,
+            ago=time.monotonic() - child.ended_at,
+            tail="\n".join(child.pump.tail),
+            oom_killed=verdict.oom_kills() > self.oom_kills,
+            ranks_started=bool(self.ranks),
+        )
+        # A tool hears only of success. Told of a failure, it would kill the other ranks before they could save.
+        if shim and child.code == 0 and not self.stop_by:
+            with contextlib.suppress(OSError):
+                shim.sendall(b"0")
+        elif shim:
+            self.askers[len(self.askers)] = shim
+
+    def _on_stop(self, signal: str, grace: float) -> None:
+        if not self.stop_by:
+            for child in self.ranks:
+                child.stopping = True
+            background(self._warn, signal)
+        self.stop_by = time.monotonic() + grace
+
+    def _warn(self, name: str) -> None:
+        members = [pid for child in self.ranks for pid in child.members()]
+        # srun answers SIGTERM by killing its tasks, so they are signalled through Slurm instead.
+        if (steps := self.launch["placement"]["signal_steps"]) and (sruns := processes.named("srun", members)):
+            members = [pid for pid in members if pid not in sruns]
+            subprocess.run([os.path.expandvars(word) for word in steps], stdin=subprocess.DEVNULL)
+        processes.send(members, signal.Signals[name])
+
+    def _finish_stopping(self) -> None:
+        if not self.stop_by or self.stopped:
+            return
+        if time.monotonic() > self.stop_by or not any(child.thread.is_alive() for child in self.ranks):
+            self._kill_all()
+            for child in self.children:
+                child.thread.join(5)
+            self.stopped = True
+            self.link.send("stopped")
+
+    def _kill_all(self) -> None:
+        processes.kill_descendants(os.getpid(), *([self.keeper] if os.getppid() == self.keeper else []))
+        for child in self.children:
+            if child.thread.is_alive():
+                processes.send(child.members(), signal.SIGKILL)

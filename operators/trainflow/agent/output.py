@@ -1,0 +1,90 @@
+"""Carries a process's output to its own log and to the leader, with secrets masked."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import re
+import select
+import time
+from typing import Callable, Iterable
+
+_LONGEST_LINE = 1 << 16
+_SHORTEST_SECRET = 3
+_REDRAW_SECONDS = 5
+_TAIL_LINES = 20
+
+
+class Mask:
+    def __init__(self, secrets: Iterable[str]) -> None:
+        # Line by line, since output is: a private key is a secret of many lines.
+        parts = {os.fsencode(line.strip()) for secret in secrets for line in secret.splitlines()}
+        ordered = sorted((part for part in parts if len(part) >= _SHORTEST_SECRET), key=len, reverse=True)
+        self.longest = len(ordered[0]) if ordered else 0
+        self._pattern = re.compile(b"|".join(map(re.escape, ordered))) if ordered else None
+
+    def __call__(self, data: bytes) -> bytes:
+        return self._pattern.sub(b"***", data) if self._pattern else data
+
+
+class Pump:
+    def __init__(self, source: int, paths: list[str], label: str, mask: Mask, forward: Callable[[str], None]) -> None:
+        self.source = source
+        self.paths = paths
+        self.prefix = f"[{label}] "
+        self.mask = mask
+        self.forward = forward
+        self.tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
+        self.active = time.monotonic()
+        self.finished = False
+        """Set once the process has ended, so that a daemon which inherited the pipe cannot hold the job."""
+        self._redrawn = 0.0
+
+    def run(self) -> None:
+        pending = b""
+        afterwards = 0
+        poll = select.poll()
+        poll.register(self.source)
+        while afterwards < 32:
+            finished = self.finished
+            if not poll.poll(50 if finished else 200):
+                if finished:
+                    break
+                continue
+            if not (chunk := os.read(self.source, _LONGEST_LINE)):
+                break
+            afterwards += finished
+            self.active = time.monotonic()
+            pending = self._take_lines(pending + chunk)
+        if pending.strip(b"\r"):
+            self._emit(pending + b"\n")
+        os.close(self.source)
+
+    def _take_lines(self, data: bytes) -> bytes:
+        end = data.rfind(b"\n") + 1
+        if end:
+            self._emit(data[:end])
+        drawn, redraw, rest = data[end:-1].rpartition(b"\r")
+        rest += data[end:][-1:]
+        if redraw and drawn and self.active - self._redrawn > _REDRAW_SECONDS:
+            self._redrawn = self.active
+            self._emit(drawn + b"\n")
+        if len(rest) > _LONGEST_LINE + self.mask.longest:
+            rest = self.mask(rest)
+            cut = max(0, len(rest) - self.mask.longest)
+            self._emit(rest[:cut] + b"\n")
+            rest = rest[cut:]
+        return rest
+
+    def _emit(self, data: bytes) -> None:
+        text = self.mask(data).decode(errors="replace")
+        lines = text[:-1].split("\n")
+        if "\r" in text:  # Of a progress bar, keep what a terminal would end up showing.
+            lines = [line.rstrip("\r").rpartition("\r")[2] for line in lines]
+        self.tail.extend(line[:1000] for line in lines[-_TAIL_LINES:])
+        for path in self.paths:
+            # A full disk must not block the program on its pipe.
+            with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as log:
+                log.write("\n".join(lines) + "\n")
+        self.forward(self.prefix + f"\n{self.prefix}".join(lines) + "\n")

@@ -1,0 +1,111 @@
+"""Finding and ending processes, so that nothing of a job outlives it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from typing import Callable, Iterable, Iterator
+
+JOB_VARIABLE = "TRAINFLOW_JOB"
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _status(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat from the state on; none for a process that has ended."""
+    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    # A process whose first thread has ended shows as a zombie while its other threads run.
+    return [] if fields[:1] == [b"Z"] and fields[17] == b"1" else fields
+
+
+def _pids() -> Iterator[int]:
+    return (int(name) for name in os.listdir("/proc") if name.isdigit())
+
+
+def birth(pid: int) -> str | None:
+    """Tells a live process from a later one with the same id."""
+    fields = _status(pid)
+    return fields[19].decode() if fields else None
+
+
+def with_variable(assignment: str) -> list[int]:
+    wanted = assignment.encode()
+    return [pid for pid in _pids() if wanted in _read(pid, "environ").split(b"\0")]
+
+
+def named(name: str, pids: Iterable[int]) -> list[int]:
+    return [pid for pid in pids if _read(pid, "comm").strip() == name.encode()]
+
+
+def in_session(leader: int) -> list[int]:
+    return [pid for pid in _pids() if _status(pid)[3:4] == [b"%d" % leader]]
+
+
+def descendants(*ancestors: int) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid in _pids():
+        if fields := _status(pid):
+            children.setdefault(int(fields[1]), []).append(pid)
+    found = list(ancestors)
+    for pid in found:
+        found += children.pop(pid, [])
+    return [pid for pid in found if pid not in ancestors]
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def kill_descendants(*ancestors: int) -> None:
+    # Bounded, since a process stuck in a driver ignores even SIGKILL.
+    deadline = time.monotonic() + 30
+    while (pids := descendants(*ancestors)) and time.monotonic() < deadline:
+        send(pids, signal.SIGKILL)
+        time.sleep(0.01)
+
+
+def _adopt_orphans() -> None:
+    with contextlib.suppress(ImportError):
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def under_keeper(work: Callable[[], int], afterwards: Callable[[], None]) -> int:
+    """Run `work` in a child, and kill all that descends from it when it ends, even by SIGKILL.
+
+    The keeper adopts orphans, so a rank cannot slip away by forking twice. `work` must unblock STOP_SIGNALS once it
+    handles them, and should end if the keeper dies.
+    """
+    _adopt_orphans()
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    if (child := os.fork()) == 0:
+        code = 1
+        try:
+            code = work()
+        except BaseException:
+            import traceback
+
+            traceback.print_exc()
+        finally:
+            os._exit(code)
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: send([child], number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    while (ended := os.wait())[0] != child:
+        pass
+    kill_descendants(os.getpid())
+    afterwards()
+    return os.WEXITSTATUS(ended[1]) if os.WIFEXITED(ended[1]) else 128 + os.WTERMSIG(ended[1])

@@ -1,0 +1,25 @@
+"""trainflow's face to Airflow: the DAG factory and the operators. They are thin; the logic is in `trainflow.runs`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainflow.airflow.factory import build_dags
+    from trainflow.airflow.launch import LaunchTrainingOperator
+    from trainflow.airflow.operators import CollectCheckpointsOperator, PackageCodeOperator, StageDatasetOperator
+
+__all__ = [
+    "CollectCheckpointsOperator",
+    "LaunchTrainingOperator",
+    "PackageCodeOperator",
+    "StageDatasetOperator",
+    "build_dags",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, since every Airflow process loads the plugin in this package, and most need nothing else of it.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = {"build_dags": "factory", "LaunchTrainingOperator": "launch"}.get(name, "operators")
+    return getattr(import_module(f"{__name__}.{module}"), name)

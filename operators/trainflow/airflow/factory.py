@@ -1,0 +1,189 @@
+"""One DAG per model file. Every model has the same tasks, a broken one too, so no edit can strand a run in flight."""
+
+import contextlib
+import os
+import re
+from datetime import UTC, datetime, timedelta
+from pkgutil import resolve_name
+from typing import Any
+
+from airflow.sdk import (
+    DAG,
+    Asset,
+    AssetAny,
+    AssetOrTimeSchedule,
+    BaseNotifier,
+    CronTriggerTimetable,
+    get_parsing_context,
+)
+from airflow.sdk import Param as FormField
+
+from trainflow.airflow.launch import LaunchTrainingOperator
+from trainflow.airflow.operators import (
+    CollectCheckpointsOperator,
+    PackageCodeOperator,
+    PrepareRunOperator,
+    StageDatasetOperator,
+)
+from trainflow.airflow.promote import PromoteOperator, model_asset
+from trainflow.errors import ConfigError
+from trainflow.spec.config import Config
+from trainflow.spec.model import AirflowOptions
+from trainflow.spec.params import RESERVED, Param
+from trainflow.spec.project import Project
+from trainflow.spec.schedule import Schedule
+from trainflow.spec.validation import validate
+
+_START = datetime(2025, 1, 1, tzinfo=UTC)
+
+
+def build_dags(configs_dir: str | os.PathLike[str]) -> dict[str, DAG]:
+    """The DAGs of the models in `configs_dir`, by id. Put them in a DAG file's globals."""
+    project, wanted = Project(configs_dir), get_parsing_context()
+    # A worker needs one DAG, and should not pay for the rest.
+    if wanted.dag_id and project.has_model(wanted.dag_id):
+        names = [wanted.dag_id]
+    else:
+        names = [name for name in project.model_names if wanted.dag_id in (None, _dag_id(name))]
+    return {_dag_id(name): _dag_for(project, name, with_form=not wanted.task_id) for name in names}
+
+
+def _dag_id(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", name)[:200].replace("..", "__")
+
+
+def _dag_for(project: Project, name: str, with_form: bool) -> DAG:
+    """A worker gets no form, since Airflow would check a run's old values against a file that may have changed."""
+    try:
+        config = project.model(name).preview()
+        model = config.model
+        return _assemble(
+            project,
+            name,
+            model.airflow,
+            promotes=bool(model.promote),
+            description=model.description.strip().partition("\n")[0][:2000] or None,
+            doc_md=_describe(config),
+            params=_form(project, config) if with_form else None,
+            schedule=_timetable(model.schedule),
+            on_failure_callback=_notifiers(model.airflow, config.where("airflow")),
+        )
+    except ConfigError as error:
+        return _stand_in(project, name, str(error))
+    except Exception as error:  # Whatever Airflow refuses of one model must not take the others with it.
+        return _stand_in(project, name, f"{name}: Airflow cannot use this model: {error}")
+
+
+def _stand_in(project: Project, name: str, problem: str) -> DAG:
+    """Keeps the schedule and the notifiers where they can be read, so that retraining fails loudly and not silently."""
+    options, extras = AirflowOptions(), {}
+    with contextlib.suppress(Exception):
+        written = project.model(name).document
+        options = validate(AirflowOptions, written.get("airflow") or {}, []) or options
+        extras["schedule"] = _timetable(validate(Schedule, written.get("schedule") or {}, []))
+        extras["on_failure_callback"] = _notifiers(options, name)
+    return _assemble(
+        project,
+        name,
+        options.model_copy(update={"tags": (*options.tags, "broken")}),
+        problem=problem,
+        description=f"Broken: {problem}"[:2000],
+        doc_md=f"### This model's file has errors\n\n{_verbatim(problem)}",
+        **extras,
+    )
+
+
+def _assemble(
+    project: Project,
+    name: str,
+    options: AirflowOptions,
+    promotes: bool = False,
+    problem: str | None = None,
+    **settings: Any,
+) -> DAG:
+    dag = DAG(
+        _dag_id(name),
+        start_date=_START,
+        catchup=False,
+        tags=["trainflow", *options.tags],
+        max_active_runs=options.max_active_runs,
+        dagrun_timeout=timedelta(seconds=options.dagrun_timeout) if options.dagrun_timeout else None,
+        is_paused_upon_creation=None if settings.get("schedule") else False,
+        **settings,
+    )
+    common: dict[str, Any] = {
+        "dag": dag,
+        "owner": options.owner,
+        "retries": options.retries,
+        "retry_delay": timedelta(seconds=5),
+    }
+    common |= {"queue": options.queue} if options.queue else {}
+    prepare = PrepareRunOperator(task_id="prepare", model=name, configs=str(project.folder), problem=problem, **common)
+    common["prepared_by"] = prepare.task_id
+    stage = StageDatasetOperator(task_id="stage_data", **common)
+    package = PackageCodeOperator(task_id="package_code", **common)
+    train = LaunchTrainingOperator(task_id="train", pool=options.pool, **common)
+    collect = CollectCheckpointsOperator(task_id="collect", **common).as_teardown(on_failure_fail_dagrun=True)
+    promote = PromoteOperator(task_id="promote", outlets=[model_asset(name)] if promotes else None, **common)
+    prepare >> [stage, package] >> train >> collect
+    [train, collect] >> promote
+    return dag
+
+
+def _timetable(schedule: Schedule | None) -> Any:
+    if not schedule:
+        return None
+    assets = [Asset(name) if "://" in name else model_asset(name) for name in schedule.assets]
+    either = AssetAny(*assets) if assets else None
+    if not schedule.cron or schedule.cron == "@once":
+        return either or schedule.cron
+    cron = CronTriggerTimetable(schedule.cron, timezone=schedule.timezone)
+    return AssetOrTimeSchedule(timetable=cron, assets=either) if either else cron
+
+
+def _form(project: Project, config: Config) -> dict[str, FormField]:
+    fields = {name: _field(param) for name, param in config.model.params.items()}
+    placing = {"section": "Where and how"}
+    fields["cluster"] = FormField(
+        config.model.cluster, RESERVED["cluster"].description, type="string", enum=project.cluster_names, **placing
+    )
+    for name in ("nodes", "processes_per_node", "start_from"):
+        fields[name] = _field(RESERVED[name], optional=True, **placing)
+    return fields
+
+
+def _field(param: Param, optional: bool = False, **schema: Any) -> FormField:
+    schema |= {key: value for key in ("minimum", "maximum", "enum") if (value := getattr(param, key)) is not None}
+    # Airflow's form will not send an empty field unless it may be null.
+    schema["type"] = [param.type, "null"] if optional or param.default in ("", []) else param.type
+    default = {} if param.required and not optional else {"default": param.default}
+    return FormField(description=param.description or None, **default, **schema)
+
+
+def _notifiers(options: AirflowOptions, where: str) -> list[Any] | None:
+    notifiers = []
+    for entry in options.notify:
+        try:
+            kind = resolve_name(entry.notifier)
+            if not (isinstance(kind, type) and issubclass(kind, BaseNotifier)):
+                raise TypeError("it is not an Airflow notifier")
+            notifiers.append(kind(**entry.args))
+        except (ImportError, AttributeError, TypeError, ValueError) as error:
+            raise ConfigError(f"{where}: cannot use {entry.notifier}: {error}; check its provider and 'args'") from None
+    return notifiers or None
+
+
+def _describe(config: Config) -> str:
+    model = config.model
+    devices = f", {model.resources.accelerators} each" if model.resources.accelerators else ""
+    command = model.command if isinstance(model.command, str) else " ".join(model.command)
+    return (
+        f"{model.description}\n\n"
+        f"Runs on **{model.cluster}** ({config.cluster.type}): {model.nodes} node(s) with "
+        f"{model.processes_per_node} process(es){devices}, under the `{model.launcher.type}` launcher.\n\n"
+        f"{_verbatim(command)}\n\nResults go to `{config.store.url}`."
+    )
+
+
+def _verbatim(text: str) -> str:
+    return "\n".join(f"    {line}" for line in text.splitlines())

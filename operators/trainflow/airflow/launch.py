@@ -1,0 +1,115 @@
+"""The one launch operator, for every back end and launcher."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from airflow.sdk import Context
+from airflow.sdk.exceptions import AirflowException, AirflowSkipException, AirflowTaskTimeout
+
+from trainflow.airflow import interrupts
+from trainflow.airflow.configs import find_project
+from trainflow.airflow.step import CREDENTIALS, Step, airflow_identity, is_dags_test, is_scheduled
+from trainflow.airflow.trigger import TrainingTrigger
+from trainflow.artifacts.code import Packaged
+from trainflow.artifacts.datasets import Staged
+from trainflow.errors import TrainflowError
+from trainflow.runs import ending, staging, training
+from trainflow.runs.prepare import open_run, prepare, recording_failure
+from trainflow.runs.run import Run
+from trainflow.runs.watch import Watcher
+from trainflow.spec.model import Model
+
+# The other keys of a model file are about its DAG, or belong to the operators that come before.
+_KEYS = Model.model_fields.keys() - {"description", "schedule", "params", "airflow", "promote", "data", "code"}
+
+
+class LaunchTrainingOperator(Step):
+    """Trains until every rank has exited 0, relaunching from the newest checkpoint where that can help.
+
+    Takes the keys of a model file as arguments: `cluster`, `command`, `resources`, `launcher`, `checkpoints` and so
+    on. Their templates are trainflow's, not Airflow's. Returns a reference to the run, even if it fails.
+
+    :param data: the output of a `StageDatasetOperator` for the same cluster.
+    :param code: the output of a `PackageCodeOperator` for the same cluster.
+    :param model: the name under which runs are stored; by default the DAG's id.
+    :param deferrable: wait in the triggerer and not on a worker.
+    """
+
+    template_fields: Sequence[str] = ("data", "code")
+    ui_color = "#93c5fd"
+
+    def __init__(
+        self, *, data: Any = None, code: Any = None, model: str | None = None, deferrable: bool = True, **kwargs: Any
+    ) -> None:
+        keys = {key: kwargs.pop(key) for key in _KEYS & kwargs.keys()}
+        super().__init__(**kwargs)
+        self.keys = keys
+        self.data = data
+        self.code = code
+        self.model = model
+        self.deferrable = deferrable
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        with self.working(context):
+            run = self.require_run(context) if self.prepared_by else self._open_own_run(context)
+            schedule, options = run.config.model.schedule, run.config.model.airflow
+            if schedule and schedule.only_if_changed and is_scheduled(context) and training.skip_if_unchanged(run):
+                raise AirflowSkipException(run.read().error)
+            timeout = self.execution_timeout.total_seconds() if self.execution_timeout else options.execution_timeout
+            # A clear raises max_tries, and a retry does not.
+            owner = training.take_over(run, generation=context["ti"].max_tries)
+            return self._train(context, run, owner, time.time() + timeout if timeout else None)
+
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> dict[str, Any]:
+        with self.working(context):
+            return self._train(context, Run.at(event["run"], CREDENTIALS), event["owner"], event["deadline"])
+
+    def on_kill(self) -> None:
+        interrupts.request()
+
+    def _train(self, context: Context, run: Run, owner: str, deadline: float | None) -> dict[str, Any]:
+        if is_dags_test(context):
+            interrupts.catch_terminal_signals()
+        try:
+            while not interrupts.requested:
+                if not (watch := training.advance(run, owner, deadline)):
+                    interrupts.release()
+                    return run.reference
+                if self.deferrable and run.config.model.airflow.deferrable and not interrupts.requested:
+                    resume = {"run": run.reference, "owner": owner, "deadline": deadline}
+                    self.defer(trigger=TrainingTrigger(watch.model_dump_json(), resume), method_name="execute_complete")
+                Watcher(watch, CREDENTIALS).wait(until=lambda: interrupts.requested)
+        except AirflowTaskTimeout:
+            ending.stop(run, training.TIMED_OUT, owner)
+            raise TrainflowError(training.TIMED_OUT) from None
+        except TrainflowError:
+            interrupts.release()
+            raise
+        ending.stop(
+            run, message := "it was interrupted" if is_dags_test(context) else "its task was stopped in Airflow", owner
+        )
+        # A worker that is merely shutting down may be retried, and then resumes.
+        raise (TrainflowError if is_dags_test(context) else AirflowException)(f"training stopped: {message}")
+
+    def _open_own_run(self, context: Context) -> Run:
+        if "command" not in self.keys:
+            raise TrainflowError(f"task '{self.task_id}' needs a 'command'")
+        try:
+            data = {name: Staged.model_validate(value) for name, value in (self.data or {}).items()}
+            code = Packaged.model_validate(self.code) if self.code else None
+        except (ValueError, AttributeError):
+            raise TrainflowError(
+                f"task '{self.task_id}': 'data' and 'code' take the outputs of StageDatasetOperator and PackageCodeOperator"
+            ) from None
+        name = self.model or self.dag_id
+        sources = {key: {"source": staged.path, "in_place": True, "optional": True} for key, staged in data.items()}
+        config = self.resolve_keys(context, {**self.keys, "data": sources}, self.stamp(context, name), name)
+        run = open_run(config, CREDENTIALS, airflow_identity(context))
+        context["ti"].xcom_push("return_value", run.reference)  # Now, so that a teardown finds the run after a failure.
+        if not staging.is_fixed(run):
+            with recording_failure(run):
+                run.set(data=data, code=code)
+                prepare(run, find_project(self.configs).store_of)
+                staging.stage_warm_start(run)
+        return run

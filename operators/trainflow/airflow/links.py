@@ -1,0 +1,20 @@
+"""The link from a task to its run's page."""
+
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
+
+from airflow.sdk import BaseOperatorLink, conf
+
+PREFIX = "/trainflow"
+
+
+def base_path() -> str:
+    return urlsplit(conf.get("api", "base_url", fallback="") or "").path.rstrip("/") + PREFIX
+
+
+class RunPageLink(BaseOperatorLink):
+    name = "Training run"
+
+    def get_link(self, operator: Any, *, ti_key: Any) -> str:
+        # By Airflow's own ids, which every task knows even before the run has one of ours.
+        return f"{base_path()}/dag-runs/{quote(ti_key.dag_id)}?{urlencode({'run_id': ti_key.run_id})}"

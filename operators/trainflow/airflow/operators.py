@@ -1,0 +1,150 @@
+"""The operators before and after training: prepare, stage, package and collect."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from airflow.sdk import NEVER_EXPIRE, Context
+from airflow.sdk.exceptions import AirflowSkipException
+
+from trainflow.airflow.configs import find_project
+from trainflow.airflow.step import CREDENTIALS, Step, airflow_identity, is_scheduled
+from trainflow.backends import close_backends
+from trainflow.errors import ConfigError, TrainflowError
+from trainflow.events import log
+from trainflow.report import store_report
+from trainflow.runs import preflight, staging
+from trainflow.runs.collection import collect
+from trainflow.runs.prepare import open_run, pin_dataset, prepare, recording_failure
+from trainflow.runs.run import Run, patiently
+from trainflow.spec.config import RunStamp
+
+# Nobody is there to start a scheduled run again, so it waits out a short outage.
+_SCHEDULED_PATIENCE = 1800
+
+
+class PrepareRunOperator(Step):
+    """Reads the model's file, once for the whole run, and checks all that can be checked before the queue."""
+
+    def __init__(self, *, model: str, problem: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.model = model
+        self.problem = problem
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        with self.working(context):
+            state, project = context["task_state_store"], find_project(self.configs)
+            earlier = state.get("trainflow_run")
+            if earlier:  # Whatever happens below, `collect` must find a job that an earlier try has led to.
+                context["ti"].xcom_push("return_value", earlier)
+            if self.problem:
+                raise ConfigError(self.problem)
+            config = project.model(self.model).resolve(context["dag_run"].conf or {}, self.stamp(context, self.model))
+            preflight.check(config)
+            if isinstance(earlier, dict) and earlier["store"] != config.store.model_dump():
+                raise TrainflowError(f"{config.where('store')}: this run began in another store; trigger a new run")
+            run = open_run(config, CREDENTIALS, airflow_identity(context))
+            state.set("trainflow_run", run.reference, retention=NEVER_EXPIRE)
+            try:
+                with recording_failure(run):
+                    patiently(lambda: prepare(run, project.store_of), _SCHEDULED_PATIENCE * is_scheduled(context) - 1)
+            except BaseException:
+                context["ti"].xcom_push("return_value", run.reference)
+                raise
+            return run.reference
+
+
+class StageDatasetOperator(Step):
+    """Copies datasets into a cluster's cache, verified. Returns each one's path, hash and size.
+
+    :param cluster: the name of a cluster file.
+    :param data: as in a model file. Relative paths start from the DAG's folder.
+    :param keys: `store` (of a `model` source), and `image` and `kubernetes` (for the pod that moves files).
+    """
+
+    def __init__(self, *, cluster: str = "local", data: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        keys = {key: kwargs.pop(key) for key in ("store", "image", "kubernetes") if key in kwargs}
+        super().__init__(**kwargs)
+        self.keys = {"cluster": cluster, "data": data, **keys}
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        with self.working(context):
+            if self.prepared_by:
+                with recording_failure(run := self.require_run(context)):
+                    data = staging.stage_data(run)
+            else:
+                config, project = (
+                    self.resolve_keys(context, self.keys, RunStamp.mint(self.dag_id)),
+                    find_project(self.configs),
+                )
+                pinned = {
+                    name: pin_dataset(
+                        config.where(f"data.{name}"),
+                        dataset,
+                        project.store_of(dataset.model) or config.store,
+                        CREDENTIALS,
+                    )
+                    for name, dataset in config.model.data.items()
+                    if dataset.model
+                }
+                data = staging.Stager(config, CREDENTIALS).data(
+                    {name: found for name, found in pinned.items() if found}
+                )
+            return {name: staged.model_dump(mode="json") for name, staged in data.items()}
+
+
+class PackageCodeOperator(Step):
+    """Packs code into a reproducible model.zip and puts it on a cluster. Returns its hash and commit.
+
+    :param cluster: the name of a cluster file.
+    :param code: as in a model file: a folder, `{path, exclude}` or `{git, ref, path}`.
+    """
+
+    def __init__(self, *, cluster: str = "local", code: Any = None, **kwargs: Any) -> None:
+        keys = {key: kwargs.pop(key) for key in ("image", "kubernetes") if key in kwargs}
+        super().__init__(**kwargs)
+        self.keys = {"cluster": cluster, "code": code, **keys}
+
+    def execute(self, context: Context) -> dict[str, Any] | None:
+        with self.working(context):
+            if self.prepared_by:
+                with recording_failure(run := self.require_run(context)):
+                    code = staging.package_code(run)
+            else:
+                code = staging.Stager(
+                    self.resolve_keys(context, self.keys, RunStamp.mint(self.dag_id)), CREDENTIALS
+                ).code()
+            return code.model_dump(mode="json") if code else None
+
+
+class CollectCheckpointsOperator(Step):
+    """Stops the job if it is still alive, and brings its checkpoints, outputs, logs and metrics into the store.
+
+    It fails whenever the run did, so that a teardown cannot turn a DAG run green. Returns the run's checkpoint.
+
+    :param job: the output of a `LaunchTrainingOperator`.
+    """
+
+    template_fields: Sequence[str] = ("job",)
+
+    def __init__(self, *, job: Any = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.job = job
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        with self.working(context):
+            run = Run.at(self.job, CREDENTIALS) if self.job else self.prepared_run(context)
+            if not run:
+                raise TrainflowError("no run was started, so there is nothing to collect")
+            try:
+                with recording_failure(run):
+                    record = collect(run)
+                store_report(run)
+            finally:
+                close_backends()
+            log.info("the run is in %s", record.directory)
+            if record.state == "skipped":
+                raise AirflowSkipException(record.error)
+            if record.state != "succeeded":
+                raise TrainflowError(record.error or f"the run is {record.state}")
+            checkpoint = record.checkpoint and {"path": record.checkpoint.path, "step": record.checkpoint.step}
+            return {**run.reference, "directory": record.directory, "checkpoint": checkpoint, "metrics": record.metrics}

@@ -1,0 +1,28 @@
+"""Adds the run pages to Airflow's UI."""
+
+from typing import Any
+
+from airflow.plugins_manager import AirflowPlugin
+
+from trainflow.airflow.links import PREFIX, base_path
+
+
+async def _pages(scope: Any, receive: Any, send: Any) -> None:
+    # Imported here, since workers and the scheduler load plugins too.
+    from trainflow.airflow.routes import app
+
+    await app(scope, receive, send)
+
+
+class TrainflowPlugin(AirflowPlugin):
+    name = "trainflow"
+    fastapi_apps = [{"name": "trainflow", "app": _pages, "url_prefix": PREFIX}]  # noqa: RUF012
+    external_views = [  # noqa: RUF012
+        {"name": "Training runs", "href": f"{base_path()}/runs", "destination": "nav", "url_route": "training-runs"},
+        {
+            "name": "Training runs",
+            "href": f"{base_path()}/runs/{{DAG_ID}}",
+            "destination": "dag",
+            "url_route": "model-runs",
+        },
+    ]

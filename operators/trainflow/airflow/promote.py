@@ -1,0 +1,75 @@
+"""The last task: makes a run its model's best, if it is better and, where asked for, a person agrees."""
+
+from typing import Any
+from urllib.parse import quote
+
+from airflow.providers.standard.operators.hitl import HITLOperator
+from airflow.sdk import Asset, Context
+from airflow.sdk.exceptions import AirflowSkipException
+
+from trainflow.airflow.links import base_path
+from trainflow.airflow.step import Step, is_dags_test
+from trainflow.events import log
+from trainflow.report import store_report
+from trainflow.runs import promotion
+from trainflow.runs.run import Run
+
+APPROVE, REJECT = "Approve", "Reject"
+
+
+def model_asset(model: str) -> Asset:
+    return Asset(name=model, uri=f"trainflow://models/{quote(model)}", group="model")
+
+
+class PromoteOperator(Step, HITLOperator):
+    """Skipped when the run is not promoted, since Airflow emits a task's asset whenever it succeeds."""
+
+    template_fields = ()
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(subject="Promote this run?", options=[APPROVE, REJECT], **kwargs)
+
+    def execute(self, context: Context) -> str | None:
+        with self.working(context):
+            run = self.require_run(context)
+            if not (rule := run.config.model.promote):
+                self.outlets = []
+                return None
+            if rule.approval and not promotion.review(run):
+                if is_dags_test(context):
+                    self._decline(run, "it needs a person's approval, which only Airflow's UI can ask for")
+                value = run.read().metrics[rule.metric]
+                self.subject = f"Promote {run.id}?"
+                self.body = f"Its {rule.metric} is {value:g}, the best so far. [See the run]({base_path()}/runs/{quote(run.model)}/{run.id})."
+                HITLOperator.execute(self, context)
+            return self._promote(context, run)
+
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> str:
+        with self.working(context):
+            run, answer = self.require_run(context), super().execute_complete(context, event)
+            if answer["chosen_options"] != [APPROVE]:
+                self._decline(run, f"{answer['responded_by_user']['name']} rejected it")
+            return self._promote(context, run)
+
+    def _promote(self, context: Context, run: Run) -> str:
+        if reason := promotion.promote(run):
+            self._decline(run, reason)
+        store_report(run)
+        record = run.read()
+        assert record.checkpoint
+        self.outlets = [asset := model_asset(run.model)]
+        details = {
+            "run_id": run.id,
+            "checkpoint": record.checkpoint.path,
+            "step": record.checkpoint.step,
+            "metrics": record.metrics,
+        }
+        context["outlet_events"][asset].extra = details  # type: ignore[assignment]
+        log.info("run %s is now the best of %s", run.id, run.model)
+        return record.checkpoint.path
+
+    def _decline(self, run: Run, reason: str) -> None:
+        run.set(promotion=(message := f"not promoted: {reason}"))
+        store_report(run)
+        log.info("%s", message)
+        raise AirflowSkipException(message)

@@ -1,0 +1,85 @@
+"""What all of trainflow's operators share: finding their run, and failing with a plain message."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from airflow.sdk import NEVER_EXPIRE, BaseOperator, Context
+from airflow.sdk.exceptions import AirflowFailException
+
+from trainflow.airflow.configs import find_project
+from trainflow.airflow.credentials import AirflowCredentials
+from trainflow.airflow.links import RunPageLink
+from trainflow.backends import close_backends
+from trainflow.errors import TrainflowError
+from trainflow.events import log
+from trainflow.runs.run import Run
+from trainflow.spec.config import Config, RunStamp
+from trainflow.spec.document import Place
+from trainflow.spec.resolve import Resolver
+
+CREDENTIALS = AirflowCredentials()
+
+
+def is_dags_test(context: Context) -> bool:
+    """Then one process is all of Airflow, and a person at a terminal is waiting for it."""
+    return getattr(context["dag_run"], "triggering_user_name", None) == "dag_test"
+
+
+def is_scheduled(context: Context) -> bool:
+    return str(context["dag_run"].run_type.value) in ("scheduled", "asset_triggered")
+
+
+class Step(BaseOperator):
+    operator_extra_links = (RunPageLink(),)
+    ui_color = "#dbeafe"
+
+    def __init__(self, *, prepared_by: str | None = None, configs: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.prepared_by = prepared_by
+        self.configs = configs
+
+    @contextlib.contextmanager
+    def working(self, context: Context) -> Iterator[None]:
+        """Our own errors are not retried: waiting for a cluster happens further down, and the rest would recur."""
+        log.debug("%s", self.task_id, extra={"kind": "step"})
+        try:
+            yield
+        except TrainflowError as error:
+            log.error("%s", error)
+            raise AirflowFailException(str(error)) from None
+        finally:
+            if not is_dags_test(context):
+                close_backends()
+
+    def prepared_run(self, context: Context) -> Run | None:
+        reference = context["ti"].xcom_pull(task_ids=self.prepared_by) if self.prepared_by else None
+        return Run.at(reference, CREDENTIALS) if reference else None
+
+    def require_run(self, context: Context) -> Run:
+        if not (run := self.prepared_run(context)):
+            raise TrainflowError(f"task '{self.prepared_by}' has not prepared a run; clear it")
+        return run
+
+    def stamp(self, context: Context, model: str) -> RunStamp:
+        """The run's id, minted once. The task's state outlives retries and clears, but not its DAG run."""
+        state = context["task_state_store"]
+        if isinstance(saved := state.get("trainflow_stamp"), list):
+            return RunStamp(*map(str, saved))
+        stamp = RunStamp.mint(model)
+        state.set("trainflow_stamp", list(stamp), retention=NEVER_EXPIRE)
+        return stamp
+
+    def resolve_keys(
+        self, context: Context, keys: Mapping[str, Any], stamp: RunStamp, name: str | None = None
+    ) -> Config:
+        """An operator's arguments, checked and resolved as a model file in the DAG's folder would be."""
+        params = dict(context["params"])
+        origin = Place(Path(self.dag.fileloc).absolute())
+        cluster = find_project(self.configs).cluster(params.get("cluster") or keys.get("cluster") or "local", origin)
+        return Resolver(name or self.dag_id, origin, cluster, stamp, params).resolve({"command": "true", **keys})
+
+
+def airflow_identity(context: Context) -> dict[str, Any]:
+    return {"dag_id": context["ti"].dag_id, "run_id": context["run_id"], "run_type": context["dag_run"].run_type.value}

@@ -1,0 +1,54 @@
+"""Watches a job from the triggerer, where it costs no worker."""
+
+import asyncio
+import functools
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from typing import Any, TypeVar
+
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from trainflow.airflow import interrupts
+from trainflow.airflow.credentials import AirflowCredentials
+from trainflow.runs.watch import Watch, Watcher
+
+T = TypeVar("T")
+
+
+@functools.cache
+def _threads(cluster: str) -> ThreadPoolExecutor:
+    """Each cluster has its own, so that one which hangs holds up neither the others nor other people's triggers."""
+    return ThreadPoolExecutor(4, thread_name_prefix="trainflow")
+
+
+class TrainingTrigger(BaseTrigger):
+    """Fires, with `resume` as its payload, when the job has ended or a worker has something to do for it."""
+
+    def __init__(self, watch: str, resume: dict[str, Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.watch = watch
+        self.resume = resume
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return f"{__name__}.{type(self).__name__}", {"watch": self.watch, "resume": self.resume}
+
+    @functools.cached_property
+    def _watcher(self) -> Watcher:
+        return Watcher(Watch.model_validate_json(self.watch), AirflowCredentials())
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        cluster = self._watcher.watch.cluster
+        threads = _threads(f"{cluster.type} {cluster.connection} {cluster.hosts}")
+        return await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, work)
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        while not interrupts.requested and (pause := await self._in_thread(self._watcher.poll)) is not None:
+            again = time.monotonic() + pause
+            while not interrupts.requested and (left := again - time.monotonic()) > 0:
+                await asyncio.sleep(min(left, 0.5))
+        yield TriggerEvent(self.resume)
+
+    async def on_kill(self) -> None:
+        await self._in_thread(lambda: self._watcher.cancel("its task was stopped in Airflow"))

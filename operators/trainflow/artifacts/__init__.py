@@ -1,0 +1,1 @@
+"""Datasets, code packages, checkpoints and the store. All of it is written once, against `Host`."""

@@ -1,0 +1,186 @@
+"""Packs code into a reproducible model.zip: the same files give the same bytes, wherever and whenever."""
+
+import contextlib
+import hashlib
+import io
+import os
+import re
+import stat
+import subprocess
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import pathspec
+from pydantic import BaseModel
+
+from trainflow.errors import TrainflowError
+from trainflow.events import human_size, log
+from trainflow.spec.inputs import Code
+
+_LITTER = pathspec.GitIgnoreSpec.from_lines(
+    [".git", "__pycache__/", "*.pyc", ".DS_Store", ".venv/", ".ipynb_checkpoints/"]
+)
+_PRIVATE_NAMES = pathspec.GitIgnoreSpec.from_lines(
+    [".env", ".env.*", "*.env", "!.env.example", "!.env.sample", ".netrc", ".pypirc", "*.p12", "*.pfx", "*.ppk"]
+)
+# The header and a line of key, so that source code which only mentions the header is kept.
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(\\[rn]|\s)+(Proc-Type:|[A-Za-z0-9+/]{20})")
+
+
+class Packaged(BaseModel):
+    """A code package on a cluster."""
+
+    sha256: str
+    git_commit: str | None = None
+    dirty: bool = False
+    bytes: int = 0
+    files: int = 0
+    tree: str = ""
+
+
+class Package(NamedTuple):
+    data: bytes
+    summary: Packaged
+
+
+def build_package(code: Code) -> Package:
+    with _checkout(code) as folder:
+        names = list_code(folder, code)
+        _check_size(folder, names, code.max_size)
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w") as archive:
+            for name in names:
+                _add(archive, folder, name)
+            count = len(archive.namelist())
+        if not count:
+            raise TrainflowError(f"{code.git or folder} holds no files to package; check 'exclude' and .gitignore")
+        commit = _git(folder, "rev-parse", "--verify", "--quiet", "HEAD")
+        dirty = bool(_git(folder, "status", "--porcelain", "--", "."))
+    data = buffer.getvalue()
+    sha256 = hashlib.sha256(data).hexdigest()
+    return Package(data, Packaged(sha256=sha256, git_commit=commit, dirty=dirty, bytes=len(data), files=count))
+
+
+def list_code(folder: Path, code: Code) -> list[str]:
+    """What is in `folder` and neither ignored nor excluded."""
+    if not folder.is_dir():
+        raise TrainflowError(f"{folder} is not a folder; 'code' names the folder that holds the training program")
+    excluded = pathspec.GitIgnoreSpec.from_lines(code.exclude)
+    return sorted(name for name in _unignored(folder) if not (excluded.match_file(name) or _LITTER.match_file(name)))
+
+
+def _unignored(folder: Path) -> Iterator[str]:
+    """Git's own answer where there is one, since it knows tracked files, parents' rules and the user's."""
+    listed = _git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    if not listed:
+        yield from _walk(folder, "", [])
+        return
+    for name in set(filter(None, listed.split("\0"))):
+        if (folder / name).is_dir():  # A submodule, a nested repository or a link.
+            yield from _within(folder, name.rstrip("/"), _unignored(folder / name))
+        elif os.path.lexists(folder / name):
+            yield name
+
+
+def _walk(folder: Path, prefix: str, ignores: list[tuple[str, pathspec.GitIgnoreSpec]]) -> Iterator[str]:
+    here = folder / prefix
+    if (here / ".gitignore").is_file():
+        lines = (here / ".gitignore").read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        ignores = [(prefix, pathspec.GitIgnoreSpec.from_lines(lines)), *ignores]
+    for entry in here.iterdir():
+        name = prefix + entry.name + ("/" if entry.is_dir() else "")
+        verdicts = (spec.check_file(name.removeprefix(base)).include for base, spec in ignores)
+        if next((verdict for verdict in verdicts if verdict is not None), False) or _LITTER.match_file(name):
+            continue
+        if entry.is_dir():
+            yield from _within(here, entry.name, _walk(folder, name, ignores), keep_names=True)
+        else:
+            yield name
+
+
+def _within(folder: Path, name: str, names: Iterator[str], keep_names: bool = False) -> Iterator[str]:
+    if any(
+        part.resolve() == (folder / name).resolve() for part in (folder, *folder.parents, *folder.resolve().parents)
+    ):
+        log.warning("left out of the package: %s links back to a folder that holds it", folder / name)
+    else:
+        yield from names if keep_names else (f"{name}/{inner}" for inner in names)
+
+
+def _check_size(folder: Path, names: list[str], limit: int) -> None:
+    sizes = sorted(((folder / name).stat().st_size, name) for name in names if (folder / name).is_file())
+    if (total := sum(size for size, _ in sizes)) > limit:
+        largest = ", ".join(f"{name} ({human_size(size)})" for size, name in sizes[:-6:-1])
+        raise TrainflowError(
+            f"the code is {human_size(total)}, over the limit of {human_size(limit)}. The largest files: {largest}. "
+            "List them in code.exclude and stage them as 'data', or raise code.max_size"
+        )
+
+
+def _add(archive: zipfile.ZipFile, folder: Path, name: str) -> None:
+    """Links are packed as what they point to, since their targets may not travel."""
+    path = folder / name
+    if not path.is_file():
+        log.warning("left out of the package: %s is a broken link or a special file", name)
+        return
+    try:
+        data = path.read_bytes()
+        name.encode()
+    except (OSError, UnicodeError) as error:
+        raise TrainflowError(f"cannot pack {str(path)!r}: {error}; fix it, or list it in code.exclude") from None
+    if _PRIVATE_NAMES.match_file(name) or _PRIVATE_NAMES.match_file(path.resolve().name) or _PRIVATE_KEY.search(data):
+        log.warning("left out of the package: %s may hold secrets; pass them through 'secrets'", name)
+        return
+    entry = zipfile.ZipInfo(name)
+    entry.external_attr = (stat.S_IFREG | (0o755 if path.stat().st_mode & stat.S_IXUSR else 0o644)) << 16
+    # Stored, not compressed: compressed bytes differ between builds of zlib.
+    archive.writestr(entry, data)
+
+
+@contextlib.contextmanager
+def _checkout(code: Code) -> Iterator[Path]:
+    if not code.git:
+        yield Path(code.path or "")
+        return
+    ref, shown = code.ref or "HEAD", re.sub(r"//[^/]*@", "//", code.git)
+    with tempfile.TemporaryDirectory(prefix="trainflow-") as temporary:
+
+        def git(*arguments: str) -> subprocess.CompletedProcess[str]:
+            return _run_git(Path(temporary), *arguments)
+
+        git("init", "--quiet")
+        git("remote", "add", "origin", "--", code.git)
+        # Only a branch, a tag or a full hash can be fetched alone.
+        if git("fetch", "--depth=1", "origin", ref).returncode == 0:
+            ref = "FETCH_HEAD"
+        elif (fetched := git("fetch", "--tags", "origin")).returncode:
+            reason = fetched.stderr.strip().partition("\n")[0].replace(code.git, shown)
+            raise TrainflowError(f"cannot fetch {shown}: {reason}; check the address and Airflow's access to it")
+        if git("checkout", "--quiet", "--detach", ref).returncode:
+            raise TrainflowError(f"{shown} has no branch, tag or commit '{ref}'; check code.ref")
+        if (updated := git("submodule", "update", "--init", "--recursive")).returncode:
+            raise TrainflowError(f"cannot fetch the submodules of {shown}: {updated.stderr.strip()}")
+        if not (folder := Path(temporary, code.path or "").resolve()).is_dir() or not folder.is_relative_to(
+            Path(temporary).resolve()
+        ):
+            raise TrainflowError(f"{shown} has no folder '{code.path}' at {code.ref or 'HEAD'}; check code.path")
+        yield folder
+
+
+def _run_git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
+    env = {**os.environ, "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0"}
+    try:
+        return subprocess.run(
+            ["git", "-C", str(folder), *arguments], env=env, stdin=subprocess.DEVNULL, capture_output=True,
+            text=True, errors="surrogateescape", start_new_session=True,
+        )  # fmt: skip
+    except FileNotFoundError:
+        return subprocess.CompletedProcess(arguments, 127, "", "git is not installed")
+
+
+def _git(folder: Path, *arguments: str) -> str | None:
+    done = _run_git(folder, *arguments)
+    return None if done.returncode else done.stdout.rstrip("\n")

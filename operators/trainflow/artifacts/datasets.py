@@ -1,0 +1,92 @@
+"""Stages a dataset on every file system of a cluster, and says where the program will find it."""
+
+import posixpath
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+from trainflow.agent.layout import Root
+from trainflow.artifacts.patterns import rules, split_glob
+from trainflow.artifacts.sources import Missing, Source
+from trainflow.artifacts.upload import Tree, upload
+from trainflow.errors import TrainflowError
+from trainflow.spec.inputs import Dataset
+from trainflow.transport.host import Host, in_parallel
+
+
+class Staged(BaseModel):
+    """A dataset on a cluster. One that is optional and absent has an empty path."""
+
+    path: str = ""
+    sha256: str | None = None
+    bytes: int = 0
+    bytes_sent: int = 0
+    files: int = 0
+    tree: str | None = None
+    """Its name in the cluster's cache; None for data in place."""
+    select: list[list[str]] = []
+    """For data in place: the patterns that pick its files."""
+    scratch: bool = False
+    origin: str | None = None
+
+
+def stage(hosts: Sequence[Host], root: str, name: str, dataset: Dataset, source: Source, pins: str | None) -> Staged:
+    def to(host: Host) -> Tree:
+        label = name if len(hosts) == 1 else f"{name} to {host.name}"
+        tree = upload(host, root, source, label, pins, dataset.sha256)
+        if dataset.extract:
+            return tree._replace(name=host.call("archives.extract_tree", root=root, tree=tree.name, pins=pins)["tree"])
+        return tree
+
+    trees = in_parallel(to, hosts)
+    if len({tree.sha256 for tree in trees}) > 1:
+        raise TrainflowError(f"{source.address} changed while it was being copied to the hosts; run again")
+    folder = Root(root).tree(trees[0].name)
+    return Staged(
+        path=posixpath.join(folder, source.files[0].path) if source.single and not dataset.extract else folder,
+        sha256=trees[0].sha256,
+        bytes=trees[0].bytes,
+        bytes_sent=sum(tree.bytes_sent for tree in trees),
+        files=len(source.files),
+        tree=trees[0].name,
+        scratch=dataset.scratch,
+        origin=source.address,
+    )
+
+
+def check_in_place(hosts: Sequence[Host], dataset: Dataset) -> Staged:
+    if not dataset.source:
+        raise Missing("no source was given")
+    path, glob = (
+        (dataset.source.rstrip("/") or "/", []) if hosts[0].exists(dataset.source) else split_glob(dataset.source)
+    )
+    select = [list(patterns) for patterns in (glob, dataset.include) if patterns]
+
+    def on(host: Host) -> Staged:
+        found = host.call(
+            "cache.inspect", path=path, rules=rules(*select), by_content=bool(dataset.sha256), listed=False
+        )
+        if not found or not found["bytes"]:
+            state = "has no files with content that match" if found else "does not exist"
+            raise Missing(f"{dataset.source} {state} on {host.name}; in_place data must be on the cluster already")
+        if dataset.sha256 not in (None, found["sha256"]):
+            raise TrainflowError(f"{path} on {host.name} has SHA-256 {found['sha256']}, not {dataset.sha256}")
+        return Staged(
+            path=path, sha256=found["sha256"], bytes=found["bytes"], files=found["count"], select=select,
+            scratch=dataset.scratch, origin=dataset.source,
+        )  # fmt: skip
+
+    return in_parallel(on, hosts)[0]
+
+
+def list_files(host: Host, root: str, staged: Staged) -> list[str]:
+    """The absolute paths of a dataset's files, sorted."""
+    if not staged.path:
+        return []
+    if staged.tree:
+        return [
+            posixpath.join(Root(root).tree(staged.tree), name)
+            for name in host.call("cache.tree_files", root=root, name=staged.tree) or ()
+        ]
+    found = host.call("cache.inspect", path=staged.path, rules=rules(*staged.select), by_content=False, listed=True)
+    return list(found["files"]) if found else []

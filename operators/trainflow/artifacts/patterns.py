@@ -1,0 +1,36 @@
+"""File patterns, which all follow the rules of .gitignore."""
+
+import re
+from collections.abc import Sequence
+
+import pathspec
+
+from trainflow.agent.files import Rules
+
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def rules(*groups: Sequence[str]) -> Rules:
+    """Regular expressions for `agent.files.selected`: a path must be taken by every group that is not empty."""
+    return [
+        [
+            (pattern.regex.pattern, pattern.include)
+            for pattern in _compile(group)
+            if pattern.regex and pattern.include is not None
+        ]
+        for group in groups
+        if group
+    ]
+
+
+def _compile(group: Sequence[str]) -> list[pathspec.RegexPattern]:
+    patterns = pathspec.GitIgnoreSpec.from_lines(line.removeprefix("./") for line in group).patterns
+    return [pattern for pattern in patterns if isinstance(pattern, pathspec.RegexPattern)]
+
+
+def split_glob(path: str) -> tuple[str, list[str]]:
+    """The folder before the first wildcard, and the rest as a pattern anchored there."""
+    if not (wildcard := _WILDCARD.search(path)):
+        return path.rstrip("/") or "/", []
+    cut = path.rfind("/", 0, wildcard.start())
+    return path[:cut] or "/", [path[cut:]]

@@ -1,0 +1,111 @@
+"""What every back end provides. tests/backends/test_contract.py holds each to it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel
+
+from trainflow.agent.layout import AttemptFolder
+from trainflow.launchers.attempt import Attempt
+from trainflow.launchers.launch import Placement
+from trainflow.spec.cluster import Cluster
+from trainflow.transport.credentials import Credentials
+from trainflow.transport.host import Host
+
+Cause = Literal[
+    "completed",
+    "program_error",
+    "out_of_memory",
+    "killed",
+    "preempted",
+    "node_failure",
+    "time_limit",
+    "stalled",
+    "cannot_start",
+    "cancelled",
+]
+Check = tuple[str, Callable[[], str]]
+"""A label, and a function that returns what it found or raises TrainflowError with the cure."""
+
+
+class Job(BaseModel, frozen=True):
+    """Enough to find a job again from any process. The name, not the scheduler's id, is its identity."""
+
+    name: str
+    path: str
+    nodes: int = 1
+    hosts: tuple[str, ...] = ()
+    id: str | None = None
+
+    @property
+    def folder(self) -> AttemptFolder:
+        return AttemptFolder(self.path)
+
+
+@dataclass(frozen=True)
+class Observation:
+    phase: Literal["queued", "running", "ended", "unknown"]
+    detail: str = ""
+    cause: Cause | None = None
+    """Why it ended, where the scheduler knows better than the agent can."""
+    log: str = ""
+    """The last lines of the scheduler's own log."""
+    lingers: bool = False
+    """The outcome is known, but something of the job is left that `cancel` must remove."""
+    saw_exit: bool = False
+    """The scheduler saw the agents exit, so no lease need be waited out."""
+
+
+class Backend(ABC):
+    sigterm_means: ClassVar[Cause] = "killed"
+    """The cause when the agents were told to stop and the scheduler does not say why."""
+
+    def __init__(self, cluster: Cluster, credentials: Credentials, start_timeout: int) -> None:
+        self.cluster = cluster
+        self.credentials = credentials
+        self.start_timeout = start_timeout
+
+    @staticmethod
+    @abstractmethod
+    def render(attempt: Attempt, hosts: Sequence[str]) -> tuple[Placement, dict[str, str]]:
+        """The agents' placement, and the files to submit, by name. Connects to nothing."""
+
+    @abstractmethod
+    def hosts(self, required: Sequence[str] = ()) -> list[Host]:
+        """One host for each separate file system that answers. Raises Unreachable if none does, or one of `required`."""
+
+    def place(self, nodes: int, needs: Sequence[str]) -> tuple[str, ...]:
+        """Choose hosts that have the paths in `needs`, where no scheduler does."""
+        return ()
+
+    def addresses(self, hosts: Sequence[str]) -> list[str]:
+        """Further addresses by which the other nodes may reach the first."""
+        return []
+
+    @abstractmethod
+    def submit(self, job: Job, files: Mapping[str, str], secrets: dict[str, Any]) -> str:
+        """Start the job, whose folder is ready, unless it was started before. Returns its id either way."""
+
+    @abstractmethod
+    def observe(self, job: Job, max_age: float = 0) -> Observation:
+        """Raises Unreachable rather than guess. The answer may come from a poll up to `max_age` seconds old."""
+
+    @abstractmethod
+    def cancel(self, job: Job, gently: bool = False) -> None:
+        """End the job and remove what it left. With `gently`, running agents may be left to obey the stop file."""
+
+    def window(self, job: Job) -> Host | None:
+        """A host from which to read a running job's output, if one is to be had cheaply."""
+        return self.hosts()[0]
+
+    def vet(self, files: Mapping[str, str]) -> None:  # noqa: B027
+        """Raise now if the cluster is sure to refuse these files."""
+
+    def checks(self) -> Iterator[Check]:
+        """What `doctor` checks beyond the connection, Python and the root."""
+        return iter(())
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,162 @@
+"""The back ends with no scheduler: this machine, and a list of SSH hosts. Agents run detached."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from trainflow.backends.base import Backend, Check, Job, Observation
+from trainflow.errors import TrainflowError, Unreachable
+from trainflow.launchers.attempt import Attempt
+from trainflow.launchers.launch import Placement
+from trainflow.transport.channel import LocalTransport
+from trainflow.transport.credentials import Connection
+from trainflow.transport.host import Host, in_parallel
+from trainflow.transport.ssh import SshTransport
+
+
+class SshBackend(Backend):
+    @staticmethod
+    def render(attempt: Attempt, hosts: Sequence[str]) -> tuple[Placement, dict[str, str]]:
+        cluster = attempt.config.cluster
+        return Placement(
+            hosts or cluster.hosts[: attempt.config.model.nodes], shared=cluster.shared_filesystem, exclusive=True
+        ), {}
+
+    @cached_property
+    def machines(self) -> dict[str, Host]:
+        def connection() -> Connection:
+            return self.credentials.connection(self.cluster.connection) if self.cluster.connection else Connection()
+
+        return {name: Host(SshTransport(connection, name), self.cluster.python) for name in self.cluster.hosts}
+
+    def _answering(self, names: Sequence[str], required: Sequence[str] = ()) -> list[str]:
+        def failure(name: str) -> Unreachable | None:
+            try:
+                self.machines[name].call("requests.missing", paths=[])
+            except Unreachable as error:
+                return error
+            return None
+
+        failures = dict(zip(names, in_parallel(failure, names), strict=True))
+        for name, error in failures.items():
+            if error and (name in required or all(failures.values())):
+                raise error
+        return [name for name, error in failures.items() if not error]
+
+    def hosts(self, required: Sequence[str] = ()) -> list[Host]:
+        names = list(self.machines)
+        if len(names) == 1:
+            return list(self.machines.values())
+        if self.cluster.shared_filesystem:
+            with contextlib.suppress(Unreachable):
+                return [self.machines[self._answering(names[:1])[0]]]
+            return [self.machines[self._answering(names)[0]]]
+        return [self.machines[name] for name in self._answering(names, required)]
+
+    def place(self, nodes: int, needs: Sequence[str]) -> tuple[str, ...]:
+        answering = self._answering(list(self.machines))
+        ready = [name for name in answering if not self.machines[name].call("requests.missing", paths=needs)]
+        if len(ready) < nodes and len(answering) < len(self.machines):
+            silent = ", ".join(sorted(set(self.machines) - set(answering)))
+            raise Unreachable(f"{nodes} hosts are needed, and there is no answer from {silent}")
+        # A host that lacks something comes last, and the launch then says what.
+        ranked = sorted(answering, key=lambda name: (name not in ready, self.machines[name].call("attempts.busy")))
+        return tuple(name for name in self.machines if name in ranked[:nodes])
+
+    def addresses(self, hosts: Sequence[str]) -> list[str]:
+        # A host's name here may be an alias that only Airflow's ~/.ssh/config knows.
+        facts = self.machines[hosts[0]].call("requests.describe")
+        return list(dict.fromkeys(filter(None, (hosts[0], facts["address"], facts["hostname"]))))
+
+    def submit(self, job: Job, files: Mapping[str, str], secrets: dict[str, Any]) -> str:
+        first = self.machines[job.hosts[0]]
+        text = first.read_tail(job.folder.secrets, 1 << 24) or json.dumps(secrets)
+        first.write(job.folder.secrets, text, 0o600, replace=False)
+
+        def start(node: int) -> int:
+            host = self.machines[job.hosts[node]]
+            host.write(job.folder.secrets, text, 0o600, replace=False)
+            argv = [self.cluster.python, "-I", "-S", job.folder.agent, "node", job.path, str(node)]
+            return int(host.call("attempts.start", folder=job.path, node=node, argv=argv))
+
+        return f"{job.hosts[0]}:{in_parallel(start, range(job.nodes))[0]}"
+
+    def observe(self, job: Job, max_age: float = 0) -> Observation:
+        def alive(node: int) -> bool | None:
+            with contextlib.suppress(Unreachable):
+                return bool(self.machines[job.hosts[node]].call("attempts.alive", folder=job.path, node=node))
+            return None
+
+        if leader := alive(0):
+            return Observation("running")
+        others = in_parallel(alive, range(1, job.nodes))
+        if leader is None:
+            # Only a node that has itself given up on the leader can tell a dead host from a broken route to it.
+            witnesses = [node for node, state in enumerate(others, 1) if state is False]
+            records = (self.machines[job.hosts[node]].read_json(job.folder.exit_record(node)) for node in witnesses)
+            if not any(record and record["gave_up"] for record in records):
+                raise Unreachable(f"cannot reach {job.hosts[0]}")
+            return Observation(
+                "ended", f"{job.hosts[0]} answers neither Airflow nor its peers", "node_failure", lingers=any(others)
+            )
+        log = self.machines[job.hosts[0]].read_tail(job.folder.log("agent-0")) or ""
+        return Observation("ended", log=log, lingers=any(others), saw_exit=None not in others)
+
+    def cancel(self, job: Job, gently: bool = False) -> None:
+        def on(node: int) -> None:
+            with contextlib.suppress(Unreachable):
+                self.machines[job.hosts[node]].call(
+                    "attempts.end", folder=job.path, node=node, job=job.name, gently=gently
+                )
+
+        in_parallel(on, range(job.nodes))
+
+    def window(self, job: Job) -> Host | None:
+        return self.machines[job.hosts[0]]
+
+    def checks(self) -> Iterator[Check]:
+        def answers(name: str) -> str:
+            return f"Python {self.machines[name].call('requests.describe')['python']}"
+
+        def sharing() -> str:
+            first, *others = self.machines.values()
+            first.write(probe := f"{self.cluster.root}/.probe-{os.urandom(6).hex()}", "")
+            blind = [host.name for host in others if not host.exists(probe)]
+            first.call("requests.remove", paths=[probe])
+            if blind and self.cluster.shared_filesystem:
+                raise TrainflowError(
+                    f"{blind[0]} does not see the files of {first.name}; set 'shared_filesystem: false'"
+                )
+            if len(blind) < len(others) and not self.cluster.shared_filesystem:
+                raise TrainflowError("the hosts do share the root; set 'shared_filesystem: true'")
+            return "separate on each host" if blind else "shared"
+
+        if len(self.machines) > 1:
+            for name in self.machines:
+                yield f"host {name}", lambda name=name: answers(name)  # type: ignore[misc]
+            yield "file system", sharing
+
+    def close(self) -> None:
+        in_parallel(Host.close, vars(self).get("machines", {}).values())
+
+
+class LocalBackend(SshBackend):
+    @staticmethod
+    def render(attempt: Attempt, hosts: Sequence[str]) -> tuple[Placement, dict[str, str]]:
+        return Placement(
+            hosts=["localhost"],
+            exclusive=bool(attempt.config.model.resources.devices),
+            # So that `python` is the one that trainflow runs in, whether or not its environment is activated.
+            path=os.path.dirname(attempt.config.cluster.python) or None,
+            defaults={"GLOO_SOCKET_IFNAME": "lo"},
+        ), {}
+
+    @cached_property
+    def machines(self) -> dict[str, Host]:
+        return {"localhost": Host(LocalTransport(), self.cluster.python)}
+
+    def addresses(self, hosts: Sequence[str]) -> list[str]:
+        return []

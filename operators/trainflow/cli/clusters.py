@@ -1,0 +1,52 @@
+"""The commands that look after a cluster: doctor and gc."""
+
+from typing import Annotated
+
+import typer
+
+from trainflow.cli.options import ClusterName, credentials, model_name, stores
+from trainflow.cli.terminal import console
+from trainflow.errors import ConfigError
+from trainflow.events import counted, human_size
+
+_STYLES = {"ok": "green", "note": "yellow", "problem": "red"}
+
+
+def doctor(cluster: ClusterName) -> None:
+    """Check what a run needs on a cluster, and name the cure for what is lacking."""
+    from trainflow.runs.doctor import examine
+    from trainflow.spec.project import Project
+
+    healthy = True
+    for label, level, text in examine(Project().cluster(model_name(cluster)).cluster, credentials()):
+        console().print(f"{level:8}", style=_STYLES[level], end="")
+        console().print(f"{label}: {text}")
+        healthy &= level != "problem"
+    raise typer.Exit(not healthy)
+
+
+def gc(
+    cluster: ClusterName,
+    min_age: Annotated[
+        str, typer.Option(metavar="DURATION", help="Keep cached data that was used this recently.")
+    ] = "1h",
+    orphans: Annotated[bool, typer.Option("--orphans", help="Also stop and remove runs whose record is gone.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be removed.")] = False,
+) -> None:
+    """Free what no live or uncollected run needs. Touches only runs of this project's stores."""
+    from trainflow.backends import open_backend
+    from trainflow.runs.housekeeping import collect_garbage
+    from trainflow.spec.project import Project
+    from trainflow.spec.units import parse_duration
+
+    try:
+        seconds = parse_duration(min_age)
+    except ValueError as error:
+        raise ConfigError(f"--min-age: {error}") from None
+    project = Project()
+    backend = open_backend(project.cluster(model_name(cluster)).cluster, credentials())
+    for sweep in collect_garbage(backend, stores(), project.has_model, seconds, orphans, dry_run):
+        for run_id, reason in sweep.kept.items():
+            print(f"kept {run_id}: {reason}")
+        what = f"{counted(len(sweep.runs), 'run folder')} and {counted(sweep.trees, 'cached dataset')}"
+        print(f"{sweep.host}: {'would remove' if dry_run else 'removed'} {what}, {human_size(sweep.bytes)}")

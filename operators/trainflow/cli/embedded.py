@@ -1,0 +1,66 @@
+"""The Airflow inside TRAINFLOW_HOME, which needs no setting up."""
+
+import contextlib
+import os
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+from trainflow.errors import TrainflowError
+from trainflow.events import log
+from trainflow.spec.config import home
+
+AIRFLOW = (sys.executable, "-P", "-m", "airflow")
+
+
+def airflow_home() -> Path:
+    return home() / "airflow"
+
+
+def environment(configs: Path, database: Path | None = None) -> dict[str, str]:
+    """The user's own Airflow settings stay out, apart from where connections and secrets come from."""
+    foreign = ("AIRFLOW__", "_AIRFLOW")
+    env = {k: v for k, v in os.environ.items() if not k.startswith(foreign) or k.startswith("AIRFLOW__SECRETS__")}
+    env.pop("AIRFLOW_CONFIG", None)
+    return env | {
+        "AIRFLOW_HOME": str(airflow_home()),
+        "AIRFLOW__CORE__DAGS_FOLDER": str(Path(__file__).with_name("dags")),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
+        "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{database or airflow_home() / 'airflow.db'}",
+        "TRAINFLOW_CONFIGS": str(configs),
+        "TRAINFLOW_HOME": str(home()),
+    }
+
+
+def ensure_database(configs: Path) -> None:
+    from filelock import FileLock
+
+    marker = airflow_home() / f".migrated-{version('apache-airflow')}"
+    try:
+        airflow_home().mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise TrainflowError(f"cannot create {airflow_home()}: {error.strerror}; set TRAINFLOW_HOME") from None
+    with FileLock(airflow_home() / ".migrating"):
+        if not (marker.exists() and (airflow_home() / "airflow.db").exists()):
+            log.info("setting up the embedded Airflow in %s (once)", airflow_home())
+            done = subprocess.run([*AIRFLOW, "db", "migrate"], env=environment(configs), capture_output=True, text=True)
+            if done.returncode:
+                raise TrainflowError(f"Airflow could not create its database:\n{(done.stdout + done.stderr)[-2000:]}")
+            marker.touch()
+
+
+@contextlib.contextmanager
+def private_database() -> Iterator[Path]:
+    """A copy with the same connections and variables, so that runs disturb neither each other nor `trainflow ui`."""
+    with tempfile.TemporaryDirectory(prefix="trainflow-") as folder:
+        copy = Path(folder, "airflow.db")
+        with (
+            contextlib.closing(sqlite3.connect(airflow_home() / "airflow.db")) as source,
+            contextlib.closing(sqlite3.connect(copy)) as target,
+        ):
+            source.backup(target)
+        yield copy

@@ -1,0 +1,81 @@
+"""`trainflow run`: the model's real DAG, through `airflow dags test`, with its events on the terminal."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainflow.cli import embedded, relay
+from trainflow.cli.terminal import Display
+from trainflow.events import human_duration
+from trainflow.report.pages import number
+from trainflow.runs.record import Record
+
+
+class Outcome(NamedTuple):
+    passed: bool
+    reference: dict[str, Any] | None
+    error: str | None
+    log: Path
+
+
+def run_dag(configs: Path, model: str, values: dict[str, Any], display: Display) -> Outcome:
+    embedded.ensure_database(configs)
+    log = embedded.airflow_home() / "logs" / f"run-{os.getpid()}.log"
+    log.parent.mkdir(exist_ok=True)
+    reader, writer = os.pipe()
+    reference = error = None
+    with embedded.private_database() as database, log.open("w") as noise, open(reader) as events:
+        airflow = subprocess.Popen(
+            [*embedded.AIRFLOW, "dags", "test", model, "--conf", json.dumps(values)],
+            env=embedded.environment(configs, database)
+            | {relay.VARIABLE: str(writer), "_AIRFLOW_PARSING_CONTEXT_DAG_ID": model},
+            stdin=subprocess.DEVNULL,
+            stdout=noise,
+            stderr=noise,
+            pass_fds=[writer],
+            start_new_session=True,
+            # A shell starts background commands with Ctrl-C ignored, and Airflow would inherit that.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509
+        )
+        os.close(writer)
+
+        def interrupt(*_: object) -> None:
+            airflow.send_signal(signal.SIGINT)
+            os.write(sys.stderr.fileno(), b"\nStopping, and collecting what was saved.\n")
+
+        hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # Respects nohup.
+        before = {each: signal.signal(each, interrupt) for each in (signal.SIGINT, signal.SIGTERM, *hangup)}
+        try:
+            for event in map(json.loads, events):
+                reference = event["run"] or reference
+                if event["level"] >= logging.ERROR:
+                    error = error or event["text"]
+                else:
+                    display.show(event["kind"], event["level"], event["text"])
+        except BaseException:
+            airflow.send_signal(signal.SIGINT)
+            events.close()
+            raise
+        finally:
+            airflow.wait()
+            for each, handler in before.items():
+                signal.signal(each, handler)
+    return Outcome(airflow.returncode == 0, reference, error, log)
+
+
+def summary(record: Record) -> list[tuple[str, str]]:
+    """The checkpoint comes last, where it is easiest to find."""
+    rows = [("run", f"{record.run_id}, {record.state} after {human_duration(record.seconds)}")]
+    if len(record.attempts) > 1:
+        rows.append(("attempts", ", ".join(attempt.cause or "running" for attempt in record.attempts)))
+    if record.metrics:
+        rows.append(("metrics", ", ".join(f"{name} {number(value)}" for name, value in record.metrics.items())))
+    if record.promotion:
+        rows.append(("promotion", record.promotion))
+    rows.append(("directory", record.directory))
+    return rows + ([("checkpoint", record.checkpoint.path)] if record.checkpoint else [])

@@ -1,0 +1,106 @@
+"""The commands that look at runs: runs, logs and report."""
+
+import sys
+import time
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trainflow.cli.options import RunName, credentials, model_name, named_run, stores
+from trainflow.cli.terminal import AsJson, complain, print_json, print_table
+from trainflow.errors import ConfigError
+from trainflow.events import human_duration
+
+if TYPE_CHECKING:
+    from trainflow.runs.record import Record
+
+
+def runs(
+    model: Annotated[str | None, typer.Argument(metavar="[MODEL]")] = None,
+    limit: Annotated[int, typer.Option(min=0, help="How many to show; 0 for all.")] = 50,
+    as_json: AsJson = False,
+) -> None:
+    """List runs, newest first."""
+    from trainflow.report.pages import headline_metric
+    from trainflow.runs.run import readable, runs_in
+    from trainflow.spec.project import Project
+
+    wanted = model and model_name(model)
+    found = runs_in(stores(), credentials(), lambda name: wanted in (None, name))
+    if wanted and not found:
+        Project().model(wanted)
+    records = list(islice(readable(found), limit or None))
+    if as_json:
+        print_json([record.model_dump(mode="json") for record in records])
+    elif records:
+        rows = (
+            (
+                r.run_id,
+                r.state,
+                r.cluster,
+                _job(r),
+                human_duration(r.seconds),
+                headline_metric(r),
+                r.checkpoint.name if r.checkpoint else "",
+            )
+            for r in records
+        )
+        print_table([("RUN", "STATE", "CLUSTER", "LIVE JOB", "TIME", "METRIC", "CHECKPOINT"), *rows])
+    else:
+        print("No runs yet.")
+    if limit and len(found) > limit:
+        complain(f"and {len(found) - limit:,} older; see them with --limit 0")
+
+
+def _job(record: "Record") -> str:
+    return (record.attempts[-1].job_id or "") if record.attempts and not record.attempts[-1].cause else ""
+
+
+def logs(
+    run: RunName,
+    rank: Annotated[int | None, typer.Option(min=0, help="Only this rank's.")] = None,
+    attempt: Annotated[int | None, typer.Option(min=1, help="Only this attempt's.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
+) -> None:
+    """Print what a run's ranks printed: from the store, or from the cluster while it runs."""
+    from trainflow.runs.logs import LogReader
+
+    found = named_run(run)
+    reader = LogReader(found, rank, sys.stdout.buffer.write)
+    while True:
+        record = found.read()
+        for entry in record.attempts:
+            if attempt in (None, entry.number):
+                reader.copy_new(entry, record.collected)
+        sys.stdout.flush()
+        if not follow or record.state != "running":
+            break
+        time.sleep(1)
+    if attempt and attempt > len(record.attempts):
+        raise ConfigError(f"{found.id} has no attempt {attempt}; it has {len(record.attempts)}")
+    if rank and rank >= found.config.model.world_size:
+        raise ConfigError(f"{found.id} has no rank {rank}; the last is {found.config.model.world_size - 1}")
+    if not reader.copied:
+        complain(f"{found.id} has printed nothing" + (f"; {record.error}" if record.error else ""))
+
+
+def report(
+    run: RunName, show: Annotated[bool, typer.Option("--open/--no-open", help="Open it in a browser.")] = True
+) -> None:
+    """Open a run's report, a page with its curves and attempts, and print its path."""
+    import os
+    import webbrowser
+    from pathlib import Path
+
+    from trainflow.report import run_page, store_report
+    from trainflow.spec.config import home
+
+    found = named_run(run)
+    if "://" in (path := store_report(found)):
+        (copy := home() / "reports" / f"{found.id}.html").parent.mkdir(parents=True, exist_ok=True)
+        copy.write_text(run_page(found))
+        path = str(copy)
+    print(path)
+    if show and any(name in os.environ for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")):
+        webbrowser.open(Path(path).as_uri())

@@ -1,0 +1,72 @@
+"""Arguments that several commands take, and how they are read."""
+
+import os
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trainflow.errors import ConfigError
+
+if TYPE_CHECKING:
+    from trainflow.artifacts.store import Store
+    from trainflow.runs.run import Run
+    from trainflow.transport.credentials import Credentials
+
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A file in configs/models, without '.yaml'.")]
+ClusterName = Annotated[str, typer.Argument(metavar="CLUSTER", help="A file in configs/clusters, or 'local'.")]
+RunName = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's id or its end, or a model's name for its newest run.")
+]
+OnCluster = Annotated[
+    str | None, typer.Option("--cluster", "-c", metavar="NAME", help="Train here, not where the file says.")
+]
+Params = Annotated[
+    list[str] | None, typer.Option("--param", "-p", metavar="NAME=VALUE", help="Set a param. May be repeated.")
+]
+
+
+def model_name(text: str) -> str:
+    """Shell completion gives a path, which is taken as well."""
+    return os.path.splitext(os.path.basename(text))[0] if text.endswith((".yaml", ".yml")) else text
+
+
+def given(cluster: str | None, params: list[str] | None) -> dict[str, str]:
+    values = {}
+    for pair in params or ():
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise ConfigError(f"-p {pair}: write it as NAME=VALUE")
+        values[name] = value
+    return values | ({"cluster": cluster} if cluster else {})
+
+
+def credentials(embedded: bool = False) -> "Credentials":
+    """Those of the Airflow in AIRFLOW_HOME if that is set, as in a deployment; otherwise of the embedded one."""
+    from trainflow.airflow.credentials import AirflowCredentials
+    from trainflow.cli.embedded import airflow_home
+
+    if embedded or "AIRFLOW_HOME" not in os.environ:
+        os.environ["AIRFLOW_HOME"] = str(airflow_home())
+    os.environ.update(_AIRFLOW_PROCESS_CONTEXT="server", AIRFLOW__LOGGING__LOGGING_LEVEL="CRITICAL")
+    return AirflowCredentials()
+
+
+def stores() -> "list[Store]":
+    from trainflow.artifacts.store import open_store
+    from trainflow.errors import TrainflowError
+    from trainflow.events import log
+    from trainflow.spec.project import Project
+
+    opened = {}
+    for address in Project().stores():
+        try:
+            opened[address.url] = open_store(address, credentials())
+        except TrainflowError as error:
+            log.warning("leaving out the store %s: %s", address.url, error)
+    return list(opened.values())
+
+
+def named_run(name: str) -> "Run":
+    from trainflow.runs.run import find_run
+
+    return find_run(stores(), name, credentials())

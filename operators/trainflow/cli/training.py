@@ -1,0 +1,90 @@
+"""The commands that start and end runs: run, cancel, collect and ui."""
+
+from typing import Annotated
+
+import typer
+
+from trainflow.cli.options import ModelName, OnCluster, Params, RunName, credentials, given, model_name, named_run
+from trainflow.cli.terminal import AsJson, Display, complain, print_json, print_table
+from trainflow.errors import TrainflowError
+
+
+def run(model: ModelName, cluster: OnCluster = None, params: Params = None, as_json: AsJson = False) -> None:
+    """Train a model now, through its real DAG on an embedded Airflow."""
+    from trainflow.cli.foreground import run_dag, summary
+    from trainflow.report import store_report
+    from trainflow.runs import collection, preflight
+    from trainflow.runs.run import Run
+    from trainflow.spec.params import bind
+    from trainflow.spec.project import Project
+
+    project, asked = Project(), given(cluster, params)
+    config = project.model(model_name(model)).resolve(asked)
+    preflight.check(config)
+    outcome = run_dag(project.folder, config.name, bind(config.model.params, asked, model), Display(to_errors=as_json))
+    unexplained = f"Airflow stopped early; its log is {outcome.log}"
+    if not outcome.reference:
+        raise TrainflowError(outcome.error or unexplained)
+    started = Run.at(outcome.reference, credentials(embedded=True))
+    if (record := started.read()).state == "running" and not outcome.error:
+        record = collection.collect(started, "Airflow stopped early")
+        store_report(started)
+    passed = outcome.passed and record.state == "succeeded"
+    if passed:
+        outcome.log.unlink()
+    else:
+        complain(f"\n{record.error or outcome.error or unexplained}")
+    if as_json:
+        print_json(record.model_dump(mode="json"))
+    else:
+        print()
+        print_table(summary(record))
+    raise typer.Exit(not passed)
+
+
+def cancel(run: RunName) -> None:
+    """Stop a run's job, giving its ranks their time to save, and wait until it is gone."""
+    from trainflow.runs import collection
+
+    record = collection.cancel(named_run(run))
+    if record.state != "cancelled":
+        print(
+            f"{record.run_id} has no job to stop: it {'is being collected' if record.state == 'running' else f'has {record.state}'}"
+        )
+    elif record.collected:
+        print(f"{record.run_id} is cancelled")
+    else:
+        print(f"{record.run_id} is cancelled. If no DAG run is left to collect it: trainflow collect {record.run_id}")
+
+
+def collect(run: RunName, as_json: AsJson = False) -> None:
+    """Bring home what a run left on its cluster, when Airflow has given up on it."""
+    from trainflow.cli.foreground import summary
+    from trainflow.report import store_report
+    from trainflow.runs import collection, ending
+
+    found = named_run(run)
+    if (
+        (attempts := found.read().attempts)
+        and not attempts[-1].cause
+        and ending.is_carrying_on(found.backend, found.job(attempts[-1]))
+    ):
+        raise TrainflowError(
+            f"{found.id} is still training; wait for it, or stop it with 'trainflow cancel {found.id}'"
+        )
+    record = collection.collect(found, "Airflow gave up on it")
+    store_report(found)
+    if as_json:
+        print_json(record.model_dump(mode="json"))
+    else:
+        print_table(summary(record))
+    if not record.collected:
+        raise TrainflowError(record.error or "not everything could be collected")
+
+
+def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 8080) -> None:
+    """Start a local Airflow with every model in it, on loopback. Ctrl-C stops it."""
+    from trainflow.cli.services import serve
+    from trainflow.spec.project import Project
+
+    serve(Project().folder, port)

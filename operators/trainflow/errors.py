@@ -1,0 +1,28 @@
+"""The errors that users see. Each message says what went wrong, where, and what to do."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TrainflowError(Exception):
+    """A run or a check failed, and trying again unchanged will not help."""
+
+
+class ConfigError(TrainflowError):
+    """The input is wrong. Holds every problem found, one per line."""
+
+    def __init__(self, *problems: str) -> None:
+        self.problems = tuple(dict.fromkeys(problems))
+        super().__init__("\n".join(self.problems))
+
+
+class Unreachable(TrainflowError):
+    """A cluster or server did not answer. That says nothing about the job on it."""
+
+
+def suggest(wrong: str, valid: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest valid one, or all of them."""
+    names = sorted(valid)
+    if nearest := difflib.get_close_matches(wrong.lower(), names, n=1):
+        return f"did you mean '{nearest[0]}'?"
+    return f"choose from {', '.join(names[:30])}" if names else "there are none"

@@ -1,0 +1,60 @@
+"""What a run tells whoever is watching: messages, the program's output and transfer progress.
+
+All of it goes through one logger, which Airflow sends to the task log and the command line to the terminal.
+"""
+
+import logging
+import time
+
+log = logging.getLogger("trainflow")
+
+# A flood is logged in blocks, since Airflow's cost is per record and not per byte.
+_LINES_LOGGED_SINGLY = 200
+_BLOCK_LINES = 500
+
+
+def show_output(text: str) -> None:
+    lines = text.removesuffix("\n").split("\n") if text else []
+    block = 1 if len(lines) <= _LINES_LOGGED_SINGLY else _BLOCK_LINES
+    for start in range(0, len(lines), block):
+        log.info("%s", "\n".join(lines[start : start + block]), extra={"kind": "output"})
+
+
+def human_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
+
+
+def human_duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+class Progress:
+    """Reports a transfer, less often as it goes on, so that a long one does not fill the log."""
+
+    def __init__(self, label: str, total: int) -> None:
+        self.label = label
+        self.total = total
+        self.done = 0
+        self._started = time.monotonic()
+        self._next = self._started + 0.5
+
+    def add(self, size: int) -> None:
+        self.done += size
+        now = time.monotonic()
+        if now >= self._next:
+            elapsed = now - self._started
+            self._next = now + min(max(elapsed / 10, 0.5), 30)
+            amounts = map(human_size, (self.done, max(self.total, self.done), self.done / elapsed))
+            log.info("%s: %s of %s at %s/s", self.label, *amounts, extra={"kind": "progress"})

@@ -1,0 +1,132 @@
+"""Everything that is decided about one attempt before it is submitted, and the templates that it fills."""
+
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from trainflow.agent.layout import AttemptFolder, Root, RunFolder
+from trainflow.artifacts.datasets import Staged
+from trainflow.errors import ConfigError
+from trainflow.spec import templates
+from trainflow.spec.config import Config
+from trainflow.spec.shell import render_script
+
+
+class DataPath(str):
+    """`data.NAME` in a template: a path that can list its files."""
+
+    list_files: Callable[[], list[str]]
+
+    @cached_property
+    def files(self) -> list[str]:
+        return self.list_files()
+
+
+@dataclass(frozen=True)
+class Attempt:
+    config: Config
+    number: int = 1
+    code_sha256: str | None = None
+    data: Mapping[str, Staged] = field(default_factory=dict)
+    list_files: Callable[[Staged], list[str]] = lambda staged: [f"{staged.path}/EACH-FILE"]
+    resume_from: str = ""
+    start_from: str = ""
+
+    @property
+    def name(self) -> str:
+        return job_name(self.config.run.id, self.number)
+
+    @property
+    def run(self) -> RunFolder:
+        return Root(self.config.cluster.root).run(self.config.run.id)
+
+    @property
+    def folder(self) -> AttemptFolder:
+        return self.run.attempt(self.number)
+
+    @property
+    def code(self) -> str:
+        return self.run.code(self.code_sha256)
+
+    @property
+    def workdir(self) -> str:
+        return posixpath.normpath(posixpath.join(self.code, self.config.model.workdir or ""))
+
+    @property
+    def scratch(self) -> str | None:
+        return self.config.cluster.scratch and posixpath.join(self.config.cluster.scratch, f"trainflow-{self.name}")
+
+    @cached_property
+    def data_paths(self) -> dict[str, DataPath]:
+        return {name: self._data_path(name, staged) for name, staged in self.data.items()}
+
+    def _data_path(self, name: str, staged: Staged) -> DataPath:
+        moved = staged.scratch and staged.path and self.scratch
+        path = DataPath(f"{self.scratch}/{name}/{posixpath.basename(staged.path)}" if moved else staged.path)
+        path.list_files = lambda: [path + file.removeprefix(staged.path) for file in self.list_files(staged)]
+        return path
+
+    @cached_property
+    def _context(self) -> dict[str, Any]:
+        return {
+            "params": self.config.params,
+            "run": self.config.run,
+            "data": self.data_paths,
+            "output_dir": self.run.output,
+            "resume_from": self.resume_from,
+            "start_from": self.start_from,
+            "nodes": self.config.model.nodes,
+            "world_size": self.config.model.world_size,
+        }
+
+    def environment(self) -> dict[str, str]:
+        with self._rendering("env"):
+            own = {name: templates.render(value, self._context) for name, value in self.config.model.env.items()}
+        return {
+            "PYTHONUNBUFFERED": "1",
+            **own,
+            "TRAINFLOW_RUN_ID": self.config.run.id,
+            "TRAINFLOW_ATTEMPT": str(self.number),
+            "TRAINFLOW_OUTPUT_DIR": self.run.output,
+            "TRAINFLOW_RESUME_FROM": self.resume_from,
+            "TRAINFLOW_START_FROM": self.start_from,
+            "TRAINFLOW_NUM_NODES": str(self.config.model.nodes),
+            **{f"TRAINFLOW_DATA_{name.upper()}": str(path) for name, path in self.data_paths.items()},
+        }
+
+    def setup(self) -> list[str]:
+        with self._rendering("setup"):
+            return [render_script(step, self._context) for step in self.config.model.setup]
+
+    def command(self, command: str | tuple[str, ...]) -> dict[str, Any]:
+        """Either `argv`, or a `script` for the agent to save and run."""
+        # torchrun and msrun take a bare script, so their users write one.
+        bare = self.config.model.launcher.type in ("torchrun", "msrun")
+        with self._rendering("command"):
+            if not isinstance(command, str):
+                argv = [word for item in command for word in templates.words(templates.evaluate(item, self._context))]
+                return {"argv": ["python"] * (bare and argv[0].endswith(".py")) + argv}
+            script = render_script(
+                "python " * bool(bare and re.match(r"[\w./-]+\.py(\s|$)", command)) + command, self._context
+            )
+        if script.startswith("#!"):
+            return {"script": script}
+        # One argument may hold 128 KiB, which a long list of files can pass.
+        if len(script.encode(errors="replace")) > 100_000:
+            return {"script": f"#!/usr/bin/env bash\nset -eo pipefail\n{script}"}
+        return {"argv": ["bash", "-eo", "pipefail", "-c", script]}
+
+    @contextmanager
+    def _rendering(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except templates.TemplateError as error:
+            raise ConfigError(f"{self.config.where(key)}: {error}") from None
+
+
+def job_name(run_id: str, attempt: int) -> str:
+    return f"{run_id}-{attempt}"

@@ -1,0 +1,168 @@
+"""An attempt ends: learn why, make sure that nothing of it is alive, and see what it saved."""
+
+import contextlib
+import posixpath
+import time
+from typing import Any
+
+from trainflow.artifacts.checkpoints import Ordered, oldest_first, position
+from trainflow.backends.base import Backend, Job, Observation
+from trainflow.errors import Unreachable
+from trainflow.events import log
+from trainflow.runs import policy
+from trainflow.runs.record import AttemptRecord, Record, now
+from trainflow.runs.run import Run, assign
+from trainflow.runs.shelving import shelf_of
+from trainflow.runs.watch import relay, request_cancel
+from trainflow.transport.host import Host
+
+# How long after its ranks a job may take to leave the scheduler before it is removed by force.
+_EXIT_SECONDS = 15
+
+
+def first_host(backend: Backend, job: Job) -> Host | None:
+    """Where the leader's files are; None if that host is down."""
+    hosts = backend.hosts()
+    if backend.cluster.type != "ssh" or backend.cluster.shared_filesystem:
+        return hosts[0]
+    return next((host for host in hosts if host.name == job.hosts[0]), None)
+
+
+def status_of(backend: Backend, job: Job) -> dict[str, Any]:
+    host = first_host(backend, job)
+    return (host.read_json(job.folder.status) if host else None) or {}
+
+
+def is_over(backend: Backend, job: Job) -> bool:
+    return status_of(backend, job).get("state") == "ended" or backend.observe(job).phase == "ended"
+
+
+def is_carrying_on(backend: Backend, job: Job) -> bool:
+    """Alive, and nobody has told it to stop."""
+    return not is_over(backend, job) and not backend.hosts()[0].exists(job.folder.stop)
+
+
+def await_end(backend: Backend, job: Job, seconds: float) -> Observation:
+    started = time.monotonic()
+    while (seen := backend.observe(job)).phase in ("running", "unknown") and (
+        waited := time.monotonic() - started
+    ) < seconds:
+        time.sleep(min(0.2 + waited / 5, 3))
+    return seen
+
+
+def stop(run: Run, message: str, owner: str | None = None) -> Record:
+    """Cancel the run's job if it has one, give its ranks their time to save, and record the end."""
+    record = run.read()
+    if not record.attempts:
+        return record
+    attempt = record.attempts[-1]
+    job = run.job(attempt)
+    if attempt.cause:
+        confirm_gone(run.backend, job, run.config.model.recovery.lease)
+        return record
+    if not is_over(run.backend, job):
+        if not request_cancel(run.backend, job, message, owner, run.folder.owner if owner else None):
+            return record
+        await_end(run.backend, job, run.config.model.recovery.grace + _EXIT_SECONDS)
+    return conclude(run, attempt, owner)
+
+
+def conclude(run: Run, attempt: AttemptRecord, owner: str | None) -> Record:
+    backend, job, recovery = run.backend, run.job(attempt), run.config.model.recovery
+    seen = Observation("ended")
+    if (status := status_of(backend, job)).get("cause") != "completed":
+        seen = await_end(backend, job, _EXIT_SECONDS)
+        status = status_of(backend, job)
+    host = first_host(backend, job)
+    requested = backend.hosts()[0].read_json(job.folder.stop) or {}
+    found = policy.diagnose(status, requested, seen, backend.sigterm_means)
+    if found["cause"] == "completed":
+        _release(backend, job)
+    else:
+        # Kept on the cluster, since removing the job also removes the scheduler's account of it.
+        diagnosis = posixpath.join(job.path, "diagnosis.json")
+        found = backend.hosts()[0].call("attempts.first_word", path=diagnosis, value=found)
+        confirm_gone(backend, job, recovery.lease, seen.saw_exit)
+    offset = None
+    while host and (answer := relay(host, job, offset))["more"]:
+        offset = answer["offset"]
+    return record_end(run, attempt, owner, **found)
+
+
+def record_end(run: Run, attempt: AttemptRecord, owner: str | None, **found: Any) -> Record:
+    ended = attempt.model_copy(update={**found, "ended_at": now()})
+    saved: list[Ordered] = []
+    labels: list[str] = []
+    if run.config.model.checkpoints and ended.job_id and ended.cause != "completed":
+        candidates = oldest_first([*shelf_of(run, ended).complete, *run.read().checkpoints])
+        saved, labels = list(candidates), [checkpoint.label for checkpoint in candidates]
+
+    def finish(record: Record) -> None:
+        before = record.attempts[: attempt.number - 1]
+        if record.attempts[attempt.number - 1].cause:
+            return
+        furthest = max(filter(None, (earlier.reached for earlier in before)), default=None)
+        reached = max(filter(None, (furthest, *map(position, saved))), default=None)
+        newest = labels[-1] if labels else None
+        rewritten = bool(saved) and saved[-1].step is None and newest not in (earlier.newest for earlier in before)
+        assign(
+            ended,
+            reached=reached,
+            newest=newest,
+            progress=reached != furthest or (rewritten and ended.cause == "time_limit"),
+        )
+        reason = policy.refusal([*before, ended], run.config.model.recovery.restarts)
+        # A task that was cleared cancels its job, and the task that replaces it carries on.
+        superseded = ended.stopped_by not in (None, owner) and owner is not None
+        final = ended.model_copy(update={"verdict": "relaunch" if reason is None or superseded else "stop"})
+        record.attempts[attempt.number - 1] = final
+        if final.verdict == "stop" and final.cause != "completed":
+            record.error = describe_failure(final, reason)
+
+    return run.update(finish)
+
+
+def describe_failure(attempt: AttemptRecord, refusal: str | None = None) -> str:
+    lines = [f"attempt {attempt.number} ended as {attempt.cause}: {attempt.message}"]
+    if attempt.tail and attempt.tail.strip():
+        lines += ["Its last lines:", *(f"  | {line}" for line in attempt.tail.strip("\n").split("\n")[-20:])]
+    return "\n".join([*lines, *([f"Not relaunched: {refusal}."] if refusal else [])])
+
+
+def confirm_gone(backend: Backend, job: Job, lease: int, saw_exit: bool = False) -> None:
+    """Returns only when no process of the job can still write."""
+    started = time.monotonic()
+    # The fence: for agents that the scheduler has lost sight of, and for a job that has yet to start.
+    fence = {"cause": "killed", "message": "the scheduler gave up on the job", "at_once": True}
+    for host in backend.hosts():
+        host.call("attempts.request_stop", folder=job.path, reason=fence)
+    while True:
+        waited = time.monotonic() - started
+        seen = backend.observe(job)
+        backend.cancel(job, gently=waited < _EXIT_SECONDS)
+        if (
+            seen.phase == "ended"
+            and not seen.lingers
+            and (saw_exit or seen.saw_exit or _leases_ended(backend, job, lease, waited))
+        ):
+            break
+        if 5 < waited < 8:
+            log.info("waiting until job %s is surely gone", job.id or job.name)
+        time.sleep(min(0.2 + waited / 2, 3))
+    _release(backend, job)
+
+
+def _leases_ended(backend: Backend, job: Job, lease: int, waited: float) -> bool:
+    try:
+        return not any(host.call("attempts.leases", folder=job.path, lease=lease) for host in backend.hosts(job.hosts))
+    except Unreachable:
+        return waited > lease  # A host that answers nobody has stopped its ranks by now.
+
+
+def _release(backend: Backend, job: Job) -> None:
+    for host in backend.hosts():
+        host.call("requests.remove", paths=[posixpath.dirname(job.folder.secrets)])
+    if backend.cluster.type == "kubernetes":
+        with contextlib.suppress(Unreachable):  # `collect` does it again.
+            backend.cancel(job, gently=True)

@@ -1,0 +1,87 @@
+"""What can be known wrong on Airflow's side before anything is sent: missing files, and templates that will not render."""
+
+import os
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from trainflow.artifacts.code import list_code
+from trainflow.artifacts.patterns import split_glob
+from trainflow.errors import ConfigError, TrainflowError, suggest
+from trainflow.runs.plan import plan, rehearsal
+from trainflow.spec.config import Config
+
+_INTERPRETER = re.compile(r"python[\d.]*|bash|sh|torchrun")
+_CHANGES_FILES = re.compile(r"\b(cd|pushd|cp|mv|ln|git|make|tar|unzip|curl|wget)\b|>")
+
+
+def check(config: Config) -> None:
+    problems = [*_missing_data(config), *_code_problems(config)]
+    for resuming in (False, True):
+        try:
+            plan(rehearsal(config, resuming))
+        except ConfigError as error:
+            # A stand-in value may be what a template refuses.
+            problems += [problem for problem in error.problems if not _is_guess(config, problem)]
+    if problems:
+        raise ConfigError(*problems)
+
+
+def _is_guess(config: Config, text: str) -> bool:
+    return any(f"<{name}>" in text for name in config.guessed)
+
+
+def _missing_data(config: Config) -> Iterator[str]:
+    for name, dataset in config.model.data.items():
+        source = (dataset.source or "").removeprefix("file://")
+        if not source or "://" in source or dataset.in_place or dataset.optional or _is_guess(config, source):
+            continue
+        if not (os.path.exists(source) or os.path.exists(split_glob(source)[0])):
+            yield f"{config.where(f'data.{name}')}: {source} does not exist; paths start from the file that holds them"
+
+
+def _code_problems(config: Config) -> Iterator[str]:
+    code, script = config.model.code, script_of(config)
+    if not code:
+        if script and config.cluster.type != "kubernetes":
+            yield f"{config.where('command')}: nothing brings '{script}' to the cluster; add 'code', the folder that holds it"
+    elif code.path and not code.git and not _is_guess(config, code.path):
+        try:
+            names = list_code(Path(code.path), code)
+        except TrainflowError as error:
+            yield f"{config.where('code')}: {error}"
+            return
+        if script and script not in names:
+            cure = (
+                "it is left out by .gitignore or code.exclude"
+                if Path(code.path, script).exists()
+                else suggest(script, names)
+            )
+            yield f"{config.where('command')}: '{script}' is not in the code package; {cure}"
+
+
+def script_of(config: Config) -> str | None:
+    """The file of the package that the command plainly starts with, or None if that cannot be told for sure."""
+    model = config.model
+    if any(_CHANGES_FILES.search(step) for step in model.setup):
+        return None
+    lexer = shlex.shlex(
+        model.command.strip().partition("\n")[0] if isinstance(model.command, str) else "",
+        posix=True,
+        punctuation_chars=True,
+    )
+    lexer.whitespace_split = True
+    try:
+        words = iter(lexer if isinstance(model.command, str) else model.command)
+        word = next((word for word in words if not re.match(r"\w+=|exec$", word)), "")
+        if _INTERPRETER.fullmatch(posixpath.basename(word)):
+            word = next((word for word in words if not re.fullmatch(r"-[uOBex]+", word)), "")
+            plain = word.endswith((".py", ".sh"))
+        else:
+            plain = word.startswith("./") or word.endswith(".py")
+    except ValueError:
+        return None
+    path = posixpath.normpath(posixpath.join(model.workdir or "", word))
+    return path if plain and re.fullmatch(r"\w[\w ./-]*", path) else None

@@ -1,0 +1,84 @@
+"""run.json: all that is known of a run. Keys that a later release adds are kept."""
+
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from trainflow.artifacts.checkpoints import Stored
+from trainflow.artifacts.code import Packaged
+from trainflow.artifacts.datasets import Staged
+from trainflow.artifacts.store import FORMAT
+from trainflow.backends.base import Cause
+
+State = Literal["running", "succeeded", "failed", "cancelled", "skipped"]
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class AttemptRecord(BaseModel, extra="allow"):
+    number: int
+    job_id: str | None = None
+    cause: Cause | None = None
+    resumed_from: str | None = None
+    failed_rank: int | None = None
+    failed_node: str | None = None
+    message: str | None = None
+    tail: str | None = None
+    hosts: tuple[str, ...] = ()
+    submitted_at: datetime = Field(default_factory=now)
+    ended_at: datetime | None = None
+    code_sha256: str | None = None
+    reached: tuple[int, int] | None = None
+    """The epoch and step of the run's furthest complete checkpoint when this attempt ended."""
+    newest: str | None = None
+    """The label of the newest one, which is how progress shows where there are no steps."""
+    progress: bool = False
+    stopped_by: str | None = None
+    """The owner that cancelled it, if Airflow did."""
+    verdict: Literal["relaunch", "stop", "reopened"] | None = None
+
+
+class Pinned(BaseModel, extra="allow"):
+    """Another run's checkpoint, as it was when this run began."""
+
+    store: dict[str, Any]
+    model: str
+    run_id: str
+    checkpoint: Stored
+
+
+class Record(BaseModel, extra="allow"):
+    format: int = FORMAT
+    model: str
+    run_id: str
+    state: State = "running"
+    cluster: str
+    directory: str
+    started_at: datetime = Field(default_factory=now)
+    ended_at: datetime | None = None
+    error: str | None = None
+    params: dict[str, Any] = {}
+    config: dict[str, Any] = {}
+    airflow: dict[str, Any] = {}
+    code: Packaged | None = None
+    data: dict[str, Staged] = {}
+    inputs: dict[str, Pinned] = {}
+    """Checkpoints of other runs, by the name of the dataset; the warm start is under 'start_from:'."""
+    start_from: Staged | None = None
+    owner: str | None = None
+    generation: int | None = None
+    attempts: list[AttemptRecord] = []
+    checkpoint: Stored | None = None
+    checkpoints: list[Stored] = []
+    checkpoints_sought_at: datetime | None = None
+    outputs: dict[str, str] = {}
+    metrics: dict[str, float | None] = {}
+    collected: bool = False
+    promotion: str | None = None
+
+    @property
+    def seconds(self) -> float:
+        return ((self.ended_at or now()) - self.started_at).total_seconds()

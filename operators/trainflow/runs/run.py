@@ -1,0 +1,145 @@
+"""One run: its record in the store, its frozen configuration, and its cluster."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import Any, TypeVar
+
+from trainflow.agent.layout import Root, RunFolder
+from trainflow.artifacts.store import Store, open_store
+from trainflow.backends import open_backend
+from trainflow.backends.base import Backend, Job
+from trainflow.errors import ConfigError, TrainflowError, Unreachable, suggest
+from trainflow.events import log
+from trainflow.launchers.attempt import job_name
+from trainflow.runs.record import AttemptRecord, Record
+from trainflow.spec.config import Config, minted_at
+from trainflow.spec.results import StoreAddress
+from trainflow.transport.credentials import Credentials
+
+T = TypeVar("T")
+
+
+class Run:
+    def __init__(self, store: Store, model: str, run_id: str, credentials: Credentials) -> None:
+        self.store = store
+        self.model = model
+        self.id = run_id
+        self.credentials = credentials
+        self.path = f"{model}/runs/{run_id}"
+
+    @classmethod
+    def at(cls, reference: dict[str, Any], credentials: Credentials) -> "Run":
+        store = open_store(StoreAddress.model_validate(reference["store"]), credentials)
+        return cls(store, reference["model"], reference["run_id"], credentials)
+
+    @property
+    def reference(self) -> dict[str, Any]:
+        """What tasks hand to each other."""
+        return {"store": self.store.address.model_dump(), "model": self.model, "run_id": self.id}
+
+    def exists(self) -> bool:
+        return self.store.read(f"{self.path}/run.json") is not None
+
+    def read(self) -> Record:
+        return self._decode(self.store.read(f"{self.path}/run.json"))
+
+    def update(self, change: Callable[[Record], object], blank: Record | None = None) -> Record:
+        """Apply `change` to the record as it is now, or to `blank` if there is none. It may be called twice."""
+        records = []
+
+        def rewrite(data: bytes | None) -> bytes:
+            records.append(record := blank if blank and data is None else self._decode(data))
+            change(record)
+            return record.model_dump_json(indent=1).encode()
+
+        self.store.update(f"{self.path}/run.json", rewrite)
+        return records[-1]
+
+    def set(self, **fields: Any) -> Record:
+        return self.update(lambda record: assign(record, **fields))
+
+    def _decode(self, data: bytes | None) -> Record:
+        if data is None:
+            raise TrainflowError(
+                f"{self.store.url(self.path)}/run.json is missing; every worker must see the same store"
+            )
+        return Record.model_validate(self.store.decode(f"{self.path}/run.json", data))
+
+    @cached_property
+    def config(self) -> Config:
+        return Config.model_validate(self.read().config)
+
+    @property
+    def backend(self) -> Backend:
+        return open_backend(self.config.cluster, self.credentials, self.config.model.recovery.start_timeout)
+
+    @property
+    def folder(self) -> RunFolder:
+        return Root(self.config.cluster.root).run(self.id)
+
+    def job(self, attempt: AttemptRecord) -> Job:
+        return Job(
+            name=job_name(self.id, attempt.number),
+            path=self.folder.attempt(attempt.number).path,
+            nodes=self.config.model.nodes,
+            hosts=attempt.hosts,
+            id=attempt.job_id,
+        )
+
+
+def assign(target: object, **fields: Any) -> None:
+    for name, value in fields.items():
+        setattr(target, name, value)
+
+
+def runs_in(
+    stores: Iterable[Store], credentials: Credentials, wanted: Callable[[str], bool] = lambda _: True
+) -> list[Run]:
+    """The runs of the wanted models, newest first. Lists folders and reads no record."""
+    found = [
+        Run(store, model, run_id, credentials)
+        for store in stores
+        for model in store.names("")
+        if wanted(model) and not model.startswith(".") and model != "store.json"
+        for run_id in store.names(f"{model}/runs")
+    ]
+    return sorted(found, key=lambda run: minted_at(run.id), reverse=True)
+
+
+def readable(runs: Iterable[Run]) -> Iterator[Record]:
+    for run in runs:
+        try:
+            yield run.read()
+        except TrainflowError as error:
+            log.warning("%s", error)
+
+
+def find_run(stores: Iterable[Store], name: str, credentials: Credentials) -> Run:
+    """By id, by the end of an id, or by model for its newest."""
+    runs = runs_in(stores, credentials)
+    if run := next((run for run in runs if name in (run.id, run.model)), None):
+        return run
+    if len(matches := [run for run in runs if run.id.endswith(name)]) == 1:
+        return matches[0]
+    cure = (
+        suggest(name, {text for run in runs[:200] for text in (run.id, run.model)})
+        if len(runs) < 10
+        else "see 'trainflow runs'"
+    )
+    raise ConfigError(f"{'more than one' if matches else 'no'} run '{name}'; {cure}")
+
+
+def patiently(step: Callable[[], T], give_up_after: float = float("inf")) -> T:
+    """Repeat an idempotent step for as long as the cluster or the store cannot be reached."""
+    started, said = time.monotonic(), float("-inf")
+    while True:
+        try:
+            return step()
+        except Unreachable as error:
+            if (waited := time.monotonic() - started) > give_up_after:
+                raise
+            if waited - said > 300:
+                said = waited
+                log.warning("%s; waiting for it to answer", error)
+            time.sleep(min(1 + waited / 10, 30))

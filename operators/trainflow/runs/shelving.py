@@ -1,0 +1,92 @@
+"""A run's checkpoints between its cluster and the store: bringing them home, and choosing where to resume."""
+
+import posixpath
+from collections.abc import Sequence
+
+from trainflow.artifacts import checkpoints
+from trainflow.artifacts.checkpoints import Candidate, Shelf, Stored, oldest_first, to_resume_from
+from trainflow.artifacts.download import Vanished
+from trainflow.events import human_size, log
+from trainflow.runs.record import AttemptRecord, Record
+from trainflow.runs.run import Run
+from trainflow.transport.host import Host
+
+
+def hosts_after(run: Run, attempt: AttemptRecord) -> list[Host]:
+    """A host that is only slow to answer must not make its shards look missing; a dead one cannot be waited for."""
+    return run.backend.hosts(() if attempt.cause in ("node_failure", "cannot_start") else attempt.hosts)
+
+
+def shelf_of(run: Run, attempt: AttemptRecord) -> Shelf:
+    model = run.config.model
+    assert model.checkpoints
+    world_size = None if model.launcher.type in ("script", "nodes") else model.world_size
+    return Shelf(hosts_after(run, attempt), run.folder, model.checkpoints, world_size)
+
+
+def bring_home(run: Run, shelf: Shelf, live: bool = False) -> None:
+    """Copy those of the newest checkpoints that the store lacks, newest first, and prune only afterwards."""
+    settings = run.config.model.checkpoints
+    assert settings
+    for candidate in reversed(oldest_first(shelf.complete)):
+        stored = run.read().checkpoints
+        if candidate in _kept([*stored, *(new for new in shelf.complete if _is_new(new, stored))], settings.keep):
+            try:
+                _adopt(run, shelf.fetch(candidate, run.store, f"{run.path}/checkpoints", live), settings.keep)
+            except Vanished:
+                log.info("%s changed while it was being copied, so that copy was thrown away", candidate.found.path)
+
+
+def _is_new(candidate: Candidate, stored: Sequence[Stored]) -> bool:
+    return all(candidate.label != checkpoint.label for checkpoint in stored)
+
+
+def _kept(every: Sequence[Stored | Candidate], keep: int) -> list[Stored | Candidate]:
+    return oldest_first(every)[-keep:]
+
+
+def _adopt(run: Run, checkpoint: Stored, keep: int) -> None:
+    def add(record: Record) -> None:
+        others = [
+            other for other in record.checkpoints if (other.name, other.step) != (checkpoint.name, checkpoint.step)
+        ]
+        record.checkpoints = oldest_first([*others, checkpoint])[-keep:]
+        record.checkpoint = record.checkpoints[-1]
+
+    before = {other.label for other in run.read().checkpoints}
+    for label in before - {other.label for other in run.update(add).checkpoints}:
+        run.store.remove(f"{run.path}/checkpoints/{label}")
+    log.info(
+        "checkpoint %s (%s) is in the store, verified", checkpoint.name or "output_dir", human_size(checkpoint.bytes)
+    )
+
+
+def resume_point(run: Run, last: AttemptRecord) -> str:
+    """Leave every host with the newest complete checkpoint and no torn one. Returns its path there, or ''."""
+    settings, cluster = run.config.model.checkpoints, run.config.cluster
+    if not settings:
+        return ""
+    shelf = shelf_of(run, last)
+    for torn in shelf.torn:
+        log.warning("moving %s aside: %s", torn.path, torn.flaw)
+    shelf.set_aside(f"{run.folder.torn}/{last.number}")
+    best = to_resume_from([*run.read().checkpoints, *shelf.complete])
+    if not best:
+        return ""
+    hosts, folder = shelf.folder.hosts, checkpoints.search_folder(run.folder, settings)
+    separate = cluster.type == "ssh" and not cluster.shared_filesystem and len(cluster.hosts) > 1
+    # One with no step is about to be overwritten, so a good copy is put out of the program's reach first.
+    if isinstance(best, Candidate) and (separate or best.step is None):
+        known = next((stored for stored in run.read().checkpoints if stored.label == best.label), None)
+        if not known:
+            known = shelf.fetch(best, run.store, f"{run.path}/checkpoints", live=False)
+            _adopt(run, known, settings.keep + 1)
+        best = known if separate else best
+    if isinstance(best, Stored):
+        checkpoints.restore(
+            hosts, cluster.root, run.folder, settings, checkpoints.as_source(best, run.store, f"{run.path}/checkpoints")
+        )
+        return posixpath.join(folder, best.name).rstrip("/")
+    if best.found.pointer:
+        hosts[0].write(posixpath.join(folder, best.found.pointer[0]), best.found.pointer[1])
+    return posixpath.join(folder, best.found.path).rstrip("/")

@@ -1,0 +1,182 @@
+"""The one lifecycle of training, for the deferred and the blocking mode: `advance`, watch, `advance` again."""
+
+import hashlib
+import json
+import time
+import uuid
+
+from trainflow.agent.layout import Root
+from trainflow.errors import TrainflowError, Unreachable
+from trainflow.events import log
+from trainflow.runs import ending
+from trainflow.runs.metrics import collect_metrics
+from trainflow.runs.pointers import read_pointer
+from trainflow.runs.prepare import open_folder
+from trainflow.runs.record import AttemptRecord, Record, now
+from trainflow.runs.run import Run, assign, patiently
+from trainflow.runs.shelving import bring_home, resume_point, shelf_of
+from trainflow.runs.submission import submit, trees_of
+from trainflow.runs.watch import Watch
+
+TIMED_OUT = "the task's execution_timeout has passed"
+
+
+def take_over(run: Run, generation: int) -> str:
+    """Become the run's owner, which voids any cancel still on its way from the last one.
+
+    `generation` changes when a person asks for the run again, but not on a retry after a crash. Only then does a run
+    that had given up start another attempt.
+    """
+    owner = uuid.uuid4().hex
+
+    def claim(record: Record) -> None:
+        last = record.attempts[-1] if record.attempts else None
+        asked_again = record.generation != generation
+        assign(record, owner=owner, generation=generation)
+        if last and last.cause == "completed":
+            return
+        if last and last.verdict == "stop" and (asked_again or last.stopped_by):
+            last.verdict = "reopened"
+        if asked_again or not last or last.verdict != "stop":
+            assign(record, state="running", error=None, ended_at=None, collected=False)
+
+    def publish() -> None:
+        open_folder(run, hosts := run.backend.hosts())
+        for host in hosts:
+            host.write(run.folder.owner, json.dumps(owner))
+
+    if not patiently(lambda: run.update(claim)).collected:
+        patiently(publish)
+    return owner
+
+
+def advance(run: Run, owner: str, deadline: float | None = None) -> Watch | None:
+    """Do whatever the run needs now. Returns the job to watch, or None once training has completed."""
+    return patiently(lambda: _advance(run, owner, deadline))
+
+
+def _advance(run: Run, owner: str, deadline: float | None) -> Watch | None:
+    while True:
+        record = run.read()
+        _check_owner(record, owner)
+        last = record.attempts[-1] if record.attempts else None
+        if last and last.cause == "completed":
+            return None
+        if record.state == "cancelled" or (last and last.verdict == "stop"):
+            raise TrainflowError(record.error or "the run was cancelled")
+        if deadline and time.time() > deadline:
+            ending.stop(run, TIMED_OUT, owner)
+            raise TrainflowError(TIMED_OUT)
+        if not last or last.cause:
+            _open_attempt(run, record, owner)
+        elif not last.job_id:
+            if last := _submit(run, record, last, owner):
+                return _watch(run, last, owner, deadline)
+        elif ending.is_over(run.backend, run.job(last)):
+            ending.conclude(run, last, owner)
+        else:
+            _collect_meanwhile(run, last)
+            return _watch(run, last, owner, deadline)
+
+
+def _check_owner(record: Record, owner: str) -> None:
+    if record.owner != owner:
+        raise TrainflowError(f"a newer try of this task has taken over run {record.run_id}")
+
+
+def _open_attempt(run: Run, record: Record, owner: str) -> None:
+    resumed_from = ""
+    if record.attempts:
+        last = record.attempts[-1]
+        log.warning("%s", ending.describe_failure(last))
+        resumed_from = resume_point(run, last)
+        log.info(
+            "attempt %d %s",
+            last.number + 1,
+            f"resumes from {resumed_from}" if resumed_from else "starts from the beginning",
+        )
+    needs = [Root(run.config.cluster.root).tree(tree) for tree in trees_of(record)]
+    attempt = AttemptRecord(
+        number=len(record.attempts) + 1,
+        resumed_from=resumed_from or None,
+        hosts=run.backend.place(run.config.model.nodes, needs),
+        code_sha256=record.code.sha256 if record.code else None,
+    )
+
+    # The name is claimed in the record before anything is submitted, so a crash can only find it again.
+    def append(current: Record) -> None:
+        _check_owner(current, owner)
+        if len(current.attempts) < attempt.number and current.state != "cancelled":
+            current.attempts.append(attempt)
+
+    run.update(append)
+
+
+def _submit(run: Run, record: Record, attempt: AttemptRecord, owner: str) -> AttemptRecord | None:
+    try:
+        job_id = submit(run, record, attempt)
+    except Unreachable:
+        raise
+    except TrainflowError as error:
+        ending.confirm_gone(run.backend, run.job(attempt), run.config.model.recovery.lease)
+        ending.record_end(run, attempt, owner, cause="cannot_start", message=str(error))
+        return None
+    log.info("submitted job %s (attempt %d) to %s", job_id, attempt.number, record.cluster)
+    index = attempt.number - 1
+    return run.update(lambda current: assign(current.attempts[index], job_id=job_id, submitted_at=now())).attempts[
+        index
+    ]
+
+
+def _watch(run: Run, attempt: AttemptRecord, owner: str, deadline: float | None) -> Watch:
+    model, submitted_at = run.config.model, attempt.submitted_at.timestamp()
+    periods: list[float] = (
+        [model.checkpoints.collect_every] if model.checkpoints and model.checkpoints.collect_every else []
+    )
+    if model.metrics:  # Often while the curve is short, and seldom once a new point hardly shows.
+        periods.append(min(max((time.time() - submitted_at) / 10, 20), 600))
+    return Watch(
+        cluster=run.config.cluster,
+        start_timeout=model.recovery.start_timeout,
+        job=run.job(attempt),
+        owner=owner,
+        owner_file=run.folder.owner,
+        submitted_at=submitted_at,
+        wake_at=time.time() + min(periods) if periods else None,
+        deadline=deadline,
+    )
+
+
+def _collect_meanwhile(run: Run, attempt: AttemptRecord) -> None:
+    """Nothing here may fail the task: the job is alive, and `collect` will try again."""
+    settings, record = run.config.model.checkpoints, run.read()
+    try:
+        collect_metrics(run, run.backend.hosts())
+        due = (record.checkpoints_sought_at or attempt.submitted_at).timestamp() + (
+            settings and settings.collect_every or float("inf")
+        )
+        if time.time() >= due:
+            run.set(checkpoints_sought_at=now())
+            bring_home(run, shelf_of(run, attempt), live=True)
+    except TrainflowError as error:
+        log.warning("could not collect during training: %s", error)
+
+
+def skip_if_unchanged(run: Run) -> bool:
+    """Mark the run skipped if the last successful one had the same code, data, params and command."""
+    record, latest = run.read(), read_pointer(run.store, run.model, "latest")
+    if (
+        record.attempts
+        or not latest
+        or not (other := Run(run.store, run.model, latest["run_id"], run.credentials)).exists()
+    ):
+        return False
+    if unchanged := _fingerprint(record) == _fingerprint(other.read()):
+        run.set(state="skipped", ended_at=now(), error=f"nothing has changed since run {other.id}")
+    return unchanged
+
+
+def _fingerprint(record: Record) -> str:
+    recipe = [record.config["model"].get(key) for key in ("command", "setup", "env", "image", "workdir")]
+    inputs = [record.code and record.code.sha256, {name: staged.sha256 for name, staged in record.data.items()}]
+    return hashlib.sha256(json.dumps([recipe, inputs, record.params], sort_keys=True).encode()).hexdigest()

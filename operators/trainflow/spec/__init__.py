@@ -1,0 +1,1 @@
+"""Model and cluster files: YAML in, frozen and validated data out."""

@@ -1,0 +1,237 @@
+"""Reads YAML into dicts, lists and text that remember where they stood.
+
+Scalars stay text, and the field that receives one decides its type. That is why `1.10` survives in `env` and
+`12:00:00` is a duration, not a number in base 60.
+"""
+
+import codecs
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from trainflow.errors import ConfigError
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 50
+MAX_VALUES = 100_000
+
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_NULLS = {"", "~", "null", "Null", "NULL"}
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*(_[0-9]+)*)")
+_NUMBER = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
+
+
+class Place(NamedTuple):
+    file: Path
+    line: int = 0
+
+    def __str__(self) -> str:
+        here = Path.cwd()
+        shown = self.file.relative_to(here) if self.file.is_relative_to(here) else self.file
+        return f"{shown}:{self.line}" if self.line else str(shown)
+
+
+class Plain(str):
+    """A scalar written without quotes, which may therefore mean a number or a truth value."""
+
+
+class Table(dict[str, Any]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: dict[str, Place] = {}
+
+    def put(self, key: str, value: Any, place: Place | None) -> None:
+        self[key] = value
+        if place:
+            self.places[key] = place
+
+
+class Items(list[Any]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: dict[int, Place] = {}
+
+    def add(self, value: Any, place: Place | None) -> None:
+        if place:
+            self.places[len(self)] = place
+        self.append(value)
+
+
+def place_of(container: Any, key: str | int) -> Place | None:
+    place: Place | None = getattr(container, "places", {}).get(key)
+    return place
+
+
+def locate(root: Any, path: Sequence[str | int], fallback: Place) -> Place:
+    """The place of the deepest part of `path` that was written."""
+    for key in path:
+        if not (place := place_of(root, key)) or (isinstance(root, dict) and key not in root):
+            break
+        fallback, root = place, root[key]
+    return fallback
+
+
+def merge(base: Any, over: Any) -> Any:
+    """Mappings merge; lists and scalars replace."""
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    merged = Table()
+    for key in {**base, **over}:
+        if key in over:
+            merged.put(key, merge(base.get(key), over[key]), place_of(over, key) or place_of(base, key))
+        else:
+            merged.put(key, base[key], place_of(base, key))
+    return merged
+
+
+def typed(value: Any) -> Any:
+    """What a value means where no field says: numbers and true/false as YAML 1.2 reads them."""
+    if isinstance(value, list):
+        return [typed(item) for item in value]
+    if not isinstance(value, Plain):
+        return value
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if _INTEGER.fullmatch(value) and len(value) < 100:
+        return int(value)
+    return float(value) if _NUMBER.fullmatch(value) else str(value)
+
+
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+    """A small text file, however an editor saved it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise ConfigError(f"{Place(path)}: cannot read the file: {error.strerror}") from None
+    if len(data) > limit:
+        raise ConfigError(f"{Place(path)}: the file is over {limit >> 20} MiB; is it the right one?")
+    try:
+        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{Place(path, line)}: this is not UTF-8 text; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def parse(text: str, path: Path, problems: list[str]) -> list[Any]:
+    """Every non-empty document in `text`. Mistakes that leave the rest readable are added to `problems`."""
+    try:
+        return _Builder(text, path, problems).documents()
+    except yaml.MarkedYAMLError as error:
+        raise ConfigError(*problems, _syntax_problem(error, text, path)) from None
+    except yaml.reader.ReaderError as error:
+        line = text.encode().count(b"\n", 0, error.position) + 1
+        raise ConfigError(f"{Place(path, line)}: {error.reason}; save the file as plain UTF-8 text") from None
+
+
+def load(path: Path, problems: list[str]) -> Table:
+    documents = parse(read_text(path), path, problems)
+    if len(documents) > 1:
+        raise ConfigError(f"{Place(path, 1)}: the file holds {len(documents)} documents; give each its own file")
+    if documents and not isinstance(documents[0], Table):
+        raise ConfigError(f"{Place(path, 1)}: expected 'key: value' lines, with a space after each colon")
+    return documents[0] if documents else Table()
+
+
+def _syntax_problem(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
+    unclosed = error.context_mark and any(word in (error.context or "") for word in ("flow", "quoted", "simple key"))
+    mark = error.context_mark if unclosed else error.problem_mark
+    lines = text.split("\n")
+    number = min(mark.line if mark else 0, len(lines) - 1)
+    line = lines[number]
+    if re.match(r" *[\t\xa0]", line):
+        cure = "indent with ordinary spaces"
+    elif "{{" in line or "{%" in line or line.count(": ") > 1:
+        cure = "put the whole value in quotes, or on its own line after '>-'"
+    elif "escape" in (error.problem or ""):
+        cure = "use single quotes around text with backslashes"
+    else:
+        cure = "check the indentation, quotes and brackets"
+    return f"{Place(path, number + 1)}: not valid YAML ({error.problem}); {cure}"
+
+
+class _Builder:
+    """Builds from the event stream, so that depth and size are bounded before anything is expanded."""
+
+    def __init__(self, text: str, path: Path, problems: list[str]) -> None:
+        self.events: Iterator[yaml.Event] = yaml.parse(text, _Loader)
+        self.path = path
+        self.problems = problems
+        self.anchors: dict[str | None, tuple[Any, int, int]] = {}
+        self.values = 0
+        self.deepest = 0
+
+    def documents(self) -> list[Any]:
+        found = [self.build(event, 1) for event in self.events if isinstance(event, yaml.NodeEvent)]
+        return [document for document in found if document != ""]
+
+    def place(self, event: yaml.Event) -> Place:
+        return Place(self.path, event.start_mark.line + 1 if event.start_mark else 0)
+
+    def count(self, event: yaml.Event, values: int, depth: int) -> None:
+        self.values += values
+        self.deepest = max(self.deepest, depth)
+        if depth > MAX_DEPTH:
+            raise ConfigError(f"{self.place(event)}: nested more than {MAX_DEPTH} deep; flatten it")
+        if self.values > MAX_VALUES:
+            raise ConfigError(f"{self.place(event)}: the file expands to over {MAX_VALUES:,} values; use fewer aliases")
+
+    def build(self, event: Any, depth: int) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self.anchors:
+                raise ConfigError(
+                    f"{self.place(event)}: '*{event.anchor}' names no finished anchor above it; "
+                    "put text that starts with '*' in quotes"
+                )
+            value, values, height = self.anchors[event.anchor]
+            self.count(event, values, depth + height)
+            return value
+        if event.tag and not re.fullmatch(r"tag:yaml.org,2002:(str|int|float|bool|map|seq)", event.tag):
+            self.problems.append(f"{self.place(event)}: tags such as '{event.tag}' are not read; remove or quote it")
+        before, outer, self.deepest = self.values, self.deepest, 0
+        if isinstance(event, yaml.ScalarEvent):
+            self.count(event, 1 + len(event.value) // 100, depth - 1)
+            value = event.value if event.style or (event.tag or "").endswith(":str") else Plain(event.value)
+        else:
+            self.count(event, 1, depth)
+            value = self.table(depth) if isinstance(event, yaml.MappingStartEvent) else self.items(depth)
+        if event.anchor:
+            self.anchors[event.anchor] = (value, self.values - before, self.deepest - depth)
+        self.deepest = max(self.deepest, outer)
+        return value
+
+    def items(self, depth: int) -> Items:
+        items = Items()
+        while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
+            items.add(self.build(event, depth + 1), self.place(event))
+        return items
+
+    def table(self, depth: int) -> Table:
+        table = Table()
+        inherited: list[Any] = []
+        while not isinstance(event := next(self.events), yaml.MappingEndEvent):
+            place = self.place(event)
+            key, value = self.build(event, depth + 1), self.build(next(self.events), depth + 1)
+            if not isinstance(key, str):
+                name = next(iter(key), "")
+                raise ConfigError(
+                    *self.problems,
+                    f"{place}: '{{{{ {name} }}}}' is an unfilled placeholder; fill it in, or quote it if it is a template",
+                )
+            if key == "<<" and isinstance(key, Plain):
+                inherited += value if isinstance(value, list) else [value]
+                if not all(isinstance(source, Table) for source in inherited):
+                    raise ConfigError(f"{place}: '<<' takes a mapping or a list of mappings")
+            elif key in table:
+                self.problems.append(f"{place}: '{key}' is repeated (first on line {table.places[key].line}); keep one")
+            else:
+                table.put(str(key), None if isinstance(value, Plain) and value in _NULLS else value, place)
+        for source in inherited:
+            for key in source:
+                if key not in table:
+                    table.put(key, source[key], source.places[key])
+        return table

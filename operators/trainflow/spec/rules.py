@@ -1,0 +1,85 @@
+"""What can be wrong with a model although each key is right by itself."""
+
+import re
+from collections.abc import Iterator
+
+from trainflow.errors import suggest
+from trainflow.spec.cluster import Cluster
+from trainflow.spec.model import Model
+from trainflow.spec.validation import Problem, at
+
+_OWNED_TOOL_OPTIONS = {
+    "mpi": r"--?(np?|c|hostfile|machinefile|H|hosts?|f)",
+    "torchrun": r"--(nnodes|nproc.per.node|node.rank|master.(addr|port)|standalone|max.restarts|module|run.path)|-m",
+    "msrun": r"--((local_)?worker_num|master_(addr|port)|node_rank|join)",
+}
+_SLURM_TWINS = {
+    "nodes": "nodes",
+    "ntasks-per-node": "processes_per_node",
+    "cpus-per-task": "cpus_per_process",
+    "mem": "memory",
+    "time": "time_limit",
+}
+
+
+def conflicts(model: Model, cluster: Cluster) -> Iterator[Problem]:
+    yield from _results(model)
+    yield from _launcher(model)
+    yield from _placement(model, cluster)
+    required = [name for name, param in model.params.items() if param.required]
+    if model.schedule and (model.schedule.cron or model.schedule.assets) and required:
+        yield at(
+            ("schedule",), f"nobody is there to give param '{required[0]}'; give it a default, or drop the schedule"
+        )
+    for name in model.secrets.keys() & model.env.keys():
+        yield at(("env", name), "this is also in 'secrets'; keep one")
+    variables = [name.upper() for name in model.data]
+    for name in model.data:
+        if variables.count(name.upper()) > 1:
+            yield at(("data", name), f"two datasets would both be TRAINFLOW_DATA_{name.upper()}; rename one")
+
+
+def _results(model: Model) -> Iterator[Problem]:
+    if model.promote:
+        name = model.promote.metric
+        if name not in model.metrics:
+            yield at(("promote", "metric"), f"'{name}' is not in 'metrics'; {suggest(name, model.metrics)}")
+        elif not model.metrics[name].goal:
+            yield at(("metrics", name), "say which way is better with 'goal: min' or 'goal: max'")
+        if not model.checkpoints:
+            yield at(("promote",), "there is nothing to promote; add 'checkpoints: auto'")
+    for index, pattern in enumerate(model.outputs):
+        if pattern.startswith("/") or ".." in pattern.split("/"):
+            yield at(("outputs", index), "give a pattern inside output_dir, such as 'eval/*.json'")
+
+
+def _launcher(model: Model) -> Iterator[Problem]:
+    launcher = model.launcher
+    for index, argument in enumerate(launcher.args):
+        if re.fullmatch(_OWNED_TOOL_OPTIONS[launcher.type], argument.partition("=")[0]):
+            yield at(("launcher", "args", index), f"trainflow sets '{argument}' itself, from 'resources'; remove it")
+    if launcher.type == "ascend" and model.workdir:
+        yield at(("workdir",), "under the ascend launcher each rank starts in its own directory; remove it")
+    if launcher.type == "script" and model.resources.bind_cpus:
+        yield at(("resources", "bind_cpus"), "under the script launcher, binding is the script's affair; remove it")
+
+
+def _placement(model: Model, cluster: Cluster) -> Iterator[Problem]:
+    nodes = ("resources", "nodes")
+    if cluster.type == "local" and model.nodes > 1:
+        yield at(nodes, f"this machine is one node, not {model.nodes}; choose a cluster, or pass -p nodes=1")
+    if cluster.type == "ssh" and model.nodes > len(cluster.hosts):
+        yield at(nodes, f"cluster '{model.cluster}' has {len(cluster.hosts)} host(s), not {model.nodes}; ask for fewer")
+    if cluster.type == "kubernetes":
+        if not (model.image or cluster.image):
+            yield at(("image",), f"name an image here or in cluster '{model.cluster}'")
+        volumes = {volume.get("name") for volume in model.kubernetes.volumes}
+        for index, mount in enumerate(model.kubernetes.volume_mounts):
+            if mount.get("name") not in volumes:
+                yield at(("kubernetes", "volume_mounts", index), f"no volume is named '{mount.get('name')}'; add it")
+    for option, key in _SLURM_TWINS.items():
+        if option in model.slurm and getattr(model.resources, key):
+            yield at(("slurm", option), f"this is also set by resources.{key}; keep one")
+    for option in model.slurm.keys() & {"nodes", "ntasks", "ntasks-per-node"}:
+        if model.launcher.type != "script":
+            yield at(("slurm", option), "the launcher must know the ranks; use resources.nodes and processes_per_node")

@@ -1,0 +1,54 @@
+"""Sizes and durations, in the spellings that Slurm, Kubernetes and people use."""
+
+import re
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgtp])i?b?|b)", re.IGNORECASE)
+_CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]?\d):([0-5]?\d)")
+_DAYS_AND_HOURS = re.compile(r"(\d+)-(\d+)(?::([0-5]?\d))?()")
+_PART = re.compile(r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*")
+_SECONDS = {
+    name: seconds
+    for names, seconds in (
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86400),
+        ("w week weeks", 604800),
+    )
+    for name in names.split()
+}
+
+
+def parse_size(value: object) -> int:
+    """Bytes. `16G`, `16Gi` and `16GB` all mean 16 x 2^30, as memory is sold."""
+    if not (match := _SIZE.fullmatch(str(value).strip())):
+        raise ValueError(f"'{value}' is not a size; write it with a unit, such as 512Mi or 16G")
+    return round(float(match[1]) * (1 << 10 * " kmgtp".index((match[2] or " ").lower())))
+
+
+def format_size(size: int) -> str:
+    for power, unit in ((4, "Ti"), (3, "Gi"), (2, "Mi"), (1, "Ki")):
+        if size and size % 1024**power == 0:
+            return f"{size // 1024**power}{unit}"
+    return f"{size}B"
+
+
+def parse_duration(value: object) -> int:
+    """Seconds. A bare number and `12:00` are refused, since Slurm and people read them differently."""
+    text = str(value).strip().lower()
+    if text == "0":
+        return 0
+    if match := _CLOCK.fullmatch(text) or _DAYS_AND_HOURS.fullmatch(text):
+        days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    parts = _PART.findall(text)
+    if not parts or _PART.sub("", text) or any(unit not in _SECONDS for _, unit in parts):
+        raise ValueError(f"'{value}' is not a clear duration; write it like 45s, 90m, 1h30m, 12:00:00 or 1-00:00:00")
+    return round(sum(float(number) * _SECONDS[unit] for number, unit in parts))
+
+
+def format_duration(seconds: int) -> str:
+    for unit in "dhm":
+        if seconds and seconds % _SECONDS[unit] == 0:
+            return f"{seconds // _SECONDS[unit]}{unit}"
+    return f"{seconds}s"

@@ -1,0 +1,105 @@
+"""What a transport is, and the one that runs commands on this machine."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import IO, Protocol
+
+from trainflow.errors import TrainflowError
+
+_BUFFER = 1 << 20
+
+
+class Channel(Protocol):
+    """A running command's standard output and input."""
+
+    reader: IO[bytes]
+    writer: IO[bytes]
+
+    def established(self) -> None:
+        """The command has answered, so whatever was needed to log in can be destroyed."""
+
+    def interrupt(self) -> None:
+        """End the command, from any thread."""
+
+    def close(self) -> str:
+        """End the command, and return what it wrote to standard error."""
+
+
+class Transport(Protocol):
+    name: str
+
+    def open(self, argv: Sequence[str]) -> Channel: ...
+
+    def explain(self, complaint: str) -> TrainflowError | None:
+        """Why a command did not start, if the transport is to blame."""
+
+    def close(self) -> None: ...
+
+
+class ProcessChannel:
+    def __init__(self, argv: Sequence[str], env: Mapping[str, str], login: contextlib.ExitStack | None = None) -> None:
+        self._login = login or contextlib.ExitStack()
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            # In its own session, Ctrl-C leaves it alive to carry the cancellation.
+            self._process = subprocess.Popen(
+                argv,
+                env=env,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._errors,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._login.close()
+            raise TrainflowError(f"cannot run {argv[0]} on this machine: {error.strerror}; install it") from None
+        assert self._process.stdin and self._process.stdout
+        self.reader, self.writer = self._process.stdout, self._process.stdin
+        for pipe in (self.reader, self.writer):
+            with contextlib.suppress(OSError, AttributeError):
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _BUFFER)
+
+    def established(self) -> None:
+        self._login.close()
+
+    def interrupt(self) -> None:
+        if self._process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> str:
+        with contextlib.suppress(OSError):
+            os.set_blocking(self.writer.fileno(), False)
+            self.writer.close()
+        self.reader.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(2)
+        self.interrupt()
+        self._process.wait()
+        self._login.close()
+        with self._errors:
+            self._errors.seek(0)
+            return self._errors.read().decode(errors="replace")[-4000:]
+
+
+def clean_environment() -> dict[str, str]:
+    """This process's environment less Airflow's own settings, which hold its database and every connection."""
+    return {name: value for name, value in os.environ.items() if not name.lstrip("_").startswith("AIRFLOW")}
+
+
+class LocalTransport:
+    name = "this machine"
+
+    def open(self, argv: Sequence[str]) -> Channel:
+        return ProcessChannel(argv, clean_environment())
+
+    def explain(self, complaint: str) -> TrainflowError | None:
+        return None
+
+    def close(self) -> None:
+        pass

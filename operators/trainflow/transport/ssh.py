@@ -1,0 +1,111 @@
+"""Commands over SSH, through the OpenSSH client: it reads the user's config, agent and jump hosts as they expect."""
+
+import contextlib
+import os
+import shlex
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from trainflow.errors import TrainflowError, Unreachable
+from trainflow.transport.channel import Channel, ProcessChannel, clean_environment
+from trainflow.transport.credentials import Connection
+
+_OPTIONS = {
+    "ServerAliveInterval": "10",
+    "ServerAliveCountMax": "3",
+    "RemoteCommand": "none",
+    "ClearAllForwardings": "yes",
+    # Preferred, not required: on CPUs with AES instructions it is much faster than the default.
+    "Ciphers": "^aes128-gcm@openssh.com",
+}
+_FROM_EXTRA = {"proxy_jump": "ProxyJump", "proxy_command": "ProxyCommand"}
+_ASKPASS = """\
+#!/bin/sh
+case $1 in
+  *"(yes/no"*) echo no ;;
+  *passphrase*) printf '%s\\n' "$TRAINFLOW_SSH_PASSPHRASE" ;;
+  *) printf '%s\\n' "$TRAINFLOW_SSH_PASSWORD" ;;
+esac
+"""
+
+
+class SshTransport:
+    def __init__(self, lookup: Callable[[], Connection], host: str | None = None) -> None:
+        self._lookup = lookup
+        self.connection = lookup()
+        self.name = host or self.connection.host or ""
+        if not self.name:
+            raise TrainflowError(f"connection '{self.connection.id}' names no host; set its host")
+
+    def open(self, argv: Sequence[str]) -> Channel:
+        self.connection = self._lookup()  # A password may change during a run of weeks.
+        login = contextlib.ExitStack()
+        env = clean_environment()
+        options = self._options(Path(login.enter_context(tempfile.TemporaryDirectory(prefix="trainflow-"))), env)
+        return ProcessChannel(["ssh", "-T", *options, "--", self.name, f"exec {shlex.join(argv)}"], env, login)
+
+    def _options(self, private: Path, env: dict[str, str]) -> list[str]:
+        connection, extra = self.connection, self.connection.extra
+
+        def saved(name: str, text: str, mode: int = 0o600) -> str:
+            (private / name).write_text(text.strip().replace("\r\n", "\n") + "\n")
+            (private / name).chmod(mode)
+            return str(private / name)
+
+        options = {**_OPTIONS, "ConnectTimeout": str(extra.get("conn_timeout") or 20)}
+        options |= {option: str(extra[key]) for key, option in _FROM_EXTRA.items() if extra.get(key)}
+        if extra.get("host_key"):
+            key = str(extra["host_key"]).strip()
+            known = saved("known_hosts", f"* {key if ' ' in key else f'ssh-rsa {key}'}")
+            options |= {
+                "UserKnownHostsFile": f'"{known}"',
+                "GlobalKnownHostsFile": os.devnull,
+                "StrictHostKeyChecking": "yes",
+            }
+        elif connection.flag("no_host_key_check"):
+            options |= {"UserKnownHostsFile": os.devnull, "StrictHostKeyChecking": "no"}
+        elif extra.get("known_hosts"):
+            options["UserKnownHostsFile"] = f'"{extra["known_hosts"]}"'
+        passphrase = extra.get("private_key_passphrase") or connection.password
+        if passphrase:
+            options |= {"BatchMode": "no", "NumberOfPasswordPrompts": "1"}
+            env.update(SSH_ASKPASS=saved("askpass", _ASKPASS, 0o700), SSH_ASKPASS_REQUIRE="force", DISPLAY=":none")
+            env.update(TRAINFLOW_SSH_PASSWORD=connection.password or "", TRAINFLOW_SSH_PASSPHRASE=str(passphrase))
+        else:
+            options["BatchMode"] = "yes"
+        flags = {
+            "-F": extra.get("config_file") and os.path.expanduser(extra["config_file"]),
+            "-l": connection.login,
+            "-p": connection.port,
+            "-i": saved("key", extra["private_key"]) if extra.get("private_key") else extra.get("key_file"),
+        }
+        words = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
+        return words + [f"-o{name}={value}" for name, value in options.items()]
+
+    def explain(self, complaint: str) -> TrainflowError | None:
+        where = f"connection '{self.connection.id}'" if self.connection.id else "~/.ssh/config"
+        last = complaint.strip().rpartition("\n")[2].strip()
+        port = f"-p {self.connection.port} " if self.connection.port else ""
+        if "HOST IDENTIFICATION HAS CHANGED" in complaint:
+            return TrainflowError(
+                f"the host key of {self.name} has changed. If its administrators confirm the new one, run "
+                f"'ssh-keygen -R {self.name}' and connect once by hand, or update host_key in {where}"
+            )
+        if "Host key verification failed" in complaint:
+            return TrainflowError(
+                f"the host key of {self.name} is unknown. Run 'ssh {port}{self.name}' once as Airflow's user and "
+                f"check the fingerprint, or put the key in the extra 'host_key' of {where}"
+            )
+        if "Permission denied (" in complaint or "Too many authentication failures" in complaint:
+            return TrainflowError(
+                f"{self.name} refused the login ({last}); check the user and the key or password in {where}"
+            )
+        if any(words in complaint for words in ("Can't open user config", "Bad configuration", "command-line")):
+            return TrainflowError(f"ssh refused its settings ({last}); check {where}")
+        if not last or any(word in last.lower() for word in ("ssh", "connect", "timeout", "timed out", "broken pipe")):
+            return Unreachable(f"cannot reach {self.name}: {last or 'no answer'}")
+        return None
+
+    def close(self) -> None:
+        pass
