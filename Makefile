@@ -1,0 +1,44 @@
+BIN := .venv/bin
+READY := .venv/.installed
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup
+
+.PHONY: demo test test-clusters test-frameworks lint bench faults constraints
+
+demo: $(READY)
+	$(BIN)/trainflow run digits
+
+test: $(READY)
+	$(PYTEST) -m "not cluster and not services and not frameworks"
+
+# As root on Debian: real Slurm, sshd, MPI, Kubernetes, S3, PostgreSQL and a browser. A skipped test fails.
+test-clusters: $(READY)
+	tests/beds/with-beds.sh $(PYTEST) --no-skips -m "(cluster or services) and not frameworks"
+
+# Real MindSpore, TensorFlow, Lightning and Orbax, in an environment of their own: several GB.
+test-frameworks: $(READY) .tools/frameworks/.installed
+	tests/beds/with-beds.sh $(BIN)/pytest --no-skips -m frameworks
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(READY)
+	tests/beds/with-beds.sh $(BIN)/python -m benchmarks
+
+faults: $(READY)
+	tests/beds/with-beds.sh $(BIN)/python -m benchmarks.faults
+
+constraints:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+
+$(READY): pyproject.toml constraints.txt
+	python3 -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[examples,dev]"
+	touch $@
+
+.tools/frameworks/.installed: tests/frameworks/requirements.txt
+	python3 -m venv .tools/frameworks
+	.tools/frameworks/bin/pip install --quiet --requirement $<
+	touch $@

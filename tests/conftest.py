@@ -1,0 +1,131 @@
+import contextlib
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from hypothesis import settings
+
+from tests.beds import REPOSITORY, KubernetesBed, SlurmBed
+from tests.lab import NO_OUTSIDE, Lab, processes_of
+from tests.servers import s3_server
+from trainflow.backends import close_backends
+from trainflow.cli import embedded
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+os.environ.update(NO_OUTSIDE)
+
+_BED_OF = {"slurm_bed": "slurm", "kubernetes_bed": "kubernetes"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a cluster or service test that would be skipped")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks tests by what they use. Those of one bed run one at a time, since they fill and break it."""
+    for item in items:
+        target = getattr(item, "callspec", None) and item.callspec.params.get("target")
+        beds = [bed for fixture, bed in _BED_OF.items() if fixture in item.fixturenames]
+        beds += {"slurm": ["slurm"], "ssh": ["slurm"], "kubernetes": ["kubernetes"]}.get(target, [])
+        if beds:
+            item.add_marker(pytest.mark.cluster)
+            if not item.get_closest_marker("xdist_group"):
+                item.add_marker(pytest.mark.xdist_group(beds[0]))
+        if "s3" in item.fixturenames:
+            item.add_marker(pytest.mark.services)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    needed = any(item.get_closest_marker(name) for name in ("cluster", "services"))
+    if (
+        report.skipped
+        and needed
+        and item.config.getoption("--no-skips")
+        and "TRAINFLOW_REFERENCE" not in str(report.longrepr)
+    ):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    lab = Lab(tmp_path)
+    monkeypatch.setenv("TRAINFLOW_HOME", str(lab.home))
+    monkeypatch.chdir(tmp_path)
+    yield lab
+    close_backends()
+    for run in lab.store.glob("*/runs/*"):  # After a failed test.
+        for pid in processes_of(run.name):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+@pytest.fixture(scope="session")
+def migrated_airflow(tmp_path_factory, worker_id):
+    base = tmp_path_factory.getbasetemp()
+    home = (base if worker_id == "master" else base.parent) / "migrated"
+    with FileLock(f"{home}.lock"), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRAINFLOW_HOME", str(home))
+        embedded.ensure_database(home)
+    return home / "airflow"
+
+
+@pytest.fixture
+def airflow_lab(lab, migrated_airflow):
+    """A lab whose embedded Airflow has its database already."""
+    shutil.copytree(migrated_airflow, lab.home / "airflow", ignore=shutil.ignore_patterns("airflow.cfg", "logs"))
+    return lab
+
+
+@pytest.fixture(scope="session")
+def slurm_bed():
+    if not (bed := SlurmBed()).is_up():
+        pytest.skip("the Slurm test bed is not up; run make test-clusters")
+    return bed
+
+
+@pytest.fixture(scope="session")
+def kubernetes_bed():
+    if not (bed := KubernetesBed()).is_up():
+        pytest.skip("the Kubernetes test bed is not up; run make test-clusters")
+    return bed
+
+
+@pytest.fixture(scope="session")
+def shared_namespace(kubernetes_bed):
+    with kubernetes_bed.namespace() as namespace:
+        yield namespace
+
+
+@pytest.fixture(params=["local", "ssh", "slurm", "kubernetes"])
+def target(request, lab):
+    """Points the lab at each back end in turn. Its value is how many nodes a test can use there."""
+    if request.param == "kubernetes":
+        namespace = request.getfixturevalue("shared_namespace")
+        lab.cluster(namespace.cluster_with_this_machine(setup=[]), namespace.connection)
+    elif request.param != "local":
+        bed = request.getfixturevalue("slurm_bed")
+        lab.cluster(bed.slurm() if request.param == "slurm" else bed.hosts(), bed.connection)
+    return 1 if request.param == "local" else 2
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """Other people's workloads and samples, which the project does not hold."""
+    folder = Path(os.environ.get("TRAINFLOW_REFERENCE") or REPOSITORY.parent / "shared")
+    if not (folder / "workloads").is_dir():
+        pytest.skip("TRAINFLOW_REFERENCE names no folder with the original workloads and samples")
+    return folder
