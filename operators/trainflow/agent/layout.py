@@ -61,6 +61,7 @@ class AttemptFolder:
     def __init__(self, path: str) -> None:
         self.path = path
         self.agent = join(path, "agent.pyz")
+        self.shims = join(path, "bin")
         self.launch = join(path, "launch.json")
         self.secrets = join(path, "secrets", "secrets.json")
         self.claim = join(path, "claim")

@@ -230,7 +230,7 @@ class Node:
     def _on_arrange(self, peers: list[dict[str, Any]], port: int) -> None:
         def arrange() -> None:
             if self.launch["shims"]:
-                shims.install(self.bench.shims, self.attempt.agent, self.inbox.put)
+                shims.install(self.attempt.shims, self.attempt.agent, self.bench.secrets["token"], self.inbox.put)
             self.planned = self.bench.arrange(self.hosts, peers, port)
             self.link.send("arranged")
 

@@ -46,12 +46,18 @@ def _ask(name: str, request: dict[str, Any], descriptors: list[int]) -> int:
         return int(connection.recv(16) or 1)
 
 
-def install(folder: str, agent: str, handle: Callable[[dict[str, Any]], None]) -> None:
-    """Write both shims into `folder`, and pass each request to `handle` with its `connection` and `descriptors`."""
+def install(folder: str, agent: str, token: str, handle: Callable[[dict[str, Any]], None]) -> None:
+    """Write both shims into `folder`, and pass each request to `handle` with its `connection` and `descriptors`.
+
+    They are the same on every node, since mpirun starts one path everywhere.
+    """
+    import hashlib
+
     from .link import background
 
     server = socket.socket(socket.AF_UNIX)
-    server.bind(f"\0{(name := f'trainflow-shims-{os.urandom(12).hex()}')}")
+    name = f"trainflow-shims-{hashlib.sha256(token.encode()).hexdigest()[:24]}"
+    server.bind(f"\0{name}")
     server.listen(1024)
     for script, command in ((RANK, "rank"), (RSH, "rsh")):
         # Inside a container, the agent's own Python may not exist.

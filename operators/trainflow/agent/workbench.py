@@ -32,7 +32,6 @@ class Workbench:
         self.secrets = secrets
         self.mask = Mask(secrets["env"].values())
         self.folder = attempt.node(index)
-        self.shims = os.path.join(self.folder, "bin")
         self.cwd: str = launch["workdir"]
         self.hostfile: str = launch["hostfile"]["path"] or os.path.join(self.folder, "hostfile")
         self.own = {
@@ -42,8 +41,8 @@ class Workbench:
         }
         self.wanted = {**launch["env"], **secrets["env"], **self.own}
         self.env = {**environment.inherited(launch["placement"]["defaults"]), **self.wanted}
-        if launch["placement"]["path"]:
-            self.env["PATH"] = f"{launch['placement']['path']}:{self.env.get('PATH', os.defpath)}"
+        if path := launch["placement"]["path"]:
+            self._add_to_path(path)
         self.values: dict[str, str] = {}
         self.addresses: list[str] = []
         self.by_rank = {process["rank"]: process for process in launch["processes"]}
@@ -73,9 +72,10 @@ class Workbench:
         self.values = {"MASTER_ADDR": self.addresses[0], "MASTER_PORT": str(port), "NODE_DIR": self.folder}
         self._write_hostfile(hosts, peers)
         if self.launch["placement"]["ssh"]:
-            sshd.start(self.secrets["ssh_key"], self.secrets["ssh_public_key"], self.env, self.shims)
-        if self.launch["shims"] or self.launch["placement"]["ssh"]:
-            self.env["PATH"] = f"{self.shims}:{self.env.get('PATH', os.defpath)}"
+            self._add_to_path(wrappers := os.path.join(self.folder, "bin"))
+            sshd.start(self.secrets["ssh_key"], self.secrets["ssh_public_key"], self.env, wrappers)
+        if self.launch["shims"]:
+            self._add_to_path(self.attempt.shims)
         if self.launch["shims"] and self.launch["launcher"] in ("mpi", "script"):
             self.env = {**mpi.ENVIRONMENT, **self.env}
         for name, command in self.launch["commands"].items():
@@ -114,6 +114,9 @@ class Workbench:
         return Start(
             "mpi", ["sh", "-c", command], env, self.cwd, [self.attempt.log(f"mpi-{self.index}")], may_daemonize=True
         )
+
+    def _add_to_path(self, folder: str) -> None:
+        self.env["PATH"] = f"{folder}:{self.env.get('PATH', os.defpath)}"
 
     def _fill(self, text: str) -> str:
         return string.Template(text).substitute(self.values)

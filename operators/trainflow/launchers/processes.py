@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from trainflow.agent.shims import RANK
 from trainflow.launchers.attempt import Attempt
 
-_SHIM = f"${{NODE_DIR}}/bin/{RANK}"
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,9 @@ def _ranks(attempt: Attempt, started_by: str | None = None) -> Iterator[Process]
 
 def _tool(attempt: Attempt, node: int, name: str, before: list[str], after: tuple[str, ...] = ()) -> Process:
     launcher = attempt.config.model.launcher
-    program, *theirs = (word.replace("$", "$$") for word in (launcher.program or name, *launcher.args))
-    return Process(node, name, argv=[program, *before, *theirs, *after, _SHIM])
+    words = (launcher.program or name, *launcher.args, *after, posixpath.join(attempt.folder.shims, RANK))
+    program, *rest = (word.replace("$", "$$") for word in words)
+    return Process(node, name, argv=[program, *before, *rest])
 
 
 def _torchrun(attempt: Attempt) -> Iterator[Process]:

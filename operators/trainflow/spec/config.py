@@ -53,7 +53,7 @@ class Config(Section):
     places: dict[str, str] = Field(default_factory=dict)
     """Where each key was written, so that an error found later can still name the line."""
     guessed: tuple[str, ...] = ()
-    """In a preview, the required params that hold stand-in values."""
+    """In a preview, the params that nobody has chosen yet, which hold stand-in values."""
 
     @property
     def store(self) -> StoreAddress:

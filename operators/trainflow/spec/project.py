@@ -141,6 +141,7 @@ class ModelFile:
             examples = {name: param.example(name) for name, param in params.items()}
             resolver = Resolver(self.name, Place(self.path, 1), anywhere, RunStamp.mint(self.name), examples)
         resolver.guessed = guessed
+        resolver.placed = "cluster" in {*(given or ()), *self.document}
         return resolver.resolve(merge(merge(self.document, {"params": None}), {"params": params}), problems)
 
     def previews(self) -> list[Config]:

@@ -15,7 +15,7 @@ from trainflow.spec.document import Items, Place, Table, locate, merge, place_of
 from trainflow.spec.model import Model
 from trainflow.spec.params import RESERVED
 from trainflow.spec.rank_table import RankTable, read_rank_table
-from trainflow.spec.rules import conflicts
+from trainflow.spec.rules import conflicts, misfits
 from trainflow.spec.validation import KeyPath, Problem, at, dotted, validate
 
 # Rendered now, from params. Those in _AT_LAUNCH need paths on the cluster, and are only checked.
@@ -42,6 +42,8 @@ class Resolver:
     values: Mapping[str, Any]
     guessed: Collection[str] = ()
     """Required params that nobody gave. What is rendered from their stand-in values cannot be judged."""
+    placed: bool = True
+    """False for a preview of a model that names no cluster, which may be meant for any."""
     problems: list[Problem] = field(default_factory=list)
     _guesses: list[KeyPath] = field(default_factory=list)
 
@@ -58,7 +60,8 @@ class Resolver:
         messages = list(earlier)
         table = None
         if model:
-            self.problems += conflicts(model, self.cluster.cluster)
+            self.problems += conflicts(model)
+            self.problems += misfits(model, self.cluster.cluster) if self.placed else ()
             table = self._rank_table(model)
         located = sorted((locate(document, path, self.origin), message) for path, message in self.problems)
         messages += [f"{place}: {message}" for place, message in located]
@@ -73,7 +76,7 @@ class Resolver:
             cluster=_as_used_by(model, self.cluster.cluster),
             rank_table=table,
             places={dotted(key): str(locate(document, key, self.origin)) for key in keys},
-            guessed=tuple(self.guessed),
+            guessed=(*self.guessed, *(() if self.placed else ("cluster",))),
         )
 
     @property

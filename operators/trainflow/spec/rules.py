@@ -22,10 +22,10 @@ _SLURM_TWINS = {
 }
 
 
-def conflicts(model: Model, cluster: Cluster) -> Iterator[Problem]:
+def conflicts(model: Model) -> Iterator[Problem]:
     yield from _results(model)
     yield from _launcher(model)
-    yield from _placement(model, cluster)
+    yield from _passed_through(model)
     required = [name for name, param in model.params.items() if param.required]
     if model.schedule and (model.schedule.cron or model.schedule.assets) and required:
         yield at(
@@ -64,19 +64,22 @@ def _launcher(model: Model) -> Iterator[Problem]:
         yield at(("resources", "bind_cpus"), "under the script launcher, binding is the script's affair; remove it")
 
 
-def _placement(model: Model, cluster: Cluster) -> Iterator[Problem]:
+def misfits(model: Model, cluster: Cluster) -> Iterator[Problem]:
+    """What keeps a model from running on this cluster in particular."""
     nodes = ("resources", "nodes")
     if cluster.type == "local" and model.nodes > 1:
         yield at(nodes, f"this machine is one node, not {model.nodes}; choose a cluster, or pass -p nodes=1")
     if cluster.type == "ssh" and model.nodes > len(cluster.hosts):
         yield at(nodes, f"cluster '{model.cluster}' has {len(cluster.hosts)} host(s), not {model.nodes}; ask for fewer")
-    if cluster.type == "kubernetes":
-        if not (model.image or cluster.image):
-            yield at(("image",), f"name an image here or in cluster '{model.cluster}'")
-        volumes = {volume.get("name") for volume in model.kubernetes.volumes}
-        for index, mount in enumerate(model.kubernetes.volume_mounts):
-            if mount.get("name") not in volumes:
-                yield at(("kubernetes", "volume_mounts", index), f"no volume is named '{mount.get('name')}'; add it")
+    if cluster.type == "kubernetes" and not (model.image or cluster.image):
+        yield at(("image",), f"name an image here or in cluster '{model.cluster}'")
+
+
+def _passed_through(model: Model) -> Iterator[Problem]:
+    volumes = {volume.get("name") for volume in model.kubernetes.volumes}
+    for index, mount in enumerate(model.kubernetes.volume_mounts):
+        if mount.get("name") not in volumes:
+            yield at(("kubernetes", "volume_mounts", index), f"no volume is named '{mount.get('name')}'; add it")
     for option, key in _SLURM_TWINS.items():
         if option in model.slurm and getattr(model.resources, key):
             yield at(("slurm", option), f"this is also set by resources.{key}; keep one")

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import selectors
 import socket
+import ssl
 import threading
 from collections.abc import Callable, Sequence
 from typing import IO, Any
@@ -125,45 +127,46 @@ class _PodChannel:
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
-        self._stream.settimeout(_QUIET_SECONDS)
+        self._stream.settimeout(4 * _QUIET_SECONDS)
         self._errors = b""
         self._ours, self._theirs = socket.socketpair()
         self.reader: IO[bytes] = self._ours.makefile("rb")
         self.writer: IO[bytes] = self._ours.makefile("wb")
-        for pump in (self._send, self._receive):
-            threading.Thread(target=self._pump, args=(pump,), daemon=True).start()
+        self._thread = threading.Thread(target=self._pump, daemon=True)
+        self._thread.start()
 
-    def _pump(self, pump: Callable[[], None]) -> None:
+    def _pump(self) -> None:
+        """One thread for both directions, since a TLS connection is not safe with two."""
         import websocket
 
-        with contextlib.suppress(OSError, websocket.WebSocketException):
-            pump()
-        # Only reading ends here, so that the agent's last words are still delivered.
-        with contextlib.suppress(OSError):
-            self._theirs.shutdown(socket.SHUT_RD if pump == self._send else socket.SHUT_RDWR)
-
-    def _send(self) -> None:
-        while data := self._theirs.recv(1 << 18):
-            self._stream.send_binary(b"\0" + data)
-
-    def _receive(self) -> None:
-        import websocket
-
-        unanswered = 0
-        while unanswered < 3:
-            try:
-                opcode, data = self._stream.recv_data(control_frame=True)
-            except websocket.WebSocketTimeoutException:
-                unanswered += 1
-                self._stream.ping()
-                continue
+        with contextlib.suppress(OSError, websocket.WebSocketException), selectors.DefaultSelector() as selector:
+            selector.register(remote := self._stream.sock, selectors.EVENT_READ)
+            selector.register(self._theirs, selectors.EVENT_READ)
             unanswered = 0
-            if opcode == websocket.ABNF.OPCODE_CLOSE:
-                return
-            if opcode == websocket.ABNF.OPCODE_BINARY and data[:1] == b"\1":
-                self._theirs.sendall(data[1:])
-            elif opcode == websocket.ABNF.OPCODE_BINARY:
-                self._errors = (self._errors + data[1:])[-4000:]
+            while unanswered < 3:
+                buffered = isinstance(remote, ssl.SSLSocket) and remote.pending()
+                ready = [remote] if buffered else [key.fileobj for key, _ in selector.select(_QUIET_SECONDS)]
+                unanswered = 0 if ready else unanswered + 1
+                if not ready:
+                    self._stream.ping()
+                elif remote in ready:
+                    opcode, data = self._stream.recv_data(control_frame=True)
+                    if opcode == websocket.ABNF.OPCODE_CLOSE:
+                        break
+                    if opcode == websocket.ABNF.OPCODE_BINARY:
+                        self._deliver(data[0], data[1:])
+                elif data := self._theirs.recv(1 << 18):
+                    self._stream.send_binary(b"\0" + data)
+                else:
+                    break
+        self._stream.shutdown()
+        self.interrupt()
+
+    def _deliver(self, channel: int, data: bytes) -> None:
+        if channel == 1:
+            self._theirs.sendall(data)
+        else:
+            self._errors = (self._errors + data)[-4000:]
 
     def established(self) -> None:
         pass
@@ -171,14 +174,13 @@ class _PodChannel:
     def interrupt(self) -> None:
         with contextlib.suppress(OSError):
             self._theirs.shutdown(socket.SHUT_RDWR)
-            self._stream.abort()
 
     def close(self) -> str:
         self.interrupt()
+        self._thread.join(2)
         for part in (self.writer, self.reader, self._ours, self._theirs):
             with contextlib.suppress(OSError):
                 part.close()
-        self._stream.shutdown()
         return self._errors.decode(errors="replace")
 
 
