@@ -1,1 +1,49 @@
-"""Importers."""
+"""Turns an sbatch script, a DistributeTrain resource or an FfDL manifest into a model file."""
+
+import re
+from pathlib import Path
+
+from trainflow.errors import ConfigError
+from trainflow.importers import distribute_train, ffdl, sbatch
+from trainflow.importers.draft import Draft
+from trainflow.importers.manifest import Fields, read_documents
+from trainflow.spec.document import read_text
+
+_DIRECTIVE = re.compile(r"^#SBATCH", re.MULTILINE)
+
+
+def convert(path: Path) -> tuple[str, list[str]]:
+    """The model file's text, and notes on all that was changed or could not be carried over."""
+    text, draft = read_text(path), Draft(path)
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise draft.error(line, "this is not plain text; save the file as UTF-8")
+    if text.lstrip().startswith("#!") or _DIRECTIVE.search(text):
+        sbatch.convert(text, draft)
+    else:
+        _convert_manifest(read_documents(text, draft), draft)
+    return draft.finish()
+
+
+def _convert_manifest(documents: list[Fields], draft: Draft) -> None:
+    jobs = [
+        (fields, importer) for fields in documents for importer in (distribute_train, ffdl) if importer.fits(fields)
+    ]
+    if not jobs:
+        raise _unknown_kind(draft)
+    if len(jobs) > 1:
+        raise draft.error(jobs[1][0].line(), "a second job starts here; give each its own file")
+    job, importer = jobs[0]
+    importer.convert(job, draft)
+    job.note_unread()
+    for other in documents:
+        if other is not job:
+            draft.note(other.line(), "this document is not a training job, and is not carried over")
+
+
+def _unknown_kind(draft: Draft) -> ConfigError:
+    return draft.error(
+        1,
+        "cannot tell what this is; give an sbatch script (it starts with #!), a resource with "
+        "'kind: DistributeTrain', or an FfDL manifest (it has 'framework')",
+    )

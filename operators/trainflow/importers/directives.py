@@ -1,0 +1,192 @@
+"""Reads #SBATCH lines as sbatch does: its own way of splitting words, then getopt_long."""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from trainflow.errors import ConfigError, suggest
+from trainflow.importers.draft import Draft
+
+# Slurm 22.05's options. One that ends in '=' needs a value; one that ends in '?' takes one only if it is attached.
+_LONG = """
+    account= acctg-freq= array= batch= bb= bbf= begin= chdir= cluster= cluster-constraint= clusters= comment=
+    constraint= container= context= contiguous core-spec= cores-per-socket= cpu-freq= cpus-per-gpu= cpus-per-task=
+    deadline= delay-boot= dependency= distribution= error= exclude= exclusive? export= export-file= extra-node-info=
+    get-user-env? gid= gpu-bind= gpu-freq= gpus= gpus-per-node= gpus-per-socket= gpus-per-task= gres= gres-flags= help
+    hint= hold ignore-pbs input= job-name= kill-on-invalid-dep= licenses= mail-type= mail-user= mcs-label= mem=
+    mem-bind= mem-per-cpu= mem-per-gpu= mincpus= network= nice? no-kill? no-requeue nodefile= nodelist= nodes= ntasks=
+    ntasks-per-core= ntasks-per-gpu= ntasks-per-node= ntasks-per-socket= ntasks-per-tres= open-mode= output= overcommit
+    oversubscribe parsable partition= power= prefer= priority= profile= propagate? qos= quiet reboot requeue
+    reservation= signal= sockets-per-node= spread-job switches= tasks-per-node= test-only thread-spec=
+    threads-per-core= time= time-min= tmp= uid= usage use-min-nodes verbose version wait wait-all-nodes= wckey= wrap=
+"""
+# Those of older and newer releases count only when spelled in full, so they make no abbreviation ambiguous.
+_OTHER_RELEASES = """
+    workdir= container-id= extra= oom-kill-step? resv-ports? segment= stepmgr tres-bind= tres-per-task=
+"""
+_SHORT = """
+    a:array A:account b:begin B:extra-node-info c:cpus-per-task C:constraint d:dependency D:chdir e:error F:nodefile
+    G:gpus h:help H:hold i:input J:job-name k:no-kill L:licenses m:distribution M:clusters n:ntasks N:nodes o:output
+    O:overcommit p:partition q:qos Q:quiet s:oversubscribe S:core-spec t:time v:verbose V:version w:nodelist W:wait
+    x:exclude
+"""
+OPTIONS = {entry.rstrip("=?"): entry[-1] if entry[-1] in "=?" else "" for entry in (_LONG + _OTHER_RELEASES).split()}
+LETTERS = {entry[0]: entry[2:] for entry in _SHORT.split()}
+_ABBREVIABLE = [entry.rstrip("=?") for entry in _LONG.split()]
+_ALIASES = {"tasks-per-node": "ntasks-per-node", "cluster": "clusters", "workdir": "chdir"}
+
+BRACKETED = r"<[^\W\d][^<>]*>|\{\{[^{}]+\}\}"
+"""Placeholders that may hold spaces."""
+TYPESET = re.compile("[\u2018\u2019\u201c-\u201e\u2010-\u2015\u2212\xa0]")
+"""What a word processor or a web page makes of quotes, dashes and spaces."""
+
+_MARK = re.compile(r"#SBATCH|#SLURM(?=\s+-)")
+_WORD = re.compile(
+    rf"""\s*((?:{BRACKETED}|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\\\S?|[^\s"'#\\])*)""",
+    re.ASCII,
+)
+_QUOTING = re.compile(r"""(["'])((?:\\.|(?!\1)[^\\])*)\1|\\(.?)""")
+
+
+class Directive(NamedTuple):
+    name: str
+    value: str | None
+    line: int
+    comment: str
+
+
+class _Word(NamedTuple):
+    text: str
+    line: int
+    comment: str
+
+
+def read_script(text: str, draft: Draft) -> tuple[list[Directive], dict[int, str]]:
+    """The directives in force, and every other line by its number."""
+    words: deque[_Word] = deque()
+    others = {}
+    started = False
+    for number, line in enumerate(text.split("\n"), 1):
+        if not started and (mark := _MARK.match(line)):
+            words += _split(line[mark.end() :], number, draft)
+            continue
+        others[number] = line
+        if line.lstrip().startswith("#SBATCH"):
+            why = "comes after the first command" if started else "is indented"
+            draft.note(number, f"sbatch ignores this #SBATCH line, which {why}; it stays a comment")
+        elif not started and re.match(r"#(PBS|BSUB)\s", line):
+            draft.note(number, "#PBS and #BSUB lines are not carried over; write this one under 'resources' or 'slurm'")
+        started = started or line.lstrip()[:1] not in ("", "#")
+    return _last_of_each(list(_options(words, draft)), draft), others
+
+
+def typeset_error(character: str, line: int, draft: Draft) -> ConfigError:
+    what = "a non-breaking space" if character == "\xa0" else f"the curly quote or long dash {character}"
+    return draft.error(line, f"sbatch does not understand {what}; retype the line with plain quotes, dashes and spaces")
+
+
+def _split(text: str, line: int, draft: Draft) -> list[_Word]:
+    words, position = [], 0
+    while match := _WORD.match(text, position):
+        position = match.end()
+        if text[position : position + 1] in ("'", '"'):
+            if typeset := TYPESET.search(text):
+                raise typeset_error(typeset[0], line, draft)
+            raise draft.error(line, f"the quote {text[position]} is never closed; close it, or put \\ before it")
+        if not (word := _QUOTING.sub(_unquote, match[1])):  # sbatch reads no further than an empty word.
+            break
+        words.append(word)
+    return [_Word(word, line, text[position:].lstrip("# \t").rstrip()) for word in words]
+
+
+def _unquote(match: re.Match[str]) -> str:
+    return re.sub(r"\\(.)", r"\1", match[2]) if match[1] else match[3]
+
+
+def _options(words: deque[_Word], draft: Draft) -> Iterator[Directive]:
+    everything = list(words)
+    while words:
+        word = words.popleft()
+        if word.text == "--":
+            continue
+        if word.text.startswith("--"):
+            yield _long_option(word, words, draft)
+        elif word.text.startswith("-") and word.text != "-":
+            yield from _short_options(word, words, draft)
+        else:
+            raise _stray(word, " ".join(other.text for other in everything if other.line == word.line), draft)
+
+
+def _stray(word: _Word, whole_line: str, draft: Draft) -> ConfigError:
+    if word.text.lower() in ("hetjob", "packjob", ":"):
+        return draft.error(
+            word.line,
+            "a heterogeneous job cannot be imported, since a model makes one request; "
+            "merge the components into one, or give each its own script",
+        )
+    if typeset := TYPESET.search(whole_line):
+        return typeset_error(typeset[0], word.line, draft)
+    return draft.error(
+        word.line,
+        f"'{word.text}' belongs to no option; write --name=value with no space around '=', "
+        "quote a value that holds spaces, and start a comment with #",
+    )
+
+
+def _long_option(word: _Word, rest: deque[_Word], draft: Draft) -> Directive:
+    typed, attached, value = word.text[2:].partition("=")
+    name = _full_name(typed, word.line, draft)
+    if attached and OPTIONS.get(name) == "":
+        raise draft.error(word.line, f"--{name} takes no value; remove '={value}'")
+    # Only its plugin knows whether a site's option takes a value, so the line has to tell.
+    followed = rest and rest[0].line == word.line and not rest[0].text.startswith("-")
+    detached = not attached and (OPTIONS[name] == "=" if name in OPTIONS else followed)
+    given = _next_value(name, word, rest, draft) if detached else value if attached else None
+    return Directive(_ALIASES.get(name, name), given, word.line, word.comment)
+
+
+def _full_name(typed: str, line: int, draft: Draft) -> str:
+    if typed in OPTIONS:
+        return typed
+    if typeset := TYPESET.search(typed):
+        raise typeset_error(typeset[0], line, draft)
+    if not re.fullmatch(r"[a-z][\w-]*", typed) or typed.replace("_", "-") in OPTIONS:
+        raise draft.error(line, f"sbatch has no option --{typed}; {suggest(typed, OPTIONS)}")
+    matches = [name for name in _ABBREVIABLE if name.startswith(typed)]
+    if len(matches) > 1:
+        raise draft.error(line, f"--{typed} is ambiguous; write one of --{', --'.join(matches)}")
+    return matches[0] if matches else typed
+
+
+def _short_options(word: _Word, rest: deque[_Word], draft: Draft) -> Iterator[Directive]:
+    if (typed := word.text[1:].partition("=")[0]) in OPTIONS:
+        raise draft.error(word.line, f"-{typed} lacks a dash; write --{typed}")
+    for end, letter in enumerate(word.text[1:], 2):
+        if not (name := LETTERS.get(letter)):
+            raise draft.error(word.line, f"sbatch has no option -{letter}; write the option's long name")
+        if not OPTIONS[name]:
+            yield Directive(name, None, word.line, word.comment)
+            continue
+        value = word.text[end:] or (_next_value(name, word, rest, draft) if OPTIONS[name] == "=" else None)
+        yield Directive(name, value, word.line, word.comment)
+        return
+
+
+def _next_value(name: str, word: _Word, rest: deque[_Word], draft: Draft) -> str:
+    # sbatch would take the next line's option for the value, which nobody means.
+    if not rest or (rest[0].line != word.line and rest[0].text.startswith("-")):
+        raise draft.error(word.line, f"--{name} has no value; give it one, or remove it")
+    return rest.popleft().text
+
+
+def _last_of_each(directives: list[Directive], draft: Draft) -> list[Directive]:
+    """In their order, which decides between rivals such as --exclusive and --oversubscribe."""
+    last: dict[str, Directive] = {}
+    for directive in directives:
+        if (earlier := last.pop(directive.name, None)) and earlier.value != directive.value:
+            draft.note(
+                earlier.line, f"--{earlier.name} is given again on line {directive.line}, and the last one counts"
+            )
+        last[directive.name] = directive
+    return list(last.values())

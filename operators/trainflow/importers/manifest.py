@@ -1,0 +1,136 @@
+"""Reads another system's YAML, keeping track of which keys were read, so that none is dropped in silence."""
+
+import difflib
+import re
+from collections.abc import Callable
+from typing import Any
+
+from trainflow.errors import ConfigError
+from trainflow.importers.draft import Draft, literal
+from trainflow.spec.document import Items, Plain, Table, parse, place_of
+
+_NAME = r" *(?:\.Values\.)?[A-Za-z_][\w .-]*"
+_PLACEHOLDER = re.compile(rf"((?<!\$)\{{\{{{_NAME}\}}\}}|^<[A-Za-z][\w .-]*>$)")
+# YAML reads a bare {{NAME}} as a mapping, so its braces wear these private-use characters until it is parsed.
+_OPEN, _CLOSE = "\ue000", "\ue001"
+# YAML reads these as an alias or a tag, and the error would quote the password.
+_ODD_PASSWORD = re.compile(r"(\bpassword: +)[*!]\S*")
+
+
+def read_documents(text: str, draft: Draft) -> list["Fields"]:
+    masked = re.sub(rf"\{{\{{({_NAME})\}}\}}", rf"{_OPEN}\1{_CLOSE}", _ODD_PASSWORD.sub(r"\1hidden", text))
+    problems: list[str] = []
+    documents = parse(masked, draft.source, problems)
+    if problems:
+        raise ConfigError(*problems)
+    tables = [_rewritten(document, _unmask) for document in documents if isinstance(document, Table)]
+    return [
+        Fields(table, "", min((place.line for place in table.places.values()), default=1), draft) for table in tables
+    ]
+
+
+def _unmask(text: str, line: int) -> str:
+    return text.replace(_OPEN, "{{").replace(_CLOSE, "}}") if _OPEN in text else text
+
+
+def _rewritten(value: Any, change: Callable[[str, int], str], line: int = 0) -> Any:
+    """A copy of `value` with `change` applied to each piece of text and its line."""
+    if isinstance(value, Table):
+        table = Table()
+        for key, item in value.items():
+            table.put(key, _rewritten(item, change, value.places[key].line), value.places[key])
+        return table
+    if isinstance(value, Items):
+        items = Items()
+        for index, item in enumerate(value):
+            items.add(_rewritten(item, change, value.places[index].line), value.places[index])
+        return items
+    return change(value, line) if isinstance(value, str) else value
+
+
+class Fields:
+    """One mapping of a manifest. What it returns is ready for a model file: a template, with params where unfilled."""
+
+    def __init__(self, table: Table, path: str, line: int, draft: Draft) -> None:
+        self.table = table
+        self._path = path
+        self._line = line
+        self._draft = draft
+        self._asked: set[str] = set()
+        self._children: list[Fields] = []
+
+    def line(self, key: str = "") -> int:
+        return place.line if (place := place_of(self.table, key)) else self._line
+
+    def error(self, key: str, text: str) -> ConfigError:
+        return self._draft.error(self.line(key), f"{self._path}{key}: {text}")
+
+    def skip(self, *keys: str) -> None:
+        """These are accounted for in some other way."""
+        self._asked.update(keys)
+
+    def value(self, key: str) -> Any:
+        self.skip(key)
+        return _rewritten(self.table.get(key), self._template, self.line(key))
+
+    def text(self, key: str) -> str | None:
+        if isinstance(self.table.get(key), dict | list):
+            raise self.error(key, "expected one value, not a list or a mapping; put text with ': ' or '[' in quotes")
+        text: str | None = self.value(key)
+        return text
+
+    def required(self, key: str) -> str:
+        if not (text := self.text(key)) or not text.strip():
+            nearest = difflib.get_close_matches(key, self.table.keys() - self._asked, n=1, cutoff=0.8)
+            if nearest:
+                raise self.error(nearest[0], f"unknown key; did you mean '{key}'?")
+            raise self.error(key, "this is required; add it")
+        return text
+
+    def count(self, key: str, minimum: int) -> int | str | None:
+        """A whole number, or the template of a param that will be one."""
+        written = self.table.get(key)
+        if isinstance(written, str) and _PLACEHOLDER.fullmatch(written):
+            self.skip(key)
+            return self._param(written, self.line(key), type="integer", minimum=minimum)
+        if (text := self.text(key)) is None:
+            return None
+        if not (match := re.fullmatch(r"\+?([0-9]{1,9})(\.0*)?", text.strip())) or int(match[1]) < minimum:
+            raise self.error(key, f"'{text}' will not do; give a whole number, {minimum} or more")
+        return int(match[1])
+
+    def section(self, key: str) -> "Fields":
+        self.skip(key)
+        return self._child(self.table.get(key) or Table(), key, self.line(key))
+
+    def sections(self, key: str) -> list["Fields"]:
+        self.skip(key)
+        if not isinstance(items := self.table.get(key) or Items(), Items):
+            raise self.error(key, "expected a list; start each entry with '- '")
+        return [self._child(item, f"{key}[{index}]", items.places[index].line) for index, item in enumerate(items)]
+
+    def note_unread(self) -> None:
+        """Names keys only: a value may be a secret."""
+        for key in self.table:
+            if key not in self._asked and self.table[key] is not None:
+                nearest = difflib.get_close_matches(key, self._asked - self.table.keys(), n=1, cutoff=0.8)
+                hint = f"; did you mean '{nearest[0]}'?" if nearest else ""
+                self._draft.note(self.line(key), f"{self._path}{key} is not carried over{hint}")
+        for child in self._children:
+            child.note_unread()
+
+    def _child(self, table: Any, name: str, line: int) -> "Fields":
+        if not isinstance(table, Table):
+            raise self._draft.error(line, f"{self._path}{name}: expected 'key: value' pairs; check the indentation")
+        self._children.append(child := Fields(table, f"{self._path}{name}.", line, self._draft))
+        return child
+
+    def _template(self, text: str, line: int) -> str:
+        pieces = _PLACEHOLDER.split(text)
+        template = "".join(
+            self._param(piece, line) if index % 2 else literal(piece) for index, piece in enumerate(pieces)
+        )
+        return Plain(text) if template == text and isinstance(text, Plain) else template
+
+    def _param(self, shown: str, line: int, **keys: Any) -> str:
+        return self._draft.unfilled(shown.replace(".Values.", ""), shown, line, **keys)
