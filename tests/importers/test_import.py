@@ -45,8 +45,17 @@ def test_any_other_file_is_refused_with_the_kinds_that_are_read(refusal, text):
     assert re.match(r"source:1: .*sbatch.*DistributeTrain.*FfDL", refusal(text))
 
 
-def test_a_binary_file_is_refused(refusal):
-    assert refusal("#!/bin/sh\n\0\1") == "source:2: this is not plain text; save the file as UTF-8"
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("#!/bin/sh\n\0\1", "source:2: this is not plain text"),
+        ("\n```bash\n#!/bin/sh\n#SBATCH -N 2\ntrue\n```\n", "source:2: this is a Markdown fence"),
+        ("#!/bin/sh\n\x1b[32m#SBATCH -N 2\x1b[0m\ntrue\n", "source:2: a colour code"),
+        ("apiVersion: v1\nkind: distributetrain\n", "source:2: cannot import kind 'distributetrain'"),
+    ],
+)
+def test_a_file_that_was_mangled_on_its_way_is_refused_with_the_cause(refusal, text, message):
+    assert refusal(text).startswith(message)
 
 
 WORDS = st.sampled_from(

@@ -10,14 +10,20 @@ from trainflow.importers.manifest import Fields, read_documents
 from trainflow.spec.document import read_text
 
 _DIRECTIVE = re.compile(r"^#SBATCH", re.MULTILINE)
+# In a script, the last two would pass for its first command, and so turn every later directive off.
+_DEBRIS = {
+    r"\x00": "this is not plain text; save the file as UTF-8",
+    r"\A\s*```": "this is a Markdown fence; remove the ``` lines",
+    r"(?m)^(\x1b\[[\d;]*m|[\u200b\ufeff])+#": "a colour code or an invisible character stands before the #; retype it",
+}
 
 
 def convert(path: Path) -> tuple[str, list[str]]:
     """The model file's text, and notes on all that was changed or could not be carried over."""
     text, draft = read_text(path), Draft(path)
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise draft.error(line, "this is not plain text; save the file as UTF-8")
+    for pattern, problem in _DEBRIS.items():
+        if found := re.search(pattern, text):
+            raise draft.error(text.count("\n", 0, found.end()) + 1, problem)
     if text.lstrip().startswith("#!") or _DIRECTIVE.search(text):
         sbatch.convert(text, draft)
     else:
@@ -30,7 +36,7 @@ def _convert_manifest(documents: list[Fields], draft: Draft) -> None:
         (fields, importer) for fields in documents for importer in (distribute_train, ffdl) if importer.fits(fields)
     ]
     if not jobs:
-        raise _unknown_kind(draft)
+        raise _unknown_kind(documents, draft)
     if len(jobs) > 1:
         raise draft.error(jobs[1][0].line(), "a second job starts here; give each its own file")
     job, importer = jobs[0]
@@ -41,9 +47,11 @@ def _convert_manifest(documents: list[Fields], draft: Draft) -> None:
             draft.note(other.line(), "this document is not a training job, and is not carried over")
 
 
-def _unknown_kind(draft: Draft) -> ConfigError:
+def _unknown_kind(documents: list[Fields], draft: Draft) -> ConfigError:
+    resource = next((fields for fields in documents if "kind" in fields.table), None)
     return draft.error(
-        1,
-        "cannot tell what this is; give an sbatch script (it starts with #!), a resource with "
-        "'kind: DistributeTrain', or an FfDL manifest (it has 'framework')",
+        resource.line("kind") if resource else 1,
+        (f"cannot import kind '{resource.table['kind']}'" if resource else "cannot tell what this is")
+        + "; give an sbatch script (it starts with #!), a resource with 'kind: DistributeTrain', "
+        "or an FfDL manifest (it has 'framework')",
     )

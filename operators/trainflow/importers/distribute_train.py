@@ -23,7 +23,7 @@ _SCALES = {
     **{unit: Decimal(1000) ** power for power, unit in enumerate("kMGTP", 1)},
     **{f"{unit}i": Decimal(1024) ** power for power, unit in enumerate("KMGTP", 1)},
 }
-_QUANTITY = re.compile(rf"\+?((?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{{1,2}})?)({'|'.join(_SCALES)})")
+_QUANTITY = re.compile(rf"\+?((?:[0-9]{{1,20}}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{{1,2}})?)({'|'.join(_SCALES)})")
 _DEVICE = re.compile(r".+/(.*(gpu|npu|dcu|mlu|ascend|mig-).*)", re.IGNORECASE)
 _REFERENCE = re.compile(r"\$\$|\$\((\w+)\)")
 _SAVES_TO = re.compile(r"--[\w-]*(?:save|output|snapshot)[\w-]*[= ]+[\"']?(/[\w./-]*)")

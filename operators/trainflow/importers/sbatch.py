@@ -21,9 +21,9 @@ _WHY_DROPPED = {
 _FILES = ("nodefile", "bbf", "export-file")
 
 _COUNT = (r"\+?0*[1-9]\d*[kKmM]?", "give a whole number above 0")
-_MEMORY = (r"(?i)(\d+)(?:([KMGT])B?)?", "give a whole number and K, M, G or T, such as 1500M")
+_MEMORY = (r"(?i)\d{1,15}([KMGT]B?)?", "give a whole number and K, M, G or T, such as 1500M")
 _TIME = (
-    r"(?i)(\d+-)?\d+(:\d+){0,2}|-1|infinite|unlimited",
+    r"(?i)(\d{1,9}-)?\d{1,9}(:\d{1,9}){0,2}|-1|infinite|unlimited",
     "give minutes, HOURS:MINUTES:SECONDS or DAYS-HOURS:MINUTES:SECONDS",
 )
 _FORMS = {
