@@ -40,7 +40,7 @@ class Stamp(NamedTuple):
 class Found:
     format: str
     path: str
-    """What a program is given: a folder, a file, or TensorFlow's prefix. Like `files`, relative to the search folder."""
+    """What a program is given: a folder, a file, or TensorFlow's prefix. Relative to the search folder, as `files`."""
     files: tuple[str, ...]
     step: int | None = None
     epoch: int | None = None
@@ -124,6 +124,10 @@ def _lacking(names: Iterable[str], needed: Iterable[str]) -> str | None:
     return f"{absent[0]} is missing" if absent else None
 
 
+def _short(listing: Listing, sizes: Mapping[str, int]) -> str | None:
+    return next((f"{path} is cut short" for path, size in sizes.items() if listing.stamps[path].size < size), None)
+
+
 def _lacking_rank(ranks: Iterable[int], world_size: int | None) -> str | None:
     seen = set(ranks)
     absent = sorted(set(range(world_size or max(seen, default=-1) + 1)) - seen)
@@ -194,7 +198,11 @@ def _torch_distributed(listing: Listing) -> Iterator[Found]:
         {posixpath.dirname(match.string) for match in listing.matching(r"(\.distcp|(^|/)\.metadata)$")}
     ):
         names = [posixpath.basename(path) for path in sorted(listing.unclaimed) if posixpath.dirname(path) == folder]
-        flaw = _lacking(names, [".metadata", *(listing.probed.get(posixpath.join(folder, ".metadata")) or ())])
+        shards = listing.probed.get(posixpath.join(folder, ".metadata")) or ()
+        # A rank with nothing to save leaves an empty file, but the metadata does not name that one.
+        flaw = _lacking(names, [".metadata", *shards]) or _short(
+            listing, {posixpath.join(folder, shard): 4 for shard in shards}
+        )
         step = next(
             (s for part in folder.split("/")[::-1] if (s := _step(part, *_NAMED_STEP, r"[-_](\d+)$")) is not None), None
         )
@@ -214,27 +222,34 @@ def _tensorflow(listing: Listing) -> Iterator[Found]:
         ):
             continue
         files = tuple(match.string for match in matches)
-        needed = [f"{prefix}.index", *(f"{prefix}.data-{n:05}-of-{shards or 1:05}" for n in range(shards or 1))]
+        ends = found if isinstance(found := listing.probed.get(f"{prefix}.index"), dict) else {}
+        sizes = {f"{prefix}.data-{n:05}-of-{shards or 1:05}": ends.get(str(n), 0) for n in range(shards or 1)}
+        flaw = _lacking(files, [f"{prefix}.index", *sizes]) or _short(listing, sizes)
         pointer = (listing.beside(prefix, "checkpoint"), f'model_checkpoint_path: "{posixpath.basename(prefix)}"\n')
-        yield Found(
-            "tensorflow", prefix, files, _step(prefix, r"-(\d+)$"), flaw=_lacking(files, needed), pointer=pointer
-        )
+        yield Found("tensorflow", prefix, files, _step(prefix, r"-(\d+)$"), flaw=flaw, pointer=pointer)
 
 
 def _mindspore(listing: Listing) -> Iterator[Found]:
     groups: dict[tuple[int, int], list[str]] = defaultdict(list)
-    for match in listing.matching(r"-(\d+)_(\d+)(_breakpoint)?\.ckpt$"):
+    for match in listing.matching(r"-(\d+)_(\d+)(_breakpoint)?\.(ckpt|safetensors)$"):
         if listing.probed.get(match.string) != "torch":
             groups[int(match[1]), int(match[2])].append(match.string)
     writers = {posixpath.dirname(path) for files in groups.values() for path in files}
     for (epoch, step), files in groups.items():
         absent = sorted(writers - set(map(posixpath.dirname, files)))
-        # Older releases write in place, a whole tensor at a time, and end by making the file read-only.
-        writable = next((path for path in files if listing.stamps[path].mode & 0o200), None)
-        flaw = (
-            f"{absent[0] or '.'} has no file for this step" if absent else writable and f"{writable} was not finished"
-        )
+        flaw = f"{absent[0] or '.'} has no file for this step" if absent else _still_writable(listing, files)
         yield Found("mindspore", files[0], tuple(files), step, epoch, flaw)
+    # What a program saves under a name of its own.
+    listing.unclaimed -= {path for files in groups.values() for path in files}
+    for found in _weights(listing, r"\.ckpt$"):
+        if any(listing.probed.get(path) == "mindspore" for path in found.files):
+            yield replace(found, format="mindspore", flaw=found.flaw or _still_writable(listing, found.files))
+
+
+def _still_writable(listing: Listing, files: Iterable[str]) -> str | None:
+    """Older MindSpore writes in place, a whole tensor at a time, and ends by making the file read-only."""
+    writable = (path for path in files if path.endswith(".ckpt") and listing.stamps[path].mode & 0o200)
+    return next((f"{path} was not finished" for path in writable), None)
 
 
 def _lacking_part(names: list[str]) -> str | None:

@@ -1,0 +1,57 @@
+"""Looks at a folder as a run's checkpoints, through the real agent on this machine."""
+
+import contextlib
+import sys
+
+from trainflow.agent.layout import RunFolder
+from trainflow.artifacts.checkpoints import Shelf, oldest_first
+from trainflow.spec.results import Checkpoints
+from trainflow.transport.channel import LocalTransport
+from trainflow.transport.host import Host
+
+
+class Inspector:
+    def __init__(self):
+        self.host = Host(LocalTransport(), sys.executable)
+
+    def close(self):
+        self.host.close()
+
+    def shelf(self, folder, world_size=1, format="auto"):
+        settings = Checkpoints(format=format, path=str(folder))
+        return Shelf([self.host], RunFolder(str(folder / "no-run")), settings, world_size)
+
+    def complete(self, folder, world_size=1, format="auto"):
+        """The format and path of each complete checkpoint, oldest first."""
+        found = oldest_first(self.shelf(folder, world_size, format).complete)
+        return [(candidate.found.format, candidate.found.path) for candidate in found]
+
+    def assert_needs_every_byte(self, folder, name, world_size=1):
+        """However the file `name` of the newest checkpoint is cut, that one is no longer complete."""
+        *earlier, _ = self.complete(folder, world_size)
+        size = (folder / name).stat().st_size
+        for length in sorted({0, 1, 2, 8, size - 22, size - 1, *range(0, size, size // 23 + 1)} & {*range(size)}):
+            with cut(folder / name, length):
+                assert self.complete(folder, world_size) == earlier, f"{name} cut to {length} of {size} bytes"
+
+
+@contextlib.contextmanager
+def cut(path, length):
+    """As a writer that died leaves it: short, and not yet made read-only."""
+    whole, mode = path.read_bytes(), path.stat().st_mode
+    path.chmod(0o644)
+    path.write_bytes(whole[:length])
+    try:
+        yield
+    finally:
+        path.write_bytes(whole)
+        path.chmod(mode)
+
+
+@contextlib.contextmanager
+def without(path):
+    hidden = path.rename(path.with_name("unrelated"))
+    try:
+        yield
+    finally:
+        hidden.rename(path)
