@@ -14,7 +14,7 @@ from . import files
 def read_devices(path: str, count: int) -> list[tuple[int, str]]:
     try:
         with open(path, encoding="utf-8-sig") as file:
-            found = re.findall(r"^\s*address_(\d+)\s*=\s*(\S+)", file.read(), re.MULTILINE)
+            found = re.findall(r"^[ \t]*address_(\d+)[ \t]*=[ \t]*(\S+)", file.read(), re.MULTILINE)
     except OSError as error:
         raise files.AgentError(f"cannot read {path}: {error.strerror}; give launcher.rank_table instead") from None
     devices = sorted({int(device): address for device, address in found}.items())

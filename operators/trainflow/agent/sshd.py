@@ -27,7 +27,9 @@ def start(key: str, public_key: str, env: dict[str, str], shims: str) -> None:
         "key": key,
         "authorized_keys": f"{public_key}\n",
         "known_hosts": f"peer {public_key}\n",
-        "sshd_config": f"Port {port}\nHostKey {folder}/key\nAuthorizedKeysFile {folder}/authorized_keys\nPidFile none\n"
+        # Some programs name port 22 themselves. sshd does without it where it is taken or not allowed.
+        "sshd_config": f"Port {port}\nPort 22\nHostKey {folder}/key\nPidFile none\n"
+        f"AuthorizedKeysFile {folder}/authorized_keys\n"
         "StrictModes no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\nSubsystem sftp internal-sftp\n",
         "ssh_config": f"Port {port}\nIdentityFile {folder}/key\nUserKnownHostsFile {folder}/known_hosts\n"
         "HostKeyAlias peer\nBatchMode yes\n",

@@ -11,7 +11,6 @@ from trainflow.agent.shims import RANK
 from trainflow.launchers.attempt import Attempt
 
 
-
 @dataclass(frozen=True)
 class Process:
     node: int
@@ -60,10 +59,12 @@ def _torchrun(attempt: Attempt) -> Iterator[Process]:
 
 def _msrun(attempt: Attempt) -> Iterator[Process]:
     model = attempt.config.model
+    # msrun starts nothing but Python.
+    through_python = ("python", "-ISc", "import os, sys; os.execv(sys.argv[1], sys.argv[1:])")
     for node in range(model.nodes):
         options = [f"--worker_num={model.world_size}", f"--local_worker_num={model.processes_per_node}"]
         options += [f"--node_rank={node}", "--master_addr=${MASTER_ADDR}", "--master_port=${MASTER_PORT}"]
-        yield _tool(attempt, node, "msrun", [*options, "--join=True", "--log_dir=${NODE_DIR}/msrun"])
+        yield _tool(attempt, node, "msrun", [*options, "--join=True", "--log_dir=${NODE_DIR}/msrun"], through_python)
     yield from _ranks(attempt, "msrun")
 
 

@@ -86,7 +86,7 @@ def _old_entries(table: dict[str, Any]) -> list[_Entry]:
     ]
     by_pod = all("rank_id" not in instance and "pod_name" in instance for _, instance in instances)
     if by_pod:
-        instances.sort(key=lambda found: int(("0", *re.findall(r"[0-9]+$", str(found[1]["pod_name"])))[-1]))
+        instances = _in_pod_order(instances)
     entries: list[_Entry] = []
     for outer, instance in instances:
         first = len(entries) if by_pod else _number(instance, "rank_id", outer)
@@ -94,6 +94,19 @@ def _old_entries(table: dict[str, Any]) -> list[_Entry]:
         for offset, (where, device) in enumerate(_children(instance, "devices", outer)):
             entries.append(_Entry(where, server, first + offset, _number(device, "device_id", where)))
     return entries
+
+
+def _in_pod_order(instances: list[tuple[str, dict[str, Any]]]) -> list[tuple[str, dict[str, Any]]]:
+    numbered: dict[int, tuple[str, dict[str, Any]]] = {}
+    for where, instance in instances:
+        suffix = re.search(r"[0-9]+$", str(instance["pod_name"]))
+        if len(instances) > 1 and (not suffix or int(suffix[0]) in numbered):
+            raise ValueError(
+                f"{where}pod_name is {json.dumps(instance['pod_name'])}; "
+                "ranks follow the number that ends it, so give each pod one of its own"
+            )
+        numbered[int(suffix[0]) if suffix else 0] = where, instance
+    return [numbered[number] for number in sorted(numbered)]
 
 
 def _servers(entries: list[_Entry]) -> tuple[Server, ...]:
