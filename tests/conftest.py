@@ -91,6 +91,13 @@ def slurm_bed():
     return bed
 
 
+@pytest.fixture(scope="module")
+def breakable(slurm_bed):
+    """A Slurm bed that no other test is using."""
+    with SlurmBed.temporary(f"slurm-breakable-{os.getpid()}") as bed:
+        yield bed
+
+
 @pytest.fixture(scope="session")
 def kubernetes_bed():
     if not (bed := KubernetesBed()).is_up():

@@ -48,7 +48,7 @@ def mark_shown(folder: str, offset: int) -> None:
 
 
 def request_stop(folder: str, reason: dict[str, Any], owner_file: str | None = None) -> bool:
-    """Ask the agents to stop, unless the request comes from an owner that has been replaced. The first reason stands."""
+    """Ask the agents to stop, unless the request comes from a replaced owner. The first reason stands."""
     if owner_file and files.read_json(owner_file) not in (None, reason["owner"]):
         return False
     if not os.path.exists(path := AttemptFolder(folder).stop):

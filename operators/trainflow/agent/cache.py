@@ -148,7 +148,7 @@ class _Staging:
     def offer(self, _: bytes, entries: list[list[Any]]) -> None:
         """Places each [path, size, version, hash or None] that is cached.
 
-        Replies with the indexes of the rest, and says of each whether a cached file of that size makes it worth hashing.
+        Replies with the indexes of the rest, and whether a cached file of the same size makes each worth hashing.
         """
         wanted = [
             (index, size in self.sizes)

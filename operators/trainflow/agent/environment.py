@@ -23,7 +23,8 @@ for trainflow_name in "${trainflow_folders[@]}"; do
   [[ :$PATH: == *:"$trainflow_name":* ]] || trainflow_lost+=$trainflow_name:
 done
 PATH=$trainflow_lost$PATH; cd "$TRAINFLOW_START"; unset TRAINFLOW_PATH TRAINFLOW_START
-if [[ $(type -t conda) == file ]]; then
+# `conda init` defines this function in .bashrc, which most sites skip unless the shell is interactive.
+if [[ $(type -t conda) != function ]]; then
   conda() { unset -f conda; eval "$(command conda shell.bash hook)"; conda "$@"; }
 fi
 set -eo pipefail

@@ -86,7 +86,7 @@ class Leader:
                 raise _Ended(
                     "cannot_start",
                     f"only {len(self.links)} of {self.size} nodes joined within {self.limits['start_timeout']} s "
-                    f"(missing: {absent}); check that they can start and reach the first, or raise recovery.start_timeout",
+                    f"(missing: {absent}); check that they can reach the first, or raise recovery.start_timeout",
                 )
             self._next()
         if self.size == 1:

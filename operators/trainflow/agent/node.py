@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> int:
     attempt = AttemptFolder(arguments[0])
     launch = files.read_json(attempt.launch)
     placement = launch["placement"]
-    index = int([*arguments, "0"][1]) + int(os.environ.get(placement["index_variable"], 0))
+    index = int([*arguments, "0"][1]) + int(os.environ.get(placement["index_variable"], "0"))
     if not _take_lock(attempt, index, os.environ.get(placement["identity_variable"], "")):
         print(f"trainflow: {launch['job']} has been started before; this duplicate exits", file=sys.stderr)
         return DUPLICATE
@@ -246,7 +246,8 @@ class Node:
             os.close(descriptor)
 
     def _on_rsh(self, connection: socket.socket, host: str, command: str, **_: Any) -> None:
-        self.askers[ticket := len(self.askers)] = connection
+        ticket = len(self.askers)
+        self.askers[ticket] = connection
         target = (self.bench.addresses if host in self.bench.addresses else self.hosts).index(host)
         self.link.send("relay", to=target, message={"kind": "spawn", "command": command, "asker": [self.index, ticket]})
 

@@ -31,7 +31,8 @@ class AirflowCredentials:
 
         if (value := Variable.get(key, default=None)) is None:
             raise TrainflowError(
-                f"there is no Airflow variable '{key}'; add it under Admin > Variables, or set AIRFLOW_VAR_{key.upper()}"
+                f"there is no Airflow variable '{key}'; add it under Admin > Variables, "
+                f"or set AIRFLOW_VAR_{key.upper()}"
             )
         return str(value)
 

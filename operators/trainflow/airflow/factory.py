@@ -143,7 +143,7 @@ def _timetable(schedule: Schedule | None) -> Any:
 
 def _form(project: Project, config: Config) -> dict[str, FormField]:
     fields = {name: _field(param) for name, param in config.model.params.items()}
-    placing = {"section": "Where and how"}
+    placing: dict[str, Any] = {"section": "Where and how"}
     fields["cluster"] = FormField(
         config.model.cluster, RESERVED["cluster"].description, type="string", enum=project.cluster_names, **placing
     )

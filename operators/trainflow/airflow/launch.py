@@ -100,7 +100,8 @@ class LaunchTrainingOperator(Step):
             code = Packaged.model_validate(self.code) if self.code else None
         except (ValueError, AttributeError):
             raise TrainflowError(
-                f"task '{self.task_id}': 'data' and 'code' take the outputs of StageDatasetOperator and PackageCodeOperator"
+                f"task '{self.task_id}': 'data' and 'code' take the outputs of "
+                "StageDatasetOperator and PackageCodeOperator"
             ) from None
         name = self.model or self.dag_id
         sources = {key: {"source": staged.path, "in_place": True, "optional": True} for key, staged in data.items()}

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from airflow.sdk import NEVER_EXPIRE, Context
+from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSkipException
+from airflow.sdk.execution_time.context import NEVER_EXPIRE
 
 from trainflow.airflow.configs import find_project
 from trainflow.airflow.step import CREDENTIALS, Step, airflow_identity, is_scheduled
@@ -62,7 +63,7 @@ class StageDatasetOperator(Step):
     """
 
     def __init__(self, *, cluster: str = "local", data: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
-        keys = {key: kwargs.pop(key) for key in ("store", "image", "kubernetes") if key in kwargs}
+        keys: dict[str, Any] = {key: kwargs.pop(key) for key in ("store", "image", "kubernetes") if key in kwargs}
         super().__init__(**kwargs)
         self.keys = {"cluster": cluster, "data": data, **keys}
 
@@ -100,7 +101,7 @@ class PackageCodeOperator(Step):
     """
 
     def __init__(self, *, cluster: str = "local", code: Any = None, **kwargs: Any) -> None:
-        keys = {key: kwargs.pop(key) for key in ("image", "kubernetes") if key in kwargs}
+        keys: dict[str, Any] = {key: kwargs.pop(key) for key in ("image", "kubernetes") if key in kwargs}
         super().__init__(**kwargs)
         self.keys = {"cluster": cluster, "code": code, **keys}
 

@@ -40,7 +40,8 @@ class PromoteOperator(Step, HITLOperator):
                     self._decline(run, "it needs a person's approval, which only Airflow's UI can ask for")
                 value = run.read().metrics[rule.metric]
                 self.subject = f"Promote {run.id}?"
-                self.body = f"Its {rule.metric} is {value:g}, the best so far. [See the run]({base_path()}/runs/{quote(run.model)}/{run.id})."
+                page = f"{base_path()}/runs/{quote(run.model)}/{run.id}"
+                self.body = f"Its {rule.metric} is {value:g}, the best so far. [See the run]({page})."
                 HITLOperator.execute(self, context)
             return self._promote(context, run)
 

@@ -48,7 +48,7 @@ class TrainingTrigger(BaseTrigger):
             again = time.monotonic() + pause
             while not interrupts.requested and (left := again - time.monotonic()) > 0:
                 await asyncio.sleep(min(left, 0.5))
-        yield TriggerEvent(self.resume)
+        yield TriggerEvent(self.resume)  # type: ignore[no-untyped-call]
 
     async def on_kill(self) -> None:
         await self._in_thread(lambda: self._watcher.cancel("its task was stopped in Airflow"))

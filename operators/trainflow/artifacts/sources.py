@@ -35,6 +35,8 @@ class Source:
     address: str
     files: Sequence[SourceFile]
     read: Callable[[SourceFile], Iterator[bytes]]
+    include: Sequence[str] = ()
+    """With the address, what the cluster remembers this source by."""
     single: bool = False
     """The address names one file, so the dataset's path is that file and not a folder."""
     remote: bool = False
@@ -96,7 +98,7 @@ def _local(address: str, include: Sequence[str]) -> Source:
         listed = sorted(SourceFile(path, status.st_size, _version(status)) for path, status in found)
     except (OSError, files.AgentError) as error:
         raise TrainflowError(f"cannot read {files.explain(error)}") from None
-    return Source(address, listed, read, single)
+    return Source(address, listed, read, include, single)
 
 
 def _bucket(address: str, connection: Connection | None, include: Sequence[str]) -> Source:
@@ -129,7 +131,7 @@ def _bucket(address: str, connection: Connection | None, include: Sequence[str])
         except FileNotFoundError:
             raise TrainflowError(f"{folder}/{file.path} was deleted while it was being copied; run again") from None
 
-    return Source(address, listed, read, single, remote=True)
+    return Source(address.rstrip("/"), listed, read, include, single, remote=True)
 
 
 def _http(url: str, connection: Connection | None, sha256: str | None) -> Source:

@@ -28,7 +28,12 @@ def upload(
 ) -> Tree:
     """Publish `source` as a tree under `root`, pinned in the folder `pins`. A tree with an unexpected hash is not."""
     listing = "\0".join([f"{file.path}\0{file.version}" for file in source.files])
-    request = {"root": root, "source": _sha256(source.address)[:32], "listing": _sha256(listing), "pins": pins}
+    request = {
+        "root": root,
+        "source": _sha256("\0".join([source.address, *source.include]))[:32],
+        "listing": _sha256(listing),
+        "pins": pins,
+    }
     sent = 0
     if not (result := host.call("cache.recall", **request)):
         with host.session() as session:

@@ -74,7 +74,7 @@ class Backend(ABC):
 
     @abstractmethod
     def hosts(self, required: Sequence[str] = ()) -> list[Host]:
-        """One host for each separate file system that answers. Raises Unreachable if none does, or one of `required`."""
+        """One host per file system that answers. Raises Unreachable if none does, or one of `required` does not."""
 
     def place(self, nodes: int, needs: Sequence[str]) -> tuple[str, ...]:
         """Choose hosts that have the paths in `needs`, where no scheduler does."""
@@ -95,6 +95,10 @@ class Backend(ABC):
     @abstractmethod
     def cancel(self, job: Job, gently: bool = False) -> None:
         """End the job and remove what it left. With `gently`, running agents may be left to obey the stop file."""
+
+    def first_host(self, job: Job) -> Host | None:
+        """Where the leader's files are; None if that host is down while others answer."""
+        return self.hosts()[0]
 
     def window(self, job: Job) -> Host | None:
         """A host from which to read a running job's output, if one is to be had cheaply."""

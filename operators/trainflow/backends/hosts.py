@@ -114,6 +114,14 @@ class SshBackend(Backend):
 
         in_parallel(on, range(job.nodes))
 
+    def first_host(self, job: Job) -> Host | None:
+        hosts = self.hosts()
+        return (
+            hosts[0]
+            if self.cluster.has_one_filesystem
+            else next((host for host in hosts if host.name == job.hosts[0]), None)
+        )
+
     def window(self, job: Job) -> Host | None:
         return self.machines[job.hosts[0]]
 

@@ -122,7 +122,7 @@ def _metadata(name: str, job: str) -> Object:
 def _pod(cluster: Cluster, image: str | None, command: list[str], job: str) -> Object:
     options = cluster.kubernetes
     assert cluster.storage
-    container = {
+    container: Object = {
         "name": CONTAINER,
         "image": image,
         "imagePullPolicy": options.image_pull_policy,

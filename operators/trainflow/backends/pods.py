@@ -15,7 +15,7 @@ _HOPELESS = {
     "CreateContainerConfigError": "check kubernetes.pod_template",
 }
 _CURES = {
-    "Unschedulable": "ask for less in 'resources', check node_selector and tolerations, or raise recovery.start_timeout",
+    "Unschedulable": "ask for less in 'resources', check selectors and tolerations, or raise recovery.start_timeout",
     "FailedMount": "check the cluster's 'storage' and kubernetes.volumes",
     "FailedAttachVolume": "use a volume that several nodes can mount (ReadWriteMany)",
     "FailedCreate": "ask for less in 'resources', or have the namespace's quota raised",

@@ -1,12 +1,12 @@
 """Slurm, from a login node over SSH or from this machine. A job is judged by its state, never by an exit code."""
 
+import json
 import posixpath
 import re
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
-import json
 
 from trainflow.backends.base import Backend, Cause, Check, Job, Observation
 from trainflow.backends.sbatch import SCHEDULER_LOG, batch_script
@@ -62,7 +62,9 @@ class Row(NamedTuple):
 def interpret(row: Row) -> Observation:
     if row.state in _QUEUED.split():
         if _NEVER_GRANTED.fullmatch(row.reason):
-            detail = f"Slurm will never start job {row.id}: {row.reason}; change 'resources' or 'slurm'"
+            detail = (
+                f"Slurm will never start job {row.id}: {row.reason}; check 'resources' and 'slurm' against the limits"
+            )
             return Observation("ended", detail, "cannot_start", lingers=True)
         return Observation("queued", row.state if row.reason == "None" else f"{row.state} ({row.reason})")
     if row.state in _RUNNING.split():

@@ -3,6 +3,7 @@
 import enum
 import shlex
 import shutil
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -78,9 +79,7 @@ def plan(model: ModelName, cluster: OnCluster = None, params: Params = None, as_
     if as_json:
         print_json({"files": planned.files, "processes": planned.processes})
     else:
-        print(
-            f"# {config.name} on {config.model.cluster} ({config.cluster.type}). SHA256 stands for a hash that staging finds."
-        )
+        print(f"# {config.name} on {config.model.cluster} ({config.cluster.type}). SHA256 stands for a hash.")
         _print_plan(planned)
 
 
@@ -126,6 +125,6 @@ def import_file(file: Path) -> None:
     from trainflow.importers import convert
 
     text, notes = convert(file)
-    print(text, end="")
+    sys.stdout.buffer.write(text.encode())
     for note in notes:
         complain(f"{file}: {note}")

@@ -48,9 +48,7 @@ def cancel(run: RunName) -> None:
 
     record = collection.cancel(named_run(run))
     if record.state != "cancelled":
-        print(
-            f"{record.run_id} has no job to stop: it {'is being collected' if record.state == 'running' else f'has {record.state}'}"
-        )
+        print(f"{record.run_id} has no job to stop; its state is {record.state}")
     elif record.collected:
         print(f"{record.run_id} is cancelled")
     else:

@@ -1,35 +1,25 @@
 """An attempt ends: learn why, make sure that nothing of it is alive, and see what it saved."""
 
-import contextlib
 import posixpath
 import time
 from typing import Any
 
-from trainflow.artifacts.checkpoints import Ordered, oldest_first, position
+from trainflow.artifacts.checkpoints import position
 from trainflow.backends.base import Backend, Job, Observation
 from trainflow.errors import Unreachable
 from trainflow.events import log
 from trainflow.runs import policy
 from trainflow.runs.record import AttemptRecord, Record, now
 from trainflow.runs.run import Run, assign
-from trainflow.runs.shelving import shelf_of
+from trainflow.runs.shelving import everywhere, shelf_of
 from trainflow.runs.watch import relay, request_cancel
-from trainflow.transport.host import Host
 
 # How long after its ranks a job may take to leave the scheduler before it is removed by force.
 _EXIT_SECONDS = 15
 
 
-def first_host(backend: Backend, job: Job) -> Host | None:
-    """Where the leader's files are; None if that host is down."""
-    hosts = backend.hosts()
-    if backend.cluster.type != "ssh" or backend.cluster.shared_filesystem:
-        return hosts[0]
-    return next((host for host in hosts if host.name == job.hosts[0]), None)
-
-
 def status_of(backend: Backend, job: Job) -> dict[str, Any]:
-    host = first_host(backend, job)
+    host = backend.first_host(job)
     return (host.read_json(job.folder.status) if host else None) or {}
 
 
@@ -74,11 +64,12 @@ def conclude(run: Run, attempt: AttemptRecord, owner: str | None) -> Record:
     if (status := status_of(backend, job)).get("cause") != "completed":
         seen = await_end(backend, job, _EXIT_SECONDS)
         status = status_of(backend, job)
-    host = first_host(backend, job)
+    host = backend.first_host(job)
     requested = backend.hosts()[0].read_json(job.folder.stop) or {}
     found = policy.diagnose(status, requested, seen, backend.sigterm_means)
     if found["cause"] == "completed":
-        _release(backend, job)
+        _forget_secrets(backend, job)
+        backend.cancel(job, gently=True)
     else:
         # Kept on the cluster, since removing the job also removes the scheduler's account of it.
         diagnosis = posixpath.join(job.path, "diagnosis.json")
@@ -92,11 +83,8 @@ def conclude(run: Run, attempt: AttemptRecord, owner: str | None) -> Record:
 
 def record_end(run: Run, attempt: AttemptRecord, owner: str | None, **found: Any) -> Record:
     ended = attempt.model_copy(update={**found, "ended_at": now()})
-    saved: list[Ordered] = []
-    labels: list[str] = []
-    if run.config.model.checkpoints and ended.job_id and ended.cause != "completed":
-        candidates = oldest_first([*shelf_of(run, ended).complete, *run.read().checkpoints])
-        saved, labels = list(candidates), [checkpoint.label for checkpoint in candidates]
+    may_go_on = run.config.model.checkpoints and ended.job_id and ended.cause != "completed"
+    saved = everywhere(run, shelf_of(run, ended)) if may_go_on else []
 
     def finish(record: Record) -> None:
         before = record.attempts[: attempt.number - 1]
@@ -104,7 +92,7 @@ def record_end(run: Run, attempt: AttemptRecord, owner: str | None, **found: Any
             return
         furthest = max(filter(None, (earlier.reached for earlier in before)), default=None)
         reached = max(filter(None, (furthest, *map(position, saved))), default=None)
-        newest = labels[-1] if labels else None
+        newest = saved[-1].label if saved else None
         rewritten = bool(saved) and saved[-1].step is None and newest not in (earlier.newest for earlier in before)
         assign(
             ended,
@@ -150,7 +138,7 @@ def confirm_gone(backend: Backend, job: Job, lease: int, saw_exit: bool = False)
         if 5 < waited < 8:
             log.info("waiting until job %s is surely gone", job.id or job.name)
         time.sleep(min(0.2 + waited / 2, 3))
-    _release(backend, job)
+    _forget_secrets(backend, job)
 
 
 def _leases_ended(backend: Backend, job: Job, lease: int, waited: float) -> bool:
@@ -160,9 +148,6 @@ def _leases_ended(backend: Backend, job: Job, lease: int, waited: float) -> bool
         return waited > lease  # A host that answers nobody has stopped its ranks by now.
 
 
-def _release(backend: Backend, job: Job) -> None:
+def _forget_secrets(backend: Backend, job: Job) -> None:
     for host in backend.hosts():
         host.call("requests.remove", paths=[posixpath.dirname(job.folder.secrets)])
-    if backend.cluster.type == "kubernetes":
-        with contextlib.suppress(Unreachable):  # `collect` does it again.
-            backend.cancel(job, gently=True)

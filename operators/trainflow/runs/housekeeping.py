@@ -60,7 +60,7 @@ def _reason_to_keep(run: Run, has_model: Callable[[str], bool]) -> str | None:
         not record.attempts[-1].cause and not ending.is_over(run.backend, run.job(record.attempts[-1]))
     ):
         if record.attempts and not has_model(run.model):
-            return f"its job is alive, but there is no model file '{run.model}'; restore it, or run 'trainflow cancel {run.id}'"
+            return f"its job is alive, but there is no model file; restore it, or run 'trainflow cancel {run.id}'"
         return "it is running"
     return f"it has not been collected; if Airflow has given up on it, run 'trainflow collect {run.id}'"
 

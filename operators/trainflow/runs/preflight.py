@@ -1,4 +1,4 @@
-"""What can be known wrong on Airflow's side before anything is sent: missing files, and templates that will not render."""
+"""What can be known wrong before anything is sent: missing files, and templates that will not render."""
 
 import os
 import posixpath
@@ -46,7 +46,7 @@ def _code_problems(config: Config) -> Iterator[str]:
     code, script = config.model.code, script_of(config)
     if not code:
         if script and config.cluster.type != "kubernetes" and "cluster" not in config.guessed:
-            yield f"{config.where('command')}: nothing brings '{script}' to the cluster; add 'code', the folder that holds it"
+            yield f"{config.where('command')}: nothing brings '{script}' to the cluster; name its folder in 'code'"
     elif code.path and not code.git and not _is_guess(config, code.path):
         try:
             names = list_code(Path(code.path), code)

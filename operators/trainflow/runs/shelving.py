@@ -1,7 +1,6 @@
 """A run's checkpoints between its cluster and the store: bringing them home, and choosing where to resume."""
 
 import posixpath
-from collections.abc import Sequence
 
 from trainflow.artifacts import checkpoints
 from trainflow.artifacts.checkpoints import Candidate, Shelf, Stored, oldest_first, to_resume_from
@@ -24,25 +23,23 @@ def shelf_of(run: Run, attempt: AttemptRecord) -> Shelf:
     return Shelf(hosts_after(run, attempt), run.folder, model.checkpoints, world_size)
 
 
+def everywhere(run: Run, shelf: Shelf) -> list[Stored | Candidate]:
+    """Oldest first. Of a checkpoint that is in both places, the cluster's copy counts as the newer."""
+    known: list[Stored | Candidate] = [*run.read().checkpoints, *shelf.complete]
+    return oldest_first(known)
+
+
 def bring_home(run: Run, shelf: Shelf, live: bool = False) -> None:
     """Copy those of the newest checkpoints that the store lacks, newest first, and prune only afterwards."""
     settings = run.config.model.checkpoints
     assert settings
-    for candidate in reversed(oldest_first(shelf.complete)):
-        stored = run.read().checkpoints
-        if candidate in _kept([*stored, *(new for new in shelf.complete if _is_new(new, stored))], settings.keep):
+    for candidate in reversed(oldest_first(shelf.complete)[-settings.keep :]):
+        newest = list(dict.fromkeys(checkpoint.label for checkpoint in everywhere(run, shelf)))[-settings.keep :]
+        if candidate.label in set(newest) - {stored.label for stored in run.read().checkpoints}:
             try:
                 _adopt(run, shelf.fetch(candidate, run.store, f"{run.path}/checkpoints", live), settings.keep)
             except Vanished:
                 log.info("%s changed while it was being copied, so that copy was thrown away", candidate.found.path)
-
-
-def _is_new(candidate: Candidate, stored: Sequence[Stored]) -> bool:
-    return all(candidate.label != checkpoint.label for checkpoint in stored)
-
-
-def _kept(every: Sequence[Stored | Candidate], keep: int) -> list[Stored | Candidate]:
-    return oldest_first(every)[-keep:]
 
 
 def _adopt(run: Run, checkpoint: Stored, keep: int) -> None:
@@ -70,11 +67,11 @@ def resume_point(run: Run, last: AttemptRecord) -> str:
     for torn in shelf.torn:
         log.warning("moving %s aside: %s", torn.path, torn.flaw)
     shelf.set_aside(f"{run.folder.torn}/{last.number}")
-    best = to_resume_from([*run.read().checkpoints, *shelf.complete])
+    best = to_resume_from(everywhere(run, shelf))
     if not best:
         return ""
     hosts, folder = shelf.folder.hosts, checkpoints.search_folder(run.folder, settings)
-    separate = cluster.type == "ssh" and not cluster.shared_filesystem and len(cluster.hosts) > 1
+    separate = not cluster.has_one_filesystem
     # One with no step is about to be overwritten, so a good copy is put out of the program's reach first.
     if isinstance(best, Candidate) and (separate or best.step is None):
         known = next((stored for stored in run.read().checkpoints if stored.label == best.label), None)

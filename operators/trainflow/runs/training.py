@@ -72,11 +72,18 @@ def _advance(run: Run, owner: str, deadline: float | None) -> Watch | None:
         elif not last.job_id:
             if last := _submit(run, record, last, owner):
                 return _watch(run, last, owner, deadline)
-        elif ending.is_over(run.backend, run.job(last)):
+        elif _is_over(run, last):
             ending.conclude(run, last, owner)
         else:
             _collect_meanwhile(run, last)
             return _watch(run, last, owner, deadline)
+
+
+def _is_over(run: Run, attempt: AttemptRecord) -> bool:
+    try:
+        return ending.is_over(run.backend, run.job(attempt))
+    except TrainflowError as error:  # Even a refused login says nothing of the job, and must not end its task.
+        raise Unreachable(str(error)) from None
 
 
 def _check_owner(record: Record, owner: str) -> None:
@@ -153,7 +160,7 @@ def _collect_meanwhile(run: Run, attempt: AttemptRecord) -> None:
     try:
         collect_metrics(run, run.backend.hosts())
         due = (record.checkpoints_sought_at or attempt.submitted_at).timestamp() + (
-            settings and settings.collect_every or float("inf")
+            (settings and settings.collect_every) or float("inf")
         )
         if time.time() >= due:
             run.set(checkpoints_sought_at=now())

@@ -37,6 +37,7 @@ class Watcher:
         self.credentials = credentials
         self.offset: int | None = None
         self.has_run = False
+        self.failures = 0
         self.changed = watch.submitted_at
         self.said = ("", 0.0)
 
@@ -47,10 +48,12 @@ class Watcher:
     def poll(self) -> float | None:
         """Look once. Returns how long to wait before looking again, or None when a worker is needed."""
         try:
-            pause = self._look()
+            pause, self.failures = self._look(), 0
         except TrainflowError as error:
-            self._say(f"{error}; the job's state is unknown, so waiting", warn=True)
-            pause = self._pause(15)
+            self.failures += 1
+            if self.failures > 2:  # One connection that drops, or a pod that has just ended, is not worth a word.
+                self._say(f"{error}; the job's state is unknown, so waiting", warn=True)
+            pause = max(self._pause(15), 0.5)
         if pause is not None and self.watch.deadline and time.time() > self.watch.deadline:
             return None
         return pause

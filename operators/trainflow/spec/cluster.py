@@ -47,6 +47,10 @@ class Cluster(Section):
     image: Line | None = None
     storage: Manifest | None = None
 
+    @property
+    def has_one_filesystem(self) -> bool:
+        return self.shared_filesystem or len(self.hosts) < 2
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         for key in _NEEDS[self.type]:

@@ -143,7 +143,11 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
     lines = text.split("\n")
     number = min(mark.line if mark else 0, len(lines) - 1)
     line = lines[number]
-    if re.match(r" *[\t\xa0]", line):
+    if "nesting" in (error.problem or ""):  # The scanner looks ahead, and may hit its own limit before ours.
+        return f"{Place(path, number + 1)}: nested more than {MAX_DEPTH} deep; flatten it"
+    if ":\xa0" in text:
+        cure = "a non-breaking space follows a colon; retype it as an ordinary space"
+    elif re.match(r" *[\t\xa0]", line):
         cure = "indent with ordinary spaces"
     elif "{{" in line or "{%" in line or line.count(": ") > 1:
         cure = "put the whole value in quotes, or on its own line after '>-'"
@@ -220,7 +224,7 @@ class _Builder:
                 name = next(iter(key), "")
                 raise ConfigError(
                     *self.problems,
-                    f"{place}: '{{{{ {name} }}}}' is an unfilled placeholder; fill it in, or quote it if it is a template",
+                    f"{place}: '{{{{ {name} }}}}' is an unfilled placeholder; fill it in, or put the template in quotes",
                 )
             if key == "<<" and isinstance(key, Plain):
                 inherited += value if isinstance(value, list) else [value]

@@ -3,7 +3,15 @@
 import signal
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    TypeAdapter,
+    model_validator,
+)
 
 from trainflow.spec.fields import (
     Count,
@@ -42,7 +50,11 @@ def _signal(name: str) -> str:
     return name
 
 
-Command = Annotated[str | tuple[str, ...], PlainValidator(_command, json_schema_input_type=str | list[str])]
+Command = Annotated[
+    str | tuple[str, ...],
+    PlainValidator(_command, json_schema_input_type=str | list[str]),
+    PlainSerializer(lambda value: value),
+]
 
 _LAUNCHER_KEYS = {
     "ranks": (),

@@ -150,7 +150,8 @@ class ModelFile:
         others = (
             [name for name in overrides if name in self.project.cluster_names] if isinstance(overrides, dict) else []
         )
-        configs, problems = [], []
+        configs: list[Config] = []
+        problems: list[str] = []
         for given in ({}, *({"cluster": name} for name in others)):
             try:
                 configs.append(self.preview(given))

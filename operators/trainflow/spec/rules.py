@@ -76,7 +76,7 @@ def misfits(model: Model, cluster: Cluster) -> Iterator[Problem]:
 
 
 def _passed_through(model: Model) -> Iterator[Problem]:
-    volumes = {volume.get("name") for volume in model.kubernetes.volumes}
+    volumes = [volume.get("name") for volume in model.kubernetes.volumes]
     for index, mount in enumerate(model.kubernetes.volume_mounts):
         if mount.get("name") not in volumes:
             yield at(("kubernetes", "volume_mounts", index), f"no volume is named '{mount.get('name')}'; add it")

@@ -1,12 +1,13 @@
 """The Kubernetes API as plain JSON, and commands in a pod."""
 
 import contextlib
+import functools
 import json
 import selectors
 import socket
 import ssl
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 from urllib.parse import urlencode
 
@@ -29,7 +30,7 @@ class Api:
     """One namespace. Nothing is watched and every call stands alone, so there is no stream to break."""
 
     def __init__(self, credentials: Credentials, connection: str | None, namespace: str | None) -> None:
-        self._login = lambda: credentials.kubernetes(connection)
+        self._login = functools.partial(credentials.kubernetes, connection)
         self._client, default_namespace = self._login()
         self.namespace = namespace or default_namespace or "default"
 
@@ -96,7 +97,7 @@ class Api:
 
 
 @contextlib.contextmanager
-def _tolerating(status: int) -> Any:
+def _tolerating(status: int) -> Iterator[None]:
     try:
         yield
     except Refused as error:

@@ -55,6 +55,8 @@ class SshTransport:
 
         options = {**_OPTIONS, "ConnectTimeout": str(extra.get("conn_timeout") or 20)}
         options |= {option: str(extra[key]) for key, option in _FROM_EXTRA.items() if extra.get(key)}
+        if options.keys() & _FROM_EXTRA.values():
+            options["ProxyUseFdpass"] = "no"  # The config's would be meant for the config's own proxy.
         if extra.get("host_key"):
             key = str(extra["host_key"]).strip()
             known = saved("known_hosts", f"* {key if ' ' in key else f'ssh-rsa {key}'}")

@@ -1,4 +1,4 @@
-"""dial.py NETWORK_NAMESPACE HOST PORT: an ssh ProxyCommand that connects from inside the bed and hands over the socket."""
+"""dial.py NETWORK_NAMESPACE HOST PORT: a ProxyCommand that connects from inside the bed and hands ssh the socket."""
 
 import ctypes
 import os

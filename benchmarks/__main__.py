@@ -1,0 +1,8 @@
+"""python -m benchmarks [transfers] [jobs] [dags] [growth]"""
+
+import importlib
+import sys
+
+for name in sys.argv[1:] or ("transfers", "jobs", "dags", "growth"):
+    print(f"\n{name}", flush=True)
+    importlib.import_module(f"benchmarks.{name}").main()

@@ -1,0 +1,169 @@
+"""What happens at ten times the size, with 200 jobs, 1,024 nodes, a 1 GiB log and 10,000 runs."""
+
+import asyncio
+import json
+import logging
+import multiprocessing
+import os
+import re
+import shutil
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from benchmarks.measure import laboratory, report, timed
+from benchmarks.transfers import write_large, write_small
+from tests.beds import REPOSITORY, SlurmBed
+from trainflow.agent import processes
+from trainflow.backends import close_backends
+from trainflow.backends.slurm import SlurmBackend
+from trainflow.events import log
+from trainflow.report import runs_page
+from trainflow.runs import training
+from trainflow.runs.run import readable, runs_in
+from trainflow.runs.staging import Stager
+
+
+def peak_megabytes(pid="self"):
+    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1000
+
+
+def in_own_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def stage(lab, name):
+    stager = Stager(lab.resolve(command="true", data={"d": f"../../{name}"}), lab.credentials)
+    before = peak_megabytes()
+    return timed(lambda: stager.data({})), peak_megabytes() - before
+
+
+def transfers(lab, bed):
+    for unit, write, sizes in (
+        ("MiB in one file", lambda to, n: write_large(to / "file", n), (1024, 10_240)),
+        ("files", write_small, (10_000, 100_000)),
+    ):
+        found = []
+        for size in sizes:
+            root = lab.cluster(bed.hosts(shared=True, hosts=["n1"]), bed.connection)["root"]
+            write(lab.folder / "data", size)
+            os.sync()
+            found.append(in_own_process(stage, lab, "data"))
+            shutil.rmtree(lab.folder / "data")
+            shutil.rmtree(bed.path(root))
+        (small, _), (large, memory) = found
+        report(
+            f"Staging {sizes[1]:,} {unit}",
+            f"{large:.1f} s, {large / small:.1f} times a tenth of it; {memory:.0f} MB more memory",
+        )
+
+
+def many_jobs(lab, bed):
+    from trainflow.airflow.trigger import TrainingTrigger
+
+    lab.cluster(bed.slurm(), bed.connection)
+    os.environ.update(lab.credentials.as_environment(), AIRFLOW_HOME=str(lab.home / "airflow"))
+    runs = [lab.stage(command="sleep 900", resources={"cpus_per_process": 8}) for _ in range(200)]
+    watches = [training.advance(run, training.take_over(run, 0)) for run in runs]
+    close_backends()
+    polls, read_queue = [], SlurmBackend._read_queue
+    SlurmBackend._read_queue = lambda self, *filters: polls.append(time.monotonic()) or read_queue(self, *filters)
+
+    async def watch_all():
+        tasks = [asyncio.ensure_future(anext(TrainingTrigger(watch.model_dump_json(), {}).run())) for watch in watches]
+        await asyncio.sleep(30)
+        polls.clear()
+        longest, end, cpu = 0, time.monotonic() + 60, time.process_time()
+        while (now := time.monotonic()) < end:
+            await asyncio.sleep(0.01)
+            longest = max(longest, time.monotonic() - now - 0.01)
+        assert not any(task.done() for task in tasks)
+        return (
+            longest,
+            len(processes.named("ssh", processes.descendants(os.getpid()))),
+            (time.process_time() - cpu) / 60,
+        )
+
+    lag, connections, load = asyncio.run(watch_all())
+    report(
+        "200 Slurm jobs in one event loop, for a minute",
+        f"{connections} connection, {len(polls)} squeue calls, {load:.0%} of a core, "
+        f"loop held {lag * 1000:.0f} ms at most",
+    )
+    SlurmBackend._read_queue = read_queue
+    bed.ssh(f"scancel {' '.join(watch.job.id for watch in watches)}")
+
+
+def wide_plan(lab, bed):
+    lab.cluster(bed.slurm(), bed.connection)
+    lab.model(
+        command="python train.py",
+        resources={"nodes": 1024, "processes_per_node": 8},
+        code=str(REPOSITORY / "examples/digits"),
+    )
+    report(
+        "trainflow plan --json, 1,024 nodes of 8 ranks", f"{timed(lambda: lab.cli('plan', 'model', '--json')):.2f} s"
+    )
+    shipped = {"TRAINFLOW_CONFIGS": str(REPOSITORY / "configs")}
+    for argv in (("validate",), ("plan", "digits")):
+        report(
+            f"trainflow {' '.join(argv)}, on the shipped files",
+            f"{timed(lambda argv=argv: lab.cli(*argv, **shipped)):.2f} s",
+        )
+
+
+def bytes_per_poll(lab):
+    lab.default_cluster, sizes = "local", []
+    for ranks in (2, 200):
+        run, result = lab.start(command="echo up; sleep 4", resources={"processes_per_node": ranks})
+        lab.await_output("up", run, ranks)
+        answer = run.backend.hosts()[0].call(
+            "attempts.poll", folder=run.folder.attempt(1).path, offset=len(lab.output(run))
+        )
+        sizes.append(len(json.dumps(answer)))
+        result.result()
+    report("One poll's answer, beyond new output", f"{sizes[0]} bytes with 2 ranks, {sizes[1]} with 200")
+
+
+def flood(lab, mebibytes):
+    class Counter(logging.Handler):
+        lines = 0
+
+        def emit(self, record):
+            Counter.lines += record.getMessage().count("[rank 0] ")
+
+    log.addHandler(Counter())
+    log.setLevel(logging.INFO)
+    lines, before = mebibytes * 8192, peak_megabytes()
+    command = f"yes {'x' * 127} | head -n {lines} || true; grep VmHWM /proc/$PPID/status >{lab.folder}/agent"
+    assert lab.train(command=command).state == "succeeded"
+    assert Counter.lines == lines
+    shutil.rmtree(lab.home)
+    return peak_megabytes() - before, int((lab.folder / "agent").read_text().split()[1]) / 1000
+
+
+def long_list(lab):
+    record = lab.train(command="true")
+    for index in range(10_000):
+        lab.write(
+            f"home/store/m{index % 100}/runs/m-20260101-{index:06}-00000000/run.json", record.model_dump_json().encode()
+        )
+    seconds = timed(lambda: runs_page(list(readable(runs_in([lab.run.store], lab.credentials)[:50])), "", None, 1, 200))
+    report("The runs page with 10,000 runs", f"{seconds:.2f} s")
+
+
+def main():
+    bed = SlurmBed()
+    with laboratory() as lab:
+        wide_plan(lab, bed)
+        transfers(lab, bed)
+        bytes_per_poll(lab)
+        close_backends()
+        (small, _), (large, agent) = (in_own_process(flood, lab, size) for size in (100, 1024))
+        report(
+            "Relaying a 1 GiB log, every line",
+            f"{large:.0f} MB more memory ({small:.0f} MB for 100 MiB); the agent peaks at {agent:.0f} MB",
+        )
+        long_list(lab)
+        many_jobs(lab, bed)

@@ -1,0 +1,131 @@
+"""A real Airflow on PostgreSQL: API server, scheduler, DAG processor and triggerer, driven by the REST API."""
+
+import contextlib
+import json
+import signal
+import time
+from urllib.parse import quote
+
+import httpx
+
+from tests.beds import REPOSITORY, eventually, output_of
+from tests.servers import free_port, postgres_server
+from trainflow.agent import processes
+from trainflow.cli import embedded
+from trainflow.cli.services import Services, settings
+
+PASSWORDS = {"admin": "admin-password", "guest": "guest-password"}
+
+
+@contextlib.contextmanager
+def deployed(lab):
+    with postgres_server() as database:
+        passwords = lab.write("passwords.json", json.dumps(PASSWORDS))
+        env = embedded.environment(lab.configs) | lab.environment() | settings(free_port(), passwords)
+        env |= {
+            "AIRFLOW_HOME": str(lab.home / "airflow"),
+            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": database,
+            "AIRFLOW__CORE__AUTH_MANAGER": "tests.airflow.extensions.GuestSeesOnlyPublicDags",
+            "AIRFLOW__CORE__DAGS_FOLDER": str(REPOSITORY / "tests/airflow/dags"),
+            "AIRFLOW__CORE__PLUGINS_FOLDER": str(REPOSITORY / "plugins"),
+            "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,guest:viewer",
+            "AIRFLOW__TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": "15",
+            "PYTHONPATH": str(REPOSITORY),
+        }
+        output_of(*embedded.AIRFLOW, "db", "migrate", env=env)
+        services = Services(env, lab.home / "airflow/logs")
+        try:
+            services.start()
+            services.wait_until_healthy()
+            yield Airflow(lab, services)
+        finally:
+            services.stop()
+
+
+class Airflow:
+    def __init__(self, lab, services):
+        self.lab = lab
+        self.services = services
+        self.address = services.env["AIRFLOW__API__BASE_URL"]
+        self.http = self.client("admin")
+
+    def client(self, user):
+        login = {"username": user, "password": PASSWORDS[user]}
+        token = httpx.post(f"{self.address}/auth/token", json=login, timeout=60).json()["access_token"]
+        return httpx.Client(base_url=self.address, headers={"Authorization": f"Bearer {token}"}, timeout=60)
+
+    def api(self, method, path, body=None):
+        response = self.http.request(method, f"/api/v2/{path}", json=body)
+        assert response.is_success, response.text
+        return response.json()
+
+    def trigger(self, dag_id, **conf):
+        eventually(lambda: self.http.get(f"/api/v2/dags/{dag_id}").is_success, what=f"DAG {dag_id}")
+        return DagRun(
+            self, dag_id, self.api("POST", f"dags/{dag_id}/dagRuns", {"logical_date": None, "conf": conf})["dag_run_id"]
+        )
+
+    def dag_runs(self, dag_id):
+        return [
+            DagRun(self, dag_id, run["dag_run_id"]) for run in self.api("GET", f"dags/{dag_id}/dagRuns")["dag_runs"]
+        ]
+
+    def kill_and_restart(self, service):
+        process = self.services.running[service]
+        processes.send([process.pid, *processes.in_session(process.pid)], signal.SIGKILL)
+        process.wait()
+        self.services.start(service)
+
+
+class DagRun:
+    def __init__(self, airflow, dag_id, run_id):
+        self.airflow = airflow
+        self.dag_id = dag_id
+        self.run_id = run_id
+        self.path = f"dags/{dag_id}/dagRuns/{quote(run_id)}"
+
+    @property
+    def tasks(self):
+        return {
+            task["task_id"]: task["state"]
+            for task in self.airflow.api("GET", f"{self.path}/taskInstances")["task_instances"]
+        }
+
+    @property
+    def record(self):
+        records = (
+            json.loads(path.read_text()) for path in self.airflow.lab.store.glob(f"{self.dag_id}/runs/*/run.json")
+        )
+        return next((record for record in records if record["airflow"].get("run_id") == self.run_id), None)
+
+    @property
+    def causes(self):
+        return [attempt["cause"] for attempt in self.record["attempts"]]
+
+    def await_task(self, task, *states):
+        eventually(lambda: time.sleep(0.4) or self.tasks[task] in states, 180, f"{task} to be {states}")
+
+    def wait(self):
+        def ended():
+            time.sleep(0.4)
+            state = self.airflow.api("GET", self.path)["state"]
+            return state if state in ("success", "failed") else None
+
+        return eventually(ended, 240, f"{self.dag_id} to end")
+
+    def log(self, task):
+        folder = self.airflow.lab.home / f"airflow/logs/dag_id={self.dag_id}/run_id={self.run_id}/task_id={task}"
+        return "".join(path.read_text() for path in sorted(folder.glob("*")))
+
+    def clear(self, task):
+        request = {
+            "dry_run": False,
+            "dag_run_id": self.run_id,
+            "task_ids": [task],
+            "include_downstream": True,
+            "only_failed": False,
+        }
+        self.airflow.api("POST", f"dags/{self.dag_id}/clearTaskInstances", request)
+
+    def mark_failed(self, task):
+        self.airflow.api("PATCH", f"{self.path}/taskInstances/{task}", {"new_state": "failed"})

@@ -1,0 +1,123 @@
+"""When Airflow itself fails or is told to stop. Only a real scheduler and triggerer show these."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.beds import eventually
+from tests.lab import processes_of
+
+pytestmark = pytest.mark.xdist_group("airflow")
+
+# Holds a lock while it lives, so that two jobs at once would be seen. Saves when told to stop.
+UNTIL_RELEASED = """
+    cd "$TRAINFLOW_OUTPUT_DIR"; exec 9>lock; flock -n 9 || { touch TWO_AT_ONCE; exit 1; }
+    trap 'touch step-5; exit' TERM
+    echo "started from [${TRAINFLOW_RESUME_FROM##*/}]"
+    until [ -e released ]; do sleep .2 9>&-; done
+    echo finished; touch step-9
+"""
+
+
+class Training:
+    def __init__(self, airflow, name, **keys):
+        airflow.lab.model(name, command=UNTIL_RELEASED, checkpoints={"pattern": "step-{step}"}, **keys)
+        self.airflow = airflow
+        self.name = name
+
+    def start(self):
+        self.run = self.airflow.trigger(self.name)
+        return self
+
+    def running(self, state="deferred"):
+        eventually(lambda: self.run.record and "started from" in self.run.log("train"), 180)
+        self.run.await_task("train", state)
+        return self.run
+
+    def finish(self, bed=None):
+        record = self.run.record
+        output = f"{record['config']['cluster']['root']}/runs/{record['run_id']}/output"
+        ((folder := bed.path(output) if bed else Path(output)) / "released").touch()
+        assert (self.run.wait(), self.run.record["state"], self.run.record["checkpoint"]["step"]) == (
+            "success",
+            "succeeded",
+            9,
+        )
+        assert not (folder / "TWO_AT_ONCE").exists()
+
+    def assert_stopped_and_collected(self):
+        assert self.run.wait() == "failed"
+        record = eventually(lambda: (record := self.run.record)["collected"] and record)
+        assert (record["state"], record["checkpoint"]["step"], processes_of(record["run_id"])) == ("cancelled", 5, [])
+
+
+def test_a_worker_killed_just_before_or_after_submitting_leaves_one_job(airflow, slurm_bed):
+    for moment in ("before", "after"):
+        (airflow.lab.home / f"die-{moment}-crash_{moment}").touch()
+    both = [Training(airflow, f"crash_{moment}", cluster="slurm") for moment in ("before", "after")]
+    for training in [training.start() for training in both]:
+        run = training.running()
+        training.finish(slurm_bed)
+        assert (run.causes, list(airflow.lab.home.glob(f"die-*-{training.name}"))) == (["completed"], [])
+        assert len(slurm_bed.ssh(f"squeue -h -t all -n {run.record['run_id']}-1 -o %i").split()) == 1
+
+
+def test_the_same_job_outlives_a_killed_triggerer_a_killed_scheduler_and_a_broken_file(airflow):
+    training = Training(airflow, "outage").start()
+    run = training.running()
+
+    airflow.lab.write("configs/models/outage.yaml", "command: [unclosed")
+    airflow.kill_and_restart("triggerer")
+    airflow.kill_and_restart("scheduler")
+    eventually(lambda: airflow.api("GET", "dags/outage")["description"])
+    training.finish()
+
+    assert run.causes == ["completed"]
+    assert [run.log("train").count(f"[rank 0] {line}") for line in ("started", "finished")] == [1, 1]
+
+
+@pytest.mark.parametrize("mode", ["deferred", "running"])
+def test_marking_failed_stops_the_job_and_clearing_it_resumes(airflow, mode):
+    training = Training(airflow, f"marked_{mode}", airflow={"deferrable": mode == "deferred"}).start()
+    training.running(mode).mark_failed("train")
+    training.assert_stopped_and_collected()
+
+    training.run.clear("train")
+
+    eventually(lambda: "started from [step-5]" in training.run.log("train"))
+    training.finish()
+    assert training.run.causes == ["cancelled", "completed"]
+
+
+def test_clearing_a_running_task_leaves_one_job_and_clearing_a_finished_one_trains_nothing(airflow):
+    training = Training(airflow, "cleared").start()
+    run = training.running()
+    for tries in (2, 3):
+        run.clear("train")
+        eventually(lambda tries=tries: airflow.api("GET", f"{run.path}/taskInstances/train")["try_number"] == tries)
+        run.await_task("train", "deferred")
+    training.finish()
+    causes = run.causes
+    assert set(causes[:-1]) <= {"cancelled"}
+
+    run.clear("prepare")
+
+    assert (run.wait(), run.causes, run.tasks["promote"]) == ("success", causes, "success")
+
+
+def test_timeouts_stop_the_job_and_a_failure_notifies(airflow):
+    notifier = {
+        "notifier": "tests.airflow.extensions.FileNotifier",
+        "args": {"path": str(note := airflow.lab.folder / "note")},
+    }
+    task = Training(airflow, "task_timeout", airflow={"execution_timeout": "8s", "notify": notifier})
+    whole = Training(airflow, "run_timeout", airflow={"dagrun_timeout": "60s"})
+    task.start(), whole.start()
+
+    task.assert_stopped_and_collected()
+    assert eventually(lambda: note.exists() and note.read_text()) == "task_timeout"
+
+    assert whole.run.wait() == "failed"
+    eventually(lambda: not processes_of(whole.run.record["run_id"]))
+    assert json.loads(airflow.lab.cli("collect", "run_timeout", "--json").stdout)["checkpoint"]["step"] == 5

@@ -1,0 +1,195 @@
+"""What reaches the store, and when a run may call itself a success."""
+
+import hashlib
+import json
+import os
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.beds import eventually
+from trainflow.artifacts.checkpoints import Shelf
+from trainflow.artifacts.download import Vanished
+from trainflow.errors import TrainflowError
+from trainflow.runs import collection, promotion, training
+from trainflow.runs.pointers import read_pointer
+
+STEPS = {"pattern": "step-{step}", "complete_when": "DONE"}
+SAVE = 'save() { cd "$TRAINFLOW_OUTPUT_DIR"; mkdir -p step-$1; cd step-$1; echo "weights $1" >w; touch DONE; }\n'
+
+
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.services)])
+def store(request, lab):
+    if request.param == "disk":
+        return "../../elsewhere"
+    server = request.getfixturevalue("s3")
+    lab.credentials.connections["s3"] = server.connection
+    return {"url": f"{server.bucket()}/models", "connection": "s3"}
+
+
+def test_the_newest_complete_checkpoints_outputs_logs_and_metrics_reach_the_store(lab, store):
+    command = (
+        SAVE
+        + """
+        save 9; save 10; save 100; save 200; rm DONE; cd ..
+        mkdir eval; echo 1 >eval/a.json; echo 2 >eval/b.txt
+        echo 'loss = 3.5,'; echo 'loss = 1.25'
+        printf '{"step": 5, "top1": 0.5}\\n{"step": 9, "top1": 0.75}\\n{"st' >m.jsonl
+    """
+    )
+    metrics = {"loss": r"loss = (\S+)", "top1": {"file": "m.jsonl"}}
+    record = lab.train(
+        command=command, checkpoints={**STEPS, "keep": 2}, outputs="eval/*.json", metrics=metrics, store=store
+    )
+    kept, path = lab.run.store, lab.run.path
+
+    assert (record.state, record.checkpoint.step, record.metrics) == ("succeeded", 100, {"loss": 1.25, "top1": 0.75})
+    assert [name.split("-")[1] for name in kept.names(f"{path}/checkpoints")] == ["10", "100"]
+    weights = kept.read(kept.path_of(f"{record.checkpoint.path}/w"))
+    assert (weights, record.checkpoint.files["w"]) == (b"weights 100\n", hashlib.sha256(weights).hexdigest())
+    assert kept.names(f"{path}/outputs/eval") == ["a.json"]
+    assert b"loss = 1.25" in kept.read(f"{path}/logs/attempt-1/rank-0.log")
+    assert json.loads(kept.read(f"{path}/metrics.jsonl").splitlines()[-1]) == {
+        "format": 1,
+        "metric": "top1",
+        "step": 9,
+        "value": 0.75,
+    }
+    assert read_pointer(kept, "model", "latest")["run_id"] == record.run_id
+
+
+def test_updates_at_the_same_moment_are_all_kept(lab, store):
+    run = lab.stage(command="true", store=store)
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda index: run.update(lambda record: record.outputs.update({str(index): ""})), range(18)))
+    assert len(run.read().outputs) == 18
+
+
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        ("true", "have the program save to {{ output_dir }}"),
+        ('echo PK >"$TRAINFLOW_OUTPUT_DIR/step-1.pt"', "step-1.pt is cut short"),
+        ('echo 1 >"$TRAINFLOW_OUTPUT_DIR/model.pkl"', "It holds model.pkl; describe your layout"),
+    ],
+)
+def test_exit_zero_without_a_complete_checkpoint_is_a_failure(lab, command, said):
+    record = lab.train(command=command, checkpoints="auto")
+    assert (record.state, record.checkpoint, record.attempts[0].cause) == ("failed", None, "completed")
+    assert said in record.error
+    assert read_pointer(lab.run.store, "model", "latest") is None
+
+
+def test_a_checkpoint_from_before_the_run_does_not_count(lab):
+    old = lab.write("kept/step-1/DONE", "").parent.parent
+    os.utime(old / "step-1/DONE", (1e9, 1e9))
+    assert lab.train(command="true", checkpoints={**STEPS, "path": str(old)}).state == "failed"
+
+
+def test_what_a_failed_run_saved_is_collected_and_the_run_stays_failed(lab):
+    record = lab.train(command=SAVE + "save 5; exit 1", checkpoints=STEPS, recovery={"restarts": 0})
+    assert (record.state, record.checkpoint.step, record.collected) == ("failed", 5, True)
+
+
+def test_checkpoints_come_home_during_training_and_are_pruned_only_after_a_newer_one(lab):
+    gate = lab.folder / "go"
+    command = SAVE + f"save 1; until [ -e {gate} ]; do sleep .1; done; rm -r ../step-1; save 2; rm DONE; exit 1"
+    run, result = lab.start(command=command, checkpoints={**STEPS, "collect_every": "1s"}, recovery={"restarts": 0})
+
+    assert eventually(lambda: run.read().checkpoint).step == 1
+    assert run.read().state == "running"
+    gate.touch()
+    assert Path(result.result(60).checkpoint.path, "w").read_text() == "weights 1\n"
+
+
+def test_a_copy_that_the_program_spoils_is_thrown_away(lab):
+    run = lab.stage(command="true", checkpoints="auto")
+    (output := Path(run.folder.output)).mkdir()
+    with zipfile.ZipFile(output / "last.pt", "w") as archive:
+        archive.writestr("data", "good")
+    shelf = Shelf(run.backend.hosts(), run.folder, run.config.model.checkpoints, 1)
+    (output / "last.pt").write_bytes(b"PK half")
+
+    with pytest.raises(Vanished):
+        shelf.fetch(shelf.complete[0], run.store, f"{run.path}/checkpoints", live=True)
+    assert run.store.names(f"{run.path}/checkpoints") == []
+
+
+def test_what_a_killed_collection_left_is_never_taken_for_whole(lab):
+    run = lab.stage(command=SAVE + "save 3", checkpoints=STEPS)
+    run.store.write(f"{run.path}/checkpoints/.step-3-00000000.tmp/step-3/w", b"weig")
+    record = lab.drive(run)
+    assert run.store.names(f"{run.path}/checkpoints") == [record.checkpoint.label]
+    assert Path(record.checkpoint.path, "w").read_text() == "weights 3\n"
+
+
+def test_a_record_from_a_newer_release_is_not_guessed_at(lab):
+    run = lab.stage(command="true")
+    run.store.write(f"{run.path}/run.json", b'{"format": 99}')
+    with pytest.raises(TrainflowError, match="written by a newer trainflow"):
+        run.read()
+
+
+def scored(lab, score, **keys):
+    metrics = {"loss": {"pattern": r"loss (\S+)", "goal": "min"}}
+    keys = {"command": SAVE + "save 1; echo {{ params.say }}", "promote": {"metric": "loss", "threshold": 5}, **keys}
+    lab.train(given={"say": score}, params={"say": ""}, checkpoints=STEPS, metrics=metrics, **keys)
+    return lab.run
+
+
+def test_only_a_better_model_that_passes_the_threshold_is_promoted(lab):
+    objections = [
+        promotion.promote(scored(lab, say)) for say in ("loss 7", "nothing", "loss nan", "loss 2", "loss 2", "loss 3")
+    ]
+
+    assert [objection and objection.partition(" of run")[0] for objection in objections] == [
+        "loss is 7, which does not pass the threshold of 5",
+        "loss is missing",
+        "loss is not a number",
+        None,
+        "loss is 2, no better than the 2",
+        "loss is 3, no better than the 2",
+    ]
+    assert [read_pointer(lab.run.store, "model", name)["metrics"]["loss"] for name in ("best", "latest")] == [2, 3]
+
+
+def test_of_runs_promoted_at_once_the_best_wins(lab, store):
+    runs = [scored(lab, f"loss {value}", store=store) for value in (3, 1, 4, 2)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(promotion.promote, runs))
+    assert read_pointer(runs[0].store, "model", "best")["run_id"] == runs[1].id
+
+
+def test_a_warm_start_and_another_model_get_the_checkpoint_even_on_another_cluster(lab, store):
+    assert lab.train(command='test -z "$TRAINFLOW_START_FROM"', start_from="best", store=store).state == "succeeded"
+    promotion.promote(best := scored(lab, "loss 1", store=store))
+    lab.cluster({"type": "local"}, name="second")
+
+    for which in ("best", "latest", best.id):
+        lab.train(command='cat "$TRAINFLOW_START_FROM/w" {{ start_from }}/w; exit 1', start_from=which, store=store)
+        assert lab.output(rank=0) == "weights 1\n" * 2
+    lab.train("student", command="cat {{ data.teacher }}/w", data={"teacher": {"model": "model"}})
+    assert lab.output(rank=0) == "weights 1\n"
+    with pytest.raises(TrainflowError, match=r"'\.\./x' is not a run of model"):
+        lab.stage(given={"start_from": "../x"})
+
+
+def test_a_stored_checkpoint_that_has_rotted_is_not_used(lab):
+    Path(scored(lab, "loss 1").read().checkpoint.path, "w").write_text("rotten")
+    with pytest.raises(TrainflowError, match="is damaged: its SHA-256 is"):
+        lab.stage(command="true", start_from="latest")
+
+
+def test_a_run_is_skipped_only_if_code_data_and_params_are_unchanged(lab):
+    lab.write("data.txt", "one")
+    lab.train(program="pass", data={"d": "../../data.txt"}, params={"n": 1})
+
+    assert training.skip_if_unchanged(same := lab.stage())
+    assert collection.collect(same).state == "skipped"
+    assert not training.skip_if_unchanged(lab.stage(given={"n": 2}))
+    for name, changed, original in (("data.txt", "two", "one"), ("code/model/train.py", "pass  # edited", "pass")):
+        lab.write(name, changed)
+        assert not training.skip_if_unchanged(lab.stage())
+        lab.write(name, original)
