@@ -57,6 +57,7 @@ trainer = Trainer(
         use_cpu=True,
         ddp_backend="gloo",
         ddp_find_unused_parameters=False,
+        average_tokens_across_devices=False,  # BERT takes its own mean, which this would multiply by the ranks.
         max_steps=args.steps,
         learning_rate=args.learning_rate,
         per_device_train_batch_size=12,

@@ -1,6 +1,7 @@
 """A small network on handwritten digits with MindSpore, data-parallel on the CPU. Start it through msrun."""
 
 import argparse
+import sys
 from pathlib import Path
 
 import mindspore as ms
@@ -17,6 +18,9 @@ args = parser.parse_args()
 
 ms.set_device("CPU")
 init()
+# With NumPy 2, MindSpore 2.10 prints a harmless error through the hook that init() sets. The hook takes it for a
+# crash, and msrun's scheduler then fails a job that has ended well.
+sys.excepthook = sys.__excepthook__
 rank, world_size = get_rank(), get_group_size()
 ms.set_seed(0)
 

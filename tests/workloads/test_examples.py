@@ -53,6 +53,7 @@ def test_four_mpi_ranks_on_two_nodes_reach_the_weights_of_one_process(lab, slurm
     assert len({lab.output(rank=rank).split()[5] for rank in range(4)}) == 2
     examples = REPOSITORY / "examples"
     alone = [BIN / "python", examples / "mpi_regression/train.py", "--data", examples / "data/digits.csv"]
-    output_of(*alone, "--output", lab.folder, "--steps", 100)
+    output_of(*alone, "--output", lab.folder, "--steps", 50)
+    output_of(*alone, "--output", lab.folder, "--steps", 100, "--resume", lab.folder / "step-50.safetensors")
     wanted = load_file(lab.folder / "step-100.safetensors")["weights"]
     np.testing.assert_allclose(load_file(record.checkpoint.path)["weights"], wanted, atol=1e-9)
