@@ -33,8 +33,8 @@ def page(airflow):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
         page = browser.new_page(viewport={"width": 1400, "height": 900}, base_url=airflow.address, locale="en-US")
-        page.set_default_timeout(60_000)
-        expect.set_options(timeout=60_000)
+        page.set_default_timeout(40_000)
+        expect.set_options(timeout=40_000)
         page.goto("/")
         page.fill("input[name=username]", "admin")
         page.fill("input[name=password]", PASSWORDS["admin"])
@@ -60,7 +60,9 @@ def test_someone_triggers_a_model_watches_it_and_sees_why_it_failed(airflow, pag
     eventually(lambda: airflow.http.get("/api/v2/dags/watched").is_success)
 
     page.goto("/dags/watched")
-    expect(page.get_by_text("A model to watch").first).to_be_visible()
+    page.get_by_role("button", name="Dag Docs").click()
+    expect(page.get_by_role("dialog")).to_contain_text(re.compile(r"A model to watch\s+Runs on local"))
+    page.keyboard.press("Escape")
     page.get_by_role("button", name="Trigger").first.click()
     expect(page.get_by_text("How long to train")).to_be_visible()
     page.locator("#element_steps, input[name=element_steps]").last.fill("20")

@@ -54,6 +54,7 @@ def test_shards_from_every_node_are_collected_as_one_checkpoint(lab, target):
     record = lab.train(program=SAVE, resources={"nodes": target}, checkpoints={"pattern": "step-{step}/shard-{rank}"})
 
     assert (record.state, record.checkpoint.step) == ("succeeded", 7)
+    assert Path(record.checkpoint.path).name == "step-7"
     stored = {name: Path(record.checkpoint.directory, name).read_text() for name in record.checkpoint.files}
     assert stored == {f"shard-{rank}": f"weights of {rank}" for rank in range(target)}
 

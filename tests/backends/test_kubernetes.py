@@ -106,6 +106,18 @@ def test_three_pods_run_as_non_root_under_restricted_with_memory_backed_shm(lab,
     assert (record.error, lab.output().count("1000 tmpfs")) == (None, 3)
 
 
+def test_models_that_run_as_different_users_share_one_cache(lab, kubernetes_bed):
+    lab.write("d.txt", "data")
+    with kubernetes_bed.namespace() as namespace:
+        lab.cluster(namespace.cluster(), namespace.connection)
+        for non_root, expected in ((False, "0\ndata\n"), (True, "1000\ndata\n")):
+            record = lab.train(
+                command="id -u; cat {{ data.d }}", data={"d": "../../d.txt"}, kubernetes={"run_as_non_root": non_root}
+            )
+            assert (record.error, lab.output(rank=0)) == (None, expected)
+        assert record.data["d"].bytes_sent == 0
+
+
 def error_of(lab, **keys):
     try:
         return lab.train(command="echo trained", **keys).error

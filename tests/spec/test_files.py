@@ -48,6 +48,7 @@ def test_every_error_is_reported_at_once_with_its_line(lab):
         ("setup: [echo a: b]", "put text that holds ': '"),
         ("\tenv: {}", "indent with ordinary spaces"),
         ("env: {A: 1", "not valid YAML"),
+        ("```", "remove the Markdown fence"),
         ("env: {MY-NAME: 1}", "use letters, digits and '_'"),
         ("cluster: hcp", "no cluster 'hcp'"),
         ("schedule: 0 2 * *", "is not a cron line"),

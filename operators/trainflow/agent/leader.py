@@ -128,6 +128,9 @@ class Leader:
                     raise _Ended(
                         "cannot_start", f"{message['label']} returned without starting a rank", tail=message["tail"]
                     )
+            ranks_left = any(node is None for _, node in waiting)
+            if failures and not ranks_left and all(failure["rank"] is None for failure in failures):
+                break  # A tool that stumbles on its way out, as MindSpore's scheduler can, undoes no training.
             if failures:
                 # An echo waits for the failure that caused it, which may be slower to exit.
                 settle = _SETTLE_FOR_CAUSE if waiting and all(map(verdict.is_echo, failures)) else _SETTLE

@@ -95,7 +95,7 @@ class Workbench:
         if self.launch["container"] and self.launch["launcher"] != "mpi":
             given = {name: value for name, value in given.items() if not name.startswith(_SET_BY_CONTAINER)}
         if given.get("MS_ROLE") == "MS_SCHED":
-            process = {**self.by_rank[0], "rank": None, "name": "scheduler", "env": {}}
+            process: dict[str, Any] = {**self.by_rank[0], "rank": None, "name": "scheduler", "env": {}}
         else:
             variables = _RANK_VARIABLES[self.launch["launcher"]]
             process = self.by_rank[int(next(given[name] for name in variables if name in given))]

@@ -14,6 +14,7 @@ from airflow.sdk import (
     AssetOrTimeSchedule,
     BaseNotifier,
     CronTriggerTimetable,
+    ParamsDict,
     get_parsing_context,
 )
 from airflow.sdk import Param as FormField
@@ -57,17 +58,19 @@ def _dag_for(project: Project, name: str, with_form: bool) -> DAG:
     try:
         config = project.model(name).preview()
         model = config.model
-        return _assemble(
+        dag = _assemble(
             project,
             name,
             model.airflow,
             promotes=bool(model.promote),
             description=model.description.strip().partition("\n")[0][:2000] or None,
             doc_md=_describe(config),
-            params=_form(project, config) if with_form else None,
             schedule=_timetable(model.schedule),
             on_failure_callback=_notifiers(model.airflow, config.where("airflow")),
         )
+        if with_form:  # After the tasks, each of which would otherwise copy it several times.
+            dag.params = ParamsDict(_form(project, config))
+        return dag
     except ConfigError as error:
         return _stand_in(project, name, str(error))
     except Exception as error:  # Whatever Airflow refuses of one model must not take the others with it.

@@ -324,7 +324,20 @@ def _own_layout(listing: Listing, settings: Checkpoints) -> Iterator[Found]:
         ranks = [int(match["rank"]) for match in matches if "{rank}" in parts]
         flaw = _lacking(listing.stamps, markers) or _lacking_rank(ranks, listing.world_size)
         files |= markers & set(listing.stamps)
-        yield Found("own", matches[0][1], tuple(sorted(files)), key if isinstance(key, int) else None, flaw=flaw)
+        # Of per-rank files, a program is given the step's folder if there is one, and else the first rank's file.
+        folder = posixpath.commonpath([posixpath.dirname(match[1]) for match in matches])
+        step_folder = (
+            "{rank}" in parts
+            and "{step}" in parts
+            and "/" in "".join(parts[parts.index("{step}") : parts.index("{rank}")])
+        )
+        yield Found(
+            "own",
+            folder if step_folder else matches[0][1],
+            tuple(sorted(files)),
+            key if isinstance(key, int) else None,
+            flaw=flaw,
+        )
 
 
 # A folder of one format may hold files of a later one, so the order matters.

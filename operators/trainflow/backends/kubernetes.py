@@ -43,9 +43,9 @@ class KubernetesBackend(Backend):
         super().__init__(cluster, credentials, start_timeout)
         self.api = Api(credentials, cluster.connection, cluster.namespace)
         self._mover: str | None = None
-        self._files = Host(
-            PodTransport(self.api, manifests.CONTAINER, self._start_mover, self._stop_mover), cluster.python
-        )
+        mover = PodTransport(self.api, manifests.CONTAINER, self._start_mover, self._stop_mover)
+        # The volume is the namespace's, and its models run as different users who share one cache.
+        self._files = Host(mover, cluster.python, umask=0)
         self._windows: dict[str, Host] = {}
 
     @staticmethod

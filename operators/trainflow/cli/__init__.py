@@ -1,5 +1,6 @@
 """The `trainflow` command. Each command imports what it needs when it runs, so that the quick ones stay quick."""
 
+import io
 import os
 import sys
 
@@ -37,6 +38,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A program may print what the locale cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
     show_messages()
     try:
         app()

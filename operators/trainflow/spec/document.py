@@ -5,6 +5,7 @@ Scalars stay text, and the field that receives one decides its type. That is why
 """
 
 import codecs
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -29,9 +30,8 @@ class Place(NamedTuple):
     line: int = 0
 
     def __str__(self) -> str:
-        here = Path.cwd()
-        shown = self.file.relative_to(here) if self.file.is_relative_to(here) else self.file
-        return f"{shown}:{self.line}" if self.line else str(shown)
+        shown = str(self.file).removeprefix(f"{os.getcwd()}/")
+        return f"{shown}:{self.line}" if self.line else shown
 
 
 class Plain(str):
@@ -147,6 +147,8 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
         return f"{Place(path, number + 1)}: nested more than {MAX_DEPTH} deep; flatten it"
     if ":\xa0" in text:
         cure = "a non-breaking space follows a colon; retype it as an ordinary space"
+    elif line.startswith("```"):
+        cure = "remove the Markdown fence around the text"
     elif re.match(r" *[\t\xa0]", line):
         cure = "indent with ordinary spaces"
     elif "{{" in line or "{%" in line or line.count(": ") > 1:
@@ -224,7 +226,7 @@ class _Builder:
                 name = next(iter(key), "")
                 raise ConfigError(
                     *self.problems,
-                    f"{place}: '{{{{ {name} }}}}' is an unfilled placeholder; fill it in, or put the template in quotes",
+                    f"{place}: '{{{{ {name} }}}}' is an unfilled placeholder; fill it in, or quote the template",
                 )
             if key == "<<" and isinstance(key, Plain):
                 inherited += value if isinstance(value, list) else [value]

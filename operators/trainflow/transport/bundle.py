@@ -33,7 +33,7 @@ importlib.import_module("%s.server").serve()
 
 
 def _sources() -> dict[str, str]:
-    return {path.stem: path.read_text() for path in sorted(Path(trainflow.agent.__file__).parent.glob("*.py"))}
+    return {path.stem: path.read_text("utf-8") for path in sorted(Path(trainflow.agent.__file__).parent.glob("*.py"))}
 
 
 @functools.cache

@@ -67,7 +67,8 @@ class Session:
 
 
 class Host:
-    def __init__(self, transport: Transport, python: str) -> None:
+    def __init__(self, transport: Transport, python: str, umask: int | None = None) -> None:
+        self._first = "" if umask is None else f"import os;os.umask({umask});"
         self.transport = transport
         self.python = python
         self._lock = threading.RLock()
@@ -130,7 +131,9 @@ class Host:
                 if self._failure and time.monotonic() < self._failure[0]:
                     raise self._failure[1].with_traceback(None)
                 program, payload = bundle.bootstrap()
-                self._session = Session(self.transport.open([self.python, "-I", "-S", "-c", program]), self.name)
+                self._session = Session(
+                    self.transport.open([self.python, "-I", "-S", "-c", self._first + program]), self.name
+                )
                 with contextlib.suppress(OSError):
                     self._session.channel.writer.write(payload)
                     self._session.channel.writer.flush()
