@@ -80,7 +80,8 @@ def migrated_airflow(tmp_path_factory, worker_id):
 @pytest.fixture
 def airflow_lab(lab, migrated_airflow):
     """A lab whose embedded Airflow has its database already."""
-    shutil.copytree(migrated_airflow, lab.home / "airflow", ignore=shutil.ignore_patterns("airflow.cfg", "logs"))
+    settings = shutil.copytree(migrated_airflow, lab.home / "airflow") / "airflow.cfg"
+    settings.write_text(settings.read_text().replace(str(migrated_airflow), str(settings.parent)))
     return lab
 
 

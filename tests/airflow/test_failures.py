@@ -21,7 +21,7 @@ UNTIL_RELEASED = """
 
 
 class Training:
-    def __init__(self, airflow, name, **keys):
+    def __init__(self, airflow, name, /, **keys):
         airflow.lab.model(name, command=UNTIL_RELEASED, checkpoints={"pattern": "step-{step}"}, **keys)
         self.airflow = airflow
         self.name = name

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import pytest
@@ -155,3 +156,18 @@ def test_when_a_host_drops_off_its_ranks_stop_and_the_run_moves_to_a_spare(lab, 
         record = assert_resumed(lab, result, 2, "node_failure")
 
     assert lost not in record.attempts[1].hosts
+
+
+@pytest.mark.xdist_group("own-slurm")
+def test_with_no_spare_a_silent_host_is_waited_for_and_its_shards_are_used(lab, breakable, caplog):
+    connection = replace(breakable.connection, extra={**breakable.connection.extra, "conn_timeout": 2})
+    lab.cluster(breakable.hosts(), connection)
+    run, result = start(lab, 2, recovery={"lease": "6s"})
+
+    with breakable.unplugged("n2"):
+        if session := run.backend.machines["n2"]._session:
+            session.channel.interrupt()
+        eventually(lambda: "2 hosts are needed" in caplog.text or run.read().attempts[0].cause, 150)
+        time.sleep(3)
+
+    assert_resumed(lab, result, 2, "node_failure")

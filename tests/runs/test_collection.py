@@ -5,6 +5,7 @@ import json
 import os
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,8 @@ from trainflow.artifacts.download import Vanished
 from trainflow.errors import TrainflowError
 from trainflow.runs import collection, promotion, training
 from trainflow.runs.pointers import read_pointer
+from trainflow.runs.prepare import open_run
+from trainflow.runs.record import now
 
 STEPS = {"pattern": "step-{step}", "complete_when": "DONE"}
 SAVE = 'save() { cd "$TRAINFLOW_OUTPUT_DIR"; mkdir -p step-$1; cd step-$1; echo "weights $1" >w; touch DONE; }\n'
@@ -193,3 +196,86 @@ def test_a_run_is_skipped_only_if_code_data_and_params_are_unchanged(lab):
         lab.write(name, changed)
         assert not training.skip_if_unchanged(lab.stage())
         lab.write(name, original)
+
+
+def saving(*names, then=""):
+    """A program that writes each named file as a whole zip, in order."""
+    return f"""
+        import os, time, zipfile
+        os.chdir(os.environ["TRAINFLOW_OUTPUT_DIR"])
+        for name in {names}:
+            os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
+            zipfile.ZipFile(name, "w").writestr("data", name)
+            time.sleep(0.02)
+        {then}
+    """
+
+
+@pytest.mark.parametrize(
+    ("written", "stored"),
+    [
+        (["model.pt", "optimizer.pt"], [["model.pt", "optimizer.pt"]]),
+        (["step-1.pt", "step-2.pt", "best.pt"], [["step-2.pt"], ["best.pt"]]),
+        (["step-1/model.pt", "step-1/args.json", "step-1/optim.pt", "step-2/model.pt"], [["model.pt"]]),
+        (["lora_rank8.pt"], [["lora_rank8.pt"]]),
+        (["step-1/model.pt", "step-1/faiss.index"], [["faiss.index", "model.pt"]]),
+    ],
+)
+def test_the_weights_are_always_among_what_a_successful_run_stores(lab, written, stored):
+    record = lab.train(program=saving(*written), checkpoints="auto")
+    assert ([list(each.files) for each in record.checkpoints], record.warnings) == (stored, [])
+
+
+@pytest.mark.parametrize(
+    ("written", "then", "checkpoints"),
+    [
+        (["model_1.pt", "optim_1.pt", "model_2.pt"], "", "auto"),
+        (["step-1/model.pt", "step-1/optim.pt", "step-2/model.pt"], "", "auto"),
+        (["s-1.bin", "s-2.bin"], "os.truncate('s-2.bin', 30); ", {"pattern": "s-{step}.bin"}),
+    ],
+)
+def test_a_step_that_was_half_saved_when_the_program_died_is_passed_over(lab, written, then, checkpoints):
+    program = saving(*written, then=f"{then}os.kill(os.getpid(), 9)")
+    assert lab.train(program=program, checkpoints=checkpoints, recovery={"restarts": 0}).checkpoint.step == 1
+
+
+def test_a_torn_last_checkpoint_is_named_and_strange_files_block_nothing(lab):
+    then = "os.truncate('step-9.pt', 30); os.symlink('loop', 'loop'); os.mkdir('m.jsonl')"
+    record = lab.train(
+        program=saving("step-1.pt", "step-9.pt", then=then), checkpoints="auto", metrics={"m": {"file": "m.jsonl"}}
+    )
+    assert (record.state, record.checkpoint.step) == ("succeeded", 1)
+    assert record.warnings[0].startswith("step-9.pt was not collected")
+
+
+def test_an_unnumbered_checkpoint_is_brought_home_unasked(lab):
+    run = lab.stage(program=saving("last.pt", then="print('saved'); time.sleep(600)"), checkpoints="auto")
+    training.advance(run, owner := training.take_over(run, 0))
+    lab.await_output("saved", run)
+    run.set(checkpoints_sought_at=now() - timedelta(minutes=2))
+    training.advance(run, owner)
+    assert run.read().checkpoint.name == "last.pt"
+    collection.cancel(run)
+
+
+def test_a_run_whose_layout_was_unknown_is_collected_once_the_file_describes_it(lab):
+    keys = {"command": "echo w >{{ output_dir }}/weights.pkl"}
+    assert lab.train(**keys, checkpoints="auto").state == "failed"
+    config = lab.project.model(lab.model(**keys, checkpoints={"pattern": "*.pkl"})).resolve({}, lab.run.config.run)
+    record = lab.drive(open_run(config, lab.credentials, {}), generation=1)
+    assert (record.state, len(record.attempts), record.checkpoint.name) == ("succeeded", 1, "weights.pkl")
+
+
+def test_a_slow_collection_does_not_overwrite_a_run_that_was_started_again(lab, monkeypatch):
+    run = lab.stage(command="false")
+    monkeypatch.setattr(collection, "_fetch_outputs", lambda *_: training.take_over(run, 1))
+    with pytest.raises(TrainflowError, match="started again meanwhile"):
+        lab.drive(run)
+    assert (run.read().state, run.read().collected) == ("running", False)
+
+
+def test_a_damaged_record_does_not_hide_the_others(lab):
+    good, bad = lab.train(command="true"), lab.train(command="true")
+    Path(bad.directory, "run.json").write_text('{"format": 1}')
+    done = lab.cli("runs")
+    assert (good.run_id in done.stdout, "is damaged" in done.stderr) == (True, True)

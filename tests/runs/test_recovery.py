@@ -176,3 +176,39 @@ def test_ranks_that_save_and_exit_zero_when_cancelled_have_not_succeeded(lab, ta
         ["cancelled"],
         4,
     )
+
+
+def test_a_cancel_during_staging_holds_until_someone_clears_the_task(lab):
+    collection.cancel(run := lab.stage(command="true"))
+    assert [(record.state, len(record.attempts)) for record in (lab.drive(run, 0), lab.drive(run, 1))] == [
+        ("cancelled", 0),
+        ("succeeded", 1),
+    ]
+
+
+def test_collect_stops_the_job_of_a_retry_that_died_before_reaching_the_cluster(lab):
+    run = lab.stage(command="echo up; sleep 600")
+    training.advance(run, training.take_over(run, 0))
+    run.set(owner="never published")
+    assert collection.collect(run).state == "cancelled"
+    eventually(lambda: not processes_of(run.id), 10)
+
+
+def test_exiting_zero_on_the_schedulers_warning_is_not_completing(lab):
+    run, result = start(lab, 1, "trap 'exit 0' USR1; echo armed; sleep 600 & wait", resources={"time_limit": "1h"})
+    lab.await_output("armed", run)
+    os.kill(agent_processes(run.id, 0)[0], signal.SIGUSR1)
+    assert_resumed(lab, result, 1, "time_limit")
+
+
+def test_a_job_that_has_filled_the_disk_can_still_be_cancelled(lab, slurm_bed):
+    slurm_bed.on("n3", "sh", "-c", "mkdir -p /srv/small && mount -t tmpfs -o size=2m,mode=777 tmpfs /srv/small")
+    try:
+        lab.cluster(slurm_bed.hosts(hosts=["n3"], root="/srv/small"), slurm_bed.connection)
+        run = lab.stage(command="echo up; sleep 1; cat /dev/zero >{{ output_dir }}/big || sleep 600")
+        training.advance(run, training.take_over(run, 0))
+        eventually(lambda: slurm_bed.on("n3", "stat", "-fc", "%a", "/srv/small") == "0")
+        collection.cancel(run)
+        assert (collection.collect(run).state, processes_of(run.id)) == ("cancelled", [])
+    finally:
+        slurm_bed.on("n3", "umount", "--lazy", "/srv/small")

@@ -61,6 +61,7 @@ def test_every_error_is_reported_at_once_with_its_line(lab):
         ("resources: {nodes: 2}", "this machine is one node"),
         ("resources: {bind_cpus: true}", "needs a whole number in cpus_per_process"),
         ("secrets: {KEY: hunter2}", "a secret is named, not written"),
+        ("data: {d: 'https://me:hunter2@example.org/x'}", "the address holds a password"),
         ("promote: loss", "'loss' is not in 'metrics'"),
         ("metrics: {loss: 'loss = .*'}", "put the number in brackets"),
         ("slurm: {job-na: x}", "trainflow sets 'job-na' itself"),

@@ -87,3 +87,25 @@ def test_a_list_command_has_no_shell_and_no_second_rendering(lab):
     assert Attempt(config).command(config.model.command) == {
         "argv": ["echo", "{{ run.id }} $HOME", "lr=2e-5", "1", "2"]
     }
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "[[ {{ v }} -gt 3 ]]",
+        "cat <<END\n$(( {{ v }} ))\nEND",
+        "echo ${s:{{ v }}}",
+        "n={{ v }}; echo $((n))",
+        'bash -lc "echo {{ v }}"',
+        "eval echo {{ v }}",
+    ],
+)
+def test_text_is_refused_where_the_shell_would_read_it_a_second_time(template):
+    with pytest.raises(TemplateError, match="cannot be kept as text"):
+        render_script(template, {"v": "a[$(touch pwned)]"})
+    assert "7" in render_script(template, {"v": 7})
+
+
+def test_the_script_of_a_listed_shell_keeps_values_as_text(lab):
+    config = lab.resolve(given={"v": "$(id); x"}, params={"v": ""}, command=["bash", "-c", "printf %s {{ params.v }}"])
+    assert subprocess.check_output(Attempt(config).command(config.model.command)["argv"]) == b"$(id); x"

@@ -65,7 +65,10 @@ def leases(folder: str, lease: float) -> list[int]:
             beats[int(name)] = os.fstat(file.fileno()).st_mtime  # Opening makes NFS look again.
     if not beats:
         return []
-    now = files.touch(attempt.claim)
+    try:
+        now = files.touch(attempt.claim)
+    except OSError:  # A full disk.
+        now = time.time()
     return sorted(node for node, beat in beats.items() if now - beat < lease)
 
 

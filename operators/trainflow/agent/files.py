@@ -93,8 +93,9 @@ def walk(top: str, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
                 yield from walk(entry.path, f"{prefix}{entry.name}/")
             elif stat.S_ISREG((status := entry.stat()).st_mode):
                 yield prefix + entry.name, status
-        except FileNotFoundError:
-            continue
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ELOOP, errno.ENOTDIR):
+                raise
 
 
 def walk_dataset(

@@ -19,6 +19,7 @@ from .link import Link, Message
 
 _TICK = 0.1
 _GRACE_AFTER_FAILURE = 5
+_WARNING_HOLDS = 900
 _SETTLE = 0.3
 _SETTLE_FOR_CAUSE = 3.0
 
@@ -40,6 +41,7 @@ class Leader:
         self.links: dict[int, Link] = {}
         self.writing = threading.Lock()
         self.active: float | None = None
+        self.warned = float("-inf")
         self.next_check = 0.0
         self.born = time.monotonic()
         self.deadline = self._deadline()
@@ -136,6 +138,9 @@ class Leader:
                 settle = _SETTLE_FOR_CAUSE if waiting and all(map(verdict.is_echo, failures)) else _SETTLE
                 if time.monotonic() > failures[0]["seen"] + settle:
                     raise _Ended(**verdict.judge(failures))
+        # Ranks that exit 0 just after sbatch --signal has warned them of the limit have saved, not finished.
+        if self.deadline < float("inf") and time.monotonic() - self.warned < _WARNING_HOLDS:
+            raise _Ended("time_limit", "the ranks ended after a warning signal")
         raise _Ended("completed", "every rank exited 0")
 
     def _stop(self, cause: str, request: dict[str, Any]) -> None:
@@ -184,6 +189,8 @@ class Leader:
             raise _Ended(
                 "cannot_start", f"{where}: {message['message']}", tail=message["tail"], failed_node=self.hosts[node]
             )
+        if kind == "warned":
+            self.warned = time.monotonic()
         if kind == "relay":
             self.links[message["to"]].send(**message["message"])
         return message

@@ -181,6 +181,7 @@ class Node:
     def _on_signal(self, number: int) -> None:
         if number in (signal.SIGUSR1, signal.SIGUSR2):  # Asked for with sbatch --signal, and meant for the program.
             processes.send((child.process.pid for child in self.ranks if child.code is None), number)
+            self.link.send("warned")
         else:
             self.link.send("signalled", signal=signal.Signals(number).name)
 

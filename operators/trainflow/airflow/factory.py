@@ -14,10 +14,10 @@ from airflow.sdk import (
     AssetOrTimeSchedule,
     BaseNotifier,
     CronTriggerTimetable,
-    ParamsDict,
     get_parsing_context,
 )
 from airflow.sdk import Param as FormField
+from airflow.sdk.definitions.param import ParamsDict
 
 from trainflow.airflow.launch import LaunchTrainingOperator
 from trainflow.airflow.operators import (

@@ -4,6 +4,7 @@ import hashlib
 import posixpath
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 from pydantic import BaseModel
@@ -96,6 +97,12 @@ def to_resume_from(checkpoints: Sequence[C]) -> C | None:
     return ordered[-1] if ordered else None
 
 
+def worth_keeping(checkpoints: Sequence[C], keep: int) -> list[C]:
+    """The newest `keep`, and the one to resume from if files without a step have pushed it out."""
+    ordered, resumable = oldest_first(checkpoints), to_resume_from(checkpoints)
+    return [each for each in ordered[:-keep] if each is resumable] + ordered[-keep:]
+
+
 def search_folder(run: RunFolder, settings: Checkpoints) -> str:
     return posixpath.normpath(posixpath.join(run.output, settings.path or ""))
 
@@ -103,7 +110,14 @@ def search_folder(run: RunFolder, settings: Checkpoints) -> str:
 class Shelf:
     """The checkpoints that a run has written on a cluster."""
 
-    def __init__(self, hosts: Sequence[Host], run: RunFolder, settings: Checkpoints, world_size: int | None) -> None:
+    def __init__(
+        self,
+        hosts: Sequence[Host],
+        run: RunFolder,
+        settings: Checkpoints,
+        world_size: int | None,
+        finished: bool = False,
+    ) -> None:
         self.folder = Folder(hosts, search_folder(run, settings), since=run.marker)
         stamps = {
             name: max(copies.values(), key=lambda stamp: stamp.modified) for name, copies in self.folder.copies.items()
@@ -111,8 +125,8 @@ class Shelf:
         self.complete: list[Candidate] = []
         self.torn: list[Found] = []
         for found in recognise(stamps, self._probe(), settings, world_size):
-            if found.flaw:
-                self.torn.append(found)
+            if flaw := found.flaw or (None if finished else found.doubt):
+                self.torn.append(replace(found, flaw=flaw))
                 continue
             version = hashlib.sha256(repr([(name, stamps[name][:2]) for name in found.files]).encode()).hexdigest()[:8]
             label = version if found.step is None else f"step-{found.step}-{version}"

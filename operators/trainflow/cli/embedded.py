@@ -45,7 +45,8 @@ def ensure_database(configs: Path) -> None:
     except OSError as error:
         raise TrainflowError(f"cannot create {airflow_home()}: {error.strerror}; set TRAINFLOW_HOME") from None
     with FileLock(airflow_home() / ".migrating"):
-        if not (marker.exists() and (airflow_home() / "airflow.db").exists()):
+        # Airflow writes its keys into airflow.cfg when there is none; services that start at once would disagree.
+        if not all(path.exists() for path in (marker, airflow_home() / "airflow.db", airflow_home() / "airflow.cfg")):
             log.info("setting up the embedded Airflow in %s (once)", airflow_home())
             done = subprocess.run([*AIRFLOW, "db", "migrate"], env=environment(configs), capture_output=True, text=True)
             if done.returncode:

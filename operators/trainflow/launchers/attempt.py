@@ -108,7 +108,10 @@ class Attempt:
         bare = self.config.model.launcher.type in ("torchrun", "msrun")
         with self._rendering("command"):
             if not isinstance(command, str):
-                argv = [word for item in command for word in templates.words(templates.evaluate(item, self._context))]
+                argv: list[str] = []
+                for item in command:
+                    is_script = re.search(r"(^|[ /])(ba|da|z)?sh (-\w+ )*-\w*c$", " ".join(argv[-4:]))
+                    argv += templates.words((render_script if is_script else templates.evaluate)(item, self._context))
                 return {"argv": ["python"] * (bare and argv[0].endswith(".py")) + argv}
             script = render_script(
                 "python " * bool(bare and re.match(r"[\w./-]+\.py(\s|$)", command)) + command, self._context

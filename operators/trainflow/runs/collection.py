@@ -14,8 +14,8 @@ from trainflow.events import counted, log
 from trainflow.runs import ending
 from trainflow.runs.metrics import collect_metrics
 from trainflow.runs.pointers import mark_latest
-from trainflow.runs.record import Record, State, now
-from trainflow.runs.run import Run, patiently
+from trainflow.runs.record import AttemptRecord, Record, State, now
+from trainflow.runs.run import Run, assign, only_warning, patiently
 from trainflow.runs.shelving import bring_home, hosts_after, shelf_of
 from trainflow.transport.host import Host
 
@@ -35,7 +35,7 @@ def _collect(run: Run, why: str) -> Record:
     if not record.collected:
         record = ending.stop(run, why, record.owner)
         if not record.attempts[-1].cause:
-            raise TrainflowError(f"run {run.id} was started again meanwhile, so it is not collected now")
+            raise _restarted(run)
         record = _gather(run, record)
     if record.state == "succeeded":
         mark_latest(run.store, record)
@@ -45,32 +45,65 @@ def _collect(run: Run, why: str) -> Record:
 def _gather(run: Run, record: Record) -> Record:
     last = record.attempts[-1]
     hosts = hosts_after(run, last)
-    _fetch_logs(run, hosts)
-    collect_metrics(run, hosts)
-    error, whole = None, True
+    warnings: list[str] = []
     try:
-        if run.config.model.checkpoints:
-            bring_home(run, shelf := shelf_of(run, last))
-            _tidy(run)
-            error = None if run.read().checkpoint else _no_checkpoint(shelf)
+        error = _fetch_checkpoints(run, last, warnings) if run.config.model.checkpoints else None
         _fetch_outputs(run, hosts)
-        if record.code and run.store.names(f"{run.path}/{posixpath.dirname(CODE_ARCHIVE)}") == []:
-            with contextlib.suppress(Vanished):
-                download(hosts[0], run.folder.code_archive, run.store, f"{run.path}/{CODE_ARCHIVE}")
+        # `gc` must leave whatever may still be wanted: files in no known layout, and the shards of a silent host.
+        everyone = run.config.cluster.has_one_filesystem or set(last.hosts) <= {host.name for host in hosts}
+        whole = everyone and not (error and last.cause == "completed")
+        error = error if last.cause == "completed" else None
     except Unreachable:
         raise
     except TrainflowError as problem:
         error, whole = f"training ended, but collecting failed: {problem}", False
-    state: State = "cancelled" if last.cause == "cancelled" else "failed"
+    for what, fetch in (("logs", _fetch_logs), ("metrics", collect_metrics), ("code package", _fetch_code)):
+        with only_warning(f"could not collect the {what}", unless=(Unreachable,)):
+            fetch(run, hosts)
+    state: State = "cancelled" if last.cause == "cancelled" or record.state == "cancelled" else "failed"
     if last.cause != "completed":
-        error = "\n".join(filter(None, (record.error or ending.describe_failure(last), None if whole else error)))
-    elif not error:
-        state = "succeeded"
-    # Without a checkpoint, what the program did write is still wanted: `gc` must leave it.
-    whole = whole and (state == "succeeded" or last.cause != "completed")
-    for host in hosts if whole else ():
-        host.write(run.folder.collected, "")
-    return run.set(state=state, error=error, ended_at=now(), collected=whole)
+        error = "\n".join(filter(None, (record.error or ending.describe_failure(last), error)))
+    else:
+        state = "failed" if error else "succeeded"
+
+    def finish(current: Record) -> None:
+        if (current.owner, len(current.attempts)) != (record.owner, len(record.attempts)):
+            raise _restarted(run)
+        assign(current, state=state, error=error, warnings=warnings, ended_at=now(), collected=whole)
+
+    final = run.update(finish)
+    with only_warning("could not mark the run's folder as collected"):
+        for host in hosts if whole else ():
+            host.write(run.folder.collected, "")
+    return final
+
+
+def _restarted(run: Run) -> TrainflowError:
+    return TrainflowError(f"run {run.id} was started again meanwhile, so it is not collected now")
+
+
+def _fetch_checkpoints(run: Run, last: AttemptRecord, warnings: list[str]) -> str | None:
+    """Returns why the run has no checkpoint, if it has none."""
+    bring_home(run, shelf := shelf_of(run, last))
+    kept = run.read().checkpoints
+    for name in set(run.store.names(f"{run.path}/checkpoints")) - {checkpoint.label for checkpoint in kept}:
+        run.store.remove(f"{run.path}/checkpoints/{name}")  # What a killed collection left.
+    if not kept:
+        return _no_checkpoint(shelf)
+    furthest = max(checkpoint.step or 0 for checkpoint in kept)
+    warnings += [
+        f"{torn.path} was not collected: {torn.flaw}"
+        for torn in shelf.torn
+        if torn.step is None or torn.step > furthest
+    ]
+    unnumbered = {each.found.path for each in shelf.complete if each.step is None} - {each.name for each in kept}
+    if unnumbered:
+        warnings.append(
+            f"{', '.join(sorted(unnumbered)[:5])} stayed on the cluster; raise checkpoints.keep to have more"
+        )
+    for warning in warnings:
+        log.warning("%s", warning)
+    return None
 
 
 def _no_checkpoint(shelf: Shelf) -> str:
@@ -82,12 +115,11 @@ def _no_checkpoint(shelf: Shelf) -> str:
     return f"{start}; have the program save to {{{{ output_dir }}}}, or set checkpoints.path"
 
 
-def _tidy(run: Run) -> None:
-    """Remove what a killed collection left, and any checkpoint beyond `keep` that was held for resuming."""
-    assert run.config.model.checkpoints
-    kept = run.set(checkpoints=run.read().checkpoints[-run.config.model.checkpoints.keep :]).checkpoints
-    for name in set(run.store.names(f"{run.path}/checkpoints")) - {checkpoint.label for checkpoint in kept}:
-        run.store.remove(f"{run.path}/checkpoints/{name}")
+def _fetch_code(run: Run, hosts: Sequence[Host]) -> None:
+    """For a hand-written DAG, whose code was packaged before there was a run."""
+    if run.read().code and not run.store.names(f"{run.path}/{posixpath.dirname(CODE_ARCHIVE)}"):
+        with contextlib.suppress(Vanished):
+            download(hosts[0], run.folder.code_archive, run.store, f"{run.path}/{CODE_ARCHIVE}")
 
 
 def _fetch_logs(run: Run, hosts: Sequence[Host]) -> None:
@@ -117,7 +149,9 @@ def _fetch_outputs(run: Run, hosts: Sequence[Host]) -> None:
 def cancel(run: Run) -> Record:
     """Stop a run for good, from outside Airflow. Its tasks then fail, and `collect` brings home what it saved."""
     message = "cancelled with 'trainflow cancel'"
-    if (record := run.read()).state != "running" or (record.attempts and record.attempts[-1].cause == "completed"):
+    record = run.read()
+    cause = record.attempts[-1].cause if record.attempts else "none yet"
+    if cause == "completed" or (cause and record.state != "running"):
         return record
     run.set(state="cancelled", error=message)
     record = ending.stop(run, message)

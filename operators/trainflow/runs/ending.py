@@ -10,7 +10,7 @@ from trainflow.errors import Unreachable
 from trainflow.events import log
 from trainflow.runs import policy
 from trainflow.runs.record import AttemptRecord, Record, now
-from trainflow.runs.run import Run, assign
+from trainflow.runs.run import Run, assign, only_warning
 from trainflow.runs.shelving import everywhere, shelf_of
 from trainflow.runs.watch import relay, request_cancel
 
@@ -44,16 +44,15 @@ def await_end(backend: Backend, job: Job, seconds: float) -> Observation:
 def stop(run: Run, message: str, owner: str | None = None) -> Record:
     """Cancel the run's job if it has one, give its ranks their time to save, and record the end."""
     record = run.read()
-    if not record.attempts:
+    if not record.attempts or owner not in (None, record.owner):
         return record
     attempt = record.attempts[-1]
     job = run.job(attempt)
     if attempt.cause:
         confirm_gone(run.backend, job, run.config.model.recovery.lease)
         return record
-    if not is_over(run.backend, job):
-        if not request_cancel(run.backend, job, message, owner, run.folder.owner if owner else None):
-            return record
+    if run.backend.observe(job).phase != "ended":
+        request_cancel(run.backend, job, message, owner)
         await_end(run.backend, job, run.config.model.recovery.grace + _EXIT_SECONDS)
     return conclude(run, attempt, owner)
 
@@ -124,7 +123,8 @@ def confirm_gone(backend: Backend, job: Job, lease: int, saw_exit: bool = False)
     # The fence: for agents that the scheduler has lost sight of, and for a job that has yet to start.
     fence = {"cause": "killed", "message": "the scheduler gave up on the job", "at_once": True}
     for host in backend.hosts():
-        host.call("attempts.request_stop", folder=job.path, reason=fence)
+        with only_warning("cannot fence the job off", unless=(Unreachable,)):
+            host.call("attempts.request_stop", folder=job.path, reason=fence)
     while True:
         waited = time.monotonic() - started
         seen = backend.observe(job)

@@ -37,14 +37,15 @@ def open_run(config: Config, credentials: Credentials, airflow: dict[str, Any]) 
 
     def freeze(record: Record) -> None:
         last = record.attempts[-1] if record.attempts else None
-        if last and (
-            last.cause in (None, "completed")
-            or record.config["cluster"]["root"] != config.cluster.root
-            or record.cluster != config.model.cluster
-        ):
-            log.info("keeping the configuration that run %s began with", run.id)
-        else:
-            assign(record, **frozen, state="running", error=None, ended_at=None)
+        moved = (record.cluster, record.config["cluster"]["root"]) != (config.model.cluster, config.cluster.root)
+        if not last or (last.cause not in (None, "completed") and not moved):
+            assign(record, **frozen, state="running", error=None, ended_at=None, collected=False)
+            return
+        log.info("keeping the configuration that run %s began with", run.id)
+        if last.cause == "completed" and record.state == "failed":  # It trained, and only collecting needs a fix.
+            record.config["model"] |= config.model.model_dump(
+                mode="json", include={"checkpoints", "outputs", "metrics"}
+            )
 
     run.update(
         freeze, Record(model=config.name, run_id=run.id, directory=run.store.url(run.path), airflow=airflow, **frozen)

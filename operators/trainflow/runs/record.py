@@ -60,6 +60,7 @@ class Record(BaseModel, extra="allow"):
     started_at: datetime = Field(default_factory=now)
     ended_at: datetime | None = None
     error: str | None = None
+    warnings: list[str] = []
     params: dict[str, Any] = {}
     config: dict[str, Any] = {}
     airflow: dict[str, Any] = {}

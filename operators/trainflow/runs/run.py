@@ -1,5 +1,6 @@
 """One run: its record in the store, its frozen configuration, and its cluster."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
@@ -64,7 +65,10 @@ class Run:
             raise TrainflowError(
                 f"{self.store.url(self.path)}/run.json is missing; every worker must see the same store"
             )
-        return Record.model_validate(self.store.decode(f"{self.path}/run.json", data))
+        try:
+            return Record.model_validate(self.store.decode(f"{self.path}/run.json", data))
+        except ValueError:
+            raise TrainflowError(f"{self.store.url(self.path)}/run.json is damaged; restore or remove it") from None
 
     @cached_property
     def config(self) -> Config:
@@ -128,6 +132,16 @@ def find_run(stores: Iterable[Store], name: str, credentials: Credentials) -> Ru
         else "see 'trainflow runs'"
     )
     raise ConfigError(f"{'more than one' if matches else 'no'} run '{name}'; {cure}")
+
+
+@contextlib.contextmanager
+def only_warning(what: str, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    try:
+        yield
+    except unless:
+        raise
+    except TrainflowError as error:
+        log.warning("%s: %s", what, error)
 
 
 def patiently(step: Callable[[], T], give_up_after: float = float("inf")) -> T:

@@ -1,9 +1,10 @@
 """A run's checkpoints between its cluster and the store: bringing them home, and choosing where to resume."""
 
 import posixpath
+from collections.abc import Sequence
 
 from trainflow.artifacts import checkpoints
-from trainflow.artifacts.checkpoints import Candidate, Shelf, Stored, oldest_first, to_resume_from
+from trainflow.artifacts.checkpoints import Candidate, Shelf, Stored, oldest_first, to_resume_from, worth_keeping
 from trainflow.artifacts.download import Vanished
 from trainflow.events import human_size, log
 from trainflow.runs.record import AttemptRecord, Record
@@ -11,31 +12,32 @@ from trainflow.runs.run import Run
 from trainflow.transport.host import Host
 
 
-def hosts_after(run: Run, attempt: AttemptRecord) -> list[Host]:
+def hosts_after(run: Run, attempt: AttemptRecord, also: Sequence[str] = ()) -> list[Host]:
     """A host that is only slow to answer must not make its shards look missing; a dead one cannot be waited for."""
-    return run.backend.hosts(() if attempt.cause in ("node_failure", "cannot_start") else attempt.hosts)
+    return run.backend.hosts((*also, *(() if attempt.cause in ("node_failure", "cannot_start") else attempt.hosts)))
 
 
-def shelf_of(run: Run, attempt: AttemptRecord) -> Shelf:
+def shelf_of(run: Run, attempt: AttemptRecord, also: Sequence[str] = ()) -> Shelf:
     model = run.config.model
     assert model.checkpoints
     world_size = None if model.launcher.type in ("script", "nodes") else model.world_size
-    return Shelf(hosts_after(run, attempt), run.folder, model.checkpoints, world_size)
+    hosts = hosts_after(run, attempt, also)
+    return Shelf(hosts, run.folder, model.checkpoints, world_size, finished=attempt.cause == "completed")
 
 
 def everywhere(run: Run, shelf: Shelf) -> list[Stored | Candidate]:
-    """Oldest first. Of a checkpoint that is in both places, the cluster's copy counts as the newer."""
+    """Oldest first. Of a checkpoint that is in both places, the cluster's copy."""
     known: list[Stored | Candidate] = [*run.read().checkpoints, *shelf.complete]
-    return oldest_first(known)
+    return oldest_first(list({checkpoint.label: checkpoint for checkpoint in known}.values()))
 
 
 def bring_home(run: Run, shelf: Shelf, live: bool = False) -> None:
     """Copy those of the newest checkpoints that the store lacks, newest first, and prune only afterwards."""
     settings = run.config.model.checkpoints
     assert settings
-    for candidate in reversed(oldest_first(shelf.complete)[-settings.keep :]):
-        newest = list(dict.fromkeys(checkpoint.label for checkpoint in everywhere(run, shelf)))[-settings.keep :]
-        if candidate.label in set(newest) - {stored.label for stored in run.read().checkpoints}:
+    stored = {checkpoint.label for checkpoint in run.read().checkpoints}
+    for candidate in reversed(worth_keeping(everywhere(run, shelf), settings.keep)):
+        if isinstance(candidate, Candidate) and candidate.label not in stored:
             try:
                 _adopt(run, shelf.fetch(candidate, run.store, f"{run.path}/checkpoints", live), settings.keep)
             except Vanished:
@@ -47,7 +49,7 @@ def _adopt(run: Run, checkpoint: Stored, keep: int) -> None:
         others = [
             other for other in record.checkpoints if (other.name, other.step) != (checkpoint.name, checkpoint.step)
         ]
-        record.checkpoints = oldest_first([*others, checkpoint])[-keep:]
+        record.checkpoints = worth_keeping([*others, checkpoint], keep)
         record.checkpoint = record.checkpoints[-1]
 
     before = {other.label for other in run.read().checkpoints}
@@ -58,12 +60,12 @@ def _adopt(run: Run, checkpoint: Stored, keep: int) -> None:
     )
 
 
-def resume_point(run: Run, last: AttemptRecord) -> str:
+def resume_point(run: Run, last: AttemptRecord, next_hosts: Sequence[str]) -> str:
     """Leave every host with the newest complete checkpoint and no torn one. Returns its path there, or ''."""
     settings, cluster = run.config.model.checkpoints, run.config.cluster
     if not settings:
         return ""
-    shelf = shelf_of(run, last)
+    shelf = shelf_of(run, last, next_hosts)
     for torn in shelf.torn:
         log.warning("moving %s aside: %s", torn.path, torn.flaw)
     shelf.set_aside(f"{run.folder.torn}/{last.number}")
@@ -77,7 +79,7 @@ def resume_point(run: Run, last: AttemptRecord) -> str:
         known = next((stored for stored in run.read().checkpoints if stored.label == best.label), None)
         if not known:
             known = shelf.fetch(best, run.store, f"{run.path}/checkpoints", live=False)
-            _adopt(run, known, settings.keep + 1)
+            _adopt(run, known, settings.keep)
         best = known if separate else best
     if isinstance(best, Stored):
         checkpoints.restore(

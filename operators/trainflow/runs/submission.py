@@ -37,7 +37,7 @@ def submit(run: Run, record: Record, entry: AttemptRecord) -> str:
     files = plan(attempt, job.hosts, backend.addresses(job.hosts) if job.nodes > 1 else ()).files
 
     def write(host: Host) -> None:
-        host.write(run.folder.owner, json.dumps(record.owner))
+        host.write(run.folder.owner, json.dumps(record.owner), replace=False)
         host.write(job.folder.agent, bundle.zipapp(), replace=False)
         for name, text in files.items():
             host.write(posixpath.join(job.path, name), text, replace=False)

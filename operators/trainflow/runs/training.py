@@ -13,7 +13,7 @@ from trainflow.runs.metrics import collect_metrics
 from trainflow.runs.pointers import read_pointer
 from trainflow.runs.prepare import open_folder
 from trainflow.runs.record import AttemptRecord, Record, now
-from trainflow.runs.run import Run, assign, patiently
+from trainflow.runs.run import Run, assign, only_warning, patiently
 from trainflow.runs.shelving import bring_home, resume_point, shelf_of
 from trainflow.runs.submission import submit, trees_of
 from trainflow.runs.watch import Watch
@@ -31,14 +31,14 @@ def take_over(run: Run, generation: int) -> str:
 
     def claim(record: Record) -> None:
         last = record.attempts[-1] if record.attempts else None
-        asked_again = record.generation != generation
+        again = record.generation not in (None, generation) or bool(last and last.stopped_by)
         assign(record, owner=owner, generation=generation)
-        if last and last.cause == "completed":
+        given_up = record.state == "cancelled" or (last and last.verdict == "stop")
+        if (last and last.cause == "completed") or (given_up and not again):
             return
-        if last and last.verdict == "stop" and (asked_again or last.stopped_by):
+        if last and last.verdict == "stop":
             last.verdict = "reopened"
-        if asked_again or not last or last.verdict != "stop":
-            assign(record, state="running", error=None, ended_at=None, collected=False)
+        assign(record, state="running", error=None, ended_at=None, collected=False)
 
     def publish() -> None:
         open_folder(run, hosts := run.backend.hosts())
@@ -92,21 +92,23 @@ def _check_owner(record: Record, owner: str) -> None:
 
 
 def _open_attempt(run: Run, record: Record, owner: str) -> None:
+    # Hosts first: one that is waited for must be back before its shards are judged missing.
+    needs = [Root(run.config.cluster.root).tree(tree) for tree in trees_of(record)]
+    hosts = run.backend.place(run.config.model.nodes, needs)
     resumed_from = ""
     if record.attempts:
         last = record.attempts[-1]
         log.warning("%s", ending.describe_failure(last))
-        resumed_from = resume_point(run, last)
+        resumed_from = resume_point(run, last, hosts)
         log.info(
             "attempt %d %s",
             last.number + 1,
             f"resumes from {resumed_from}" if resumed_from else "starts from the beginning",
         )
-    needs = [Root(run.config.cluster.root).tree(tree) for tree in trees_of(record)]
     attempt = AttemptRecord(
         number=len(record.attempts) + 1,
         resumed_from=resumed_from or None,
-        hosts=run.backend.place(run.config.model.nodes, needs),
+        hosts=hosts,
         code_sha256=record.code.sha256 if record.code else None,
     )
 
@@ -137,9 +139,7 @@ def _submit(run: Run, record: Record, attempt: AttemptRecord, owner: str) -> Att
 
 def _watch(run: Run, attempt: AttemptRecord, owner: str, deadline: float | None) -> Watch:
     model, submitted_at = run.config.model, attempt.submitted_at.timestamp()
-    periods: list[float] = (
-        [model.checkpoints.collect_every] if model.checkpoints and model.checkpoints.collect_every else []
-    )
+    periods = [_checkpoint_period(run, attempt)] if model.checkpoints else []
     if model.metrics:  # Often while the curve is short, and seldom once a new point hardly shows.
         periods.append(min(max((time.time() - submitted_at) / 10, 20), 600))
     return Watch(
@@ -154,19 +154,24 @@ def _watch(run: Run, attempt: AttemptRecord, owner: str, deadline: float | None)
     )
 
 
+def _checkpoint_period(run: Run, attempt: AttemptRecord) -> float:
+    assert run.config.model.checkpoints
+    age = (now() - attempt.submitted_at).total_seconds()
+    return run.config.model.checkpoints.collect_every or min(max(age / 4, 60), 1800)
+
+
 def _collect_meanwhile(run: Run, attempt: AttemptRecord) -> None:
     """Nothing here may fail the task: the job is alive, and `collect` will try again."""
-    settings, record = run.config.model.checkpoints, run.read()
-    try:
+    settings, last = run.config.model.checkpoints, run.read().checkpoints_sought_at or attempt.submitted_at
+    with only_warning("could not collect metrics"):
         collect_metrics(run, run.backend.hosts())
-        due = (record.checkpoints_sought_at or attempt.submitted_at).timestamp() + (
-            (settings and settings.collect_every) or float("inf")
-        )
-        if time.time() >= due:
+    if settings and (now() - last).total_seconds() >= _checkpoint_period(run, attempt):
+        with only_warning("could not collect checkpoints during training"):
             run.set(checkpoints_sought_at=now())
-            bring_home(run, shelf_of(run, attempt), live=True)
-    except TrainflowError as error:
-        log.warning("could not collect during training: %s", error)
+            shelf = shelf_of(run, attempt)
+            # A program that numbers no checkpoint overwrites its only good one, so that is copied unasked.
+            if settings.collect_every or all(candidate.step is None for candidate in shelf.complete):
+                bring_home(run, shelf, live=True)
 
 
 def skip_if_unchanged(run: Run) -> bool:

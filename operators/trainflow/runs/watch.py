@@ -8,8 +8,9 @@ from pydantic import BaseModel
 
 from trainflow.backends import open_backend
 from trainflow.backends.base import Backend, Job
-from trainflow.errors import TrainflowError
+from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log, show_output
+from trainflow.runs.run import only_warning
 from trainflow.spec.cluster import Cluster
 from trainflow.transport.credentials import Credentials
 from trainflow.transport.host import Host
@@ -115,13 +116,16 @@ def relay(host: Host, job: Job, offset: int | None) -> dict[str, Any]:
 
 def request_cancel(
     backend: Backend, job: Job, message: str, owner: str | None = None, owner_file: str | None = None
-) -> bool:
-    """Tell a job to stop, without waiting for it. False if `owner` has been replaced, which voids its request."""
+) -> None:
+    """Tell a job to stop, without waiting for it. Void if `owner_file` names another than `owner`."""
     reason = {"cause": "cancelled", "message": message, "owner": owner}
-    for host in backend.hosts():
-        if not host.call("attempts.request_stop", folder=job.path, reason=reason, owner_file=owner_file):
-            log.info("job %s has a newer owner, and goes on", job.name)
-            return False
+    asked = False
+    # On a full disk the request cannot be written, and the job must be stopped all the same.
+    with only_warning("cannot ask the job to stop, so ending it by force", unless=(Unreachable,)):
+        for host in backend.hosts():
+            if not host.call("attempts.request_stop", folder=job.path, reason=reason, owner_file=owner_file):
+                log.info("job %s has a newer owner, and goes on", job.name)
+                return
+        asked = True
     log.info("stopping job %s: %s", job.id or job.name, message)
-    backend.cancel(job, gently=True)
-    return True
+    backend.cancel(job, gently=asked)

@@ -1,21 +1,34 @@
 """What goes into a run: code, datasets and secrets."""
 
+import re
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, model_validator
 
-from trainflow.spec.fields import Line, Lines, Section, Size, matching
+from trainflow.spec.fields import Line, Lines, Section, Size, checked, matching
+
+
+def _refuse_password(address: str) -> None:
+    if re.match(r"https?://[^/@]*:[^/@]*@", address):
+        raise ValueError(
+            "the address holds a password; use a 'connection' for data, and SSH or a credential helper for git"
+        )
+
 
 Sha256 = Annotated[
     Line, matching(r"[0-9a-fA-F]{64}", "give the 64 digits that sha256sum prints"), AfterValidator(str.lower)
 ]
 
 
+# The frozen configuration is stored with the run, for anyone who may see that.
+Address = Annotated[Line, checked(_refuse_password)]
+
+
 class Code(Section):
     short = "path"
 
     path: Line | None = None
-    git: Line | None = None
+    git: Address | None = None
     ref: Annotated[Line, matching(r"[^-\s]\S*", "give a branch, tag or commit")] | None = None
     exclude: Lines = ()
     max_size: Size = 256 << 20
@@ -33,7 +46,7 @@ class Code(Section):
 class Dataset(Section):
     short = "source"
 
-    source: Line | None = None
+    source: Address | None = None
     connection: Line | None = None
     include: Lines = ()
     extract: bool = False

@@ -16,12 +16,17 @@ _HARMLESS = re.compile(r"[\w./,:@%+-]+", re.ASCII)
 _KEYWORDS = {"if", "then", "else", "elif", "fi", "for", "while", "until", "do", "done", "case", "esac", "time"}
 _JOINS_PREVIOUS = re.compile(r"(\$\w*|\\|~|(?<!\$)\{[^\s}]*)\Z")
 _SHELL = re.compile(r"#!.*\b(ba|da|z|k)?sh\b")
+# Bash runs a command inside an array index wherever it does arithmetic, even on a variable that was quoted.
+_INDEX_WITH_COMMAND = re.compile(r"\[.*(\$\(|`)", re.DOTALL)
+_ARITHMETIC = re.compile(r"\(\(|\$\[|\s-(eq|ne|[gl][te])\s|\blet\s|\s-i\s+\w+=|\$\{\w+:[^-=+?]|\w\[")
+_READ_AGAIN = re.compile(r"""(\b(ba|da|z)?sh\s+(-\w+\s+)*-\w*c\s+("[^"]*|'[^']*|)|(^|[;&|\n])\s*eval\s[^;&|\n]*)\Z""")
 _HEREDOC = re.compile(r"<<-?[ \t]*(\\|['\"])?([\w.-]+)['\"]?")
 _EXPANSIONS = {"bare": '"${%s}"', '"': "${%s}", "heredoc": "${%s}", "'": "'\"${%s}\"'", "$'": "'\"${%s}\"$'"}
 _REFUSED = {
     "literal": "in a here-document with a quoted end marker",
     "((": "in arithmetic",
     "foreign": "in a script that is not for a shell",
+    "again": "in a script for 'eval' or 'sh -c'",
     "escaped": "right after '\\' or '$'",
 }
 
@@ -33,30 +38,39 @@ def render_script(template: str, context: Mapping[str, Any]) -> str:
         return str(texts[0])
     foreign = texts[0].startswith("#!") and not _SHELL.match(texts[0])
     contexts = ["foreign"] * len(values) if foreign else _quoting("\0".join(texts))
+    does_arithmetic = _ARITHMETIC.search("\0".join(texts))
     variables: dict[str, str] = {}
     script = [texts[0]]
-    for value, quoting, before, after in zip(values, contexts, texts, texts[1:], strict=False):
-        spelled = []
+    recent = ""
+    for value, enclosing, before, after in zip(values, contexts, texts, texts[1:], strict=False):
+        recent = f"{recent}\0{before}"[-300:].lstrip("\0")
+        quoting = "again" if enclosing != "#" and _READ_AGAIN.search(recent) else enclosing
         exposed = quoting in ("bare", '"', "heredoc") and (
             _JOINS_PREVIOUS.search(before[-200:]) or after[:1] in ("<", ">")
         )
+        spelled = []
         for word in words(value):
-            if "\0" in word:
-                raise TemplateError("no program can be given a NUL character")
-            harmless = _HARMLESS.fullmatch(word) and word not in _KEYWORDS
-            if quoting == "((":
-                harmless = re.fullmatch(r"-?\d+", word) is not None
-            if harmless and not exposed and quoting != "escaped":
-                spelled.append(word)
-            elif quoting in _REFUSED:
-                raise TemplateError(f"{word[:40]!r} cannot be kept as text {_REFUSED[quoting]}; pass it through 'env'")
-            elif quoting != "#":
-                spelled.append(_EXPANSIONS[quoting] % variables.setdefault(word, f"trainflow_{len(variables) + 1}"))
+            risky = does_arithmetic and _INDEX_WITH_COMMAND.search(word)
+            spelled.append(_spell(word, "((" if risky else quoting, bool(exposed), variables))
         script += [" ".join(spelled), after]
     body = "".join(script)
     shebang = body[: body.find("\n") + 1] if body.startswith("#!") else ""
     assignments = "".join(f"{name}={shlex.quote(word)}\n" for word, name in variables.items())
     return shebang + assignments + body[len(shebang) :]
+
+
+def _spell(word: str, quoting: str, exposed: bool, variables: dict[str, str]) -> str:
+    """`exposed` says that even a plain word would run into the text beside it."""
+    if "\0" in word:
+        raise TemplateError("no program can be given a NUL character")
+    harmless = re.fullmatch(r"-?\d+", word) if quoting == "((" else _HARMLESS.fullmatch(word) and word not in _KEYWORDS
+    if harmless and not exposed and quoting != "escaped":
+        return word
+    if quoting in _REFUSED:
+        raise TemplateError(f"{word[:40]!r} cannot be kept as text {_REFUSED[quoting]}; pass it through 'env'")
+    return (
+        "" if quoting == "#" else _EXPANSIONS[quoting] % variables.setdefault(word, f"trainflow_{len(variables) + 1}")
+    )
 
 
 def _quoting(script: str) -> list[str]:
