@@ -1,6 +1,6 @@
 BIN := .venv/bin
 READY := .venv/.installed
-PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup --durations 10
 
 .PHONY: demo test test-clusters test-frameworks lint bench faults constraints
 

@@ -134,4 +134,5 @@ def test_ui_starts_on_loopback_with_one_command_and_stops_cleanly(airflow_lab):
             assert {line.split()[3] for line in sockets} == {address.removeprefix("http://")}
         finally:
             ui.send_signal(signal.SIGINT)
+            ui.communicate()
     assert (ui.returncode, [pid for pid in family if processes.birth(pid)]) == (0, [])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from typing import IO, Any
 from . import files, wire
 
 IDLE_SECONDS = 60
+_SET_PIPE_SIZE = 1031  # Named in Python from 3.10.
 _MODULES = ("requests", "cache", "archives", "probes", "metrics", "attempts")
 
 
@@ -38,6 +40,9 @@ class Peer:
 
 def serve() -> None:
     peer = Peer(sys.stdin.buffer, open(os.dup(1), "wb", 1 << 16))  # noqa: SIM115
+    for pipe in (0, 1):
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(pipe, _SET_PIPE_SIZE, 1 << 20)  # Fewer switches between this process and sshd.
     os.dup2(2, 1)
     peer.writer.write(b"\n" + wire.GREETING)
     peer.writer.flush()
