@@ -1,8 +1,8 @@
-"""python -m benchmarks [transfers] [jobs] [dags] [growth]"""
+"""python -m benchmarks [transfers] [jobs] [dags] [growth] [outages]"""
 
 import importlib
 import sys
 
-for name in sys.argv[1:] or ("transfers", "jobs", "dags", "growth"):
+for name in sys.argv[1:] or ("transfers", "jobs", "dags", "growth", "outages"):
     print(f"\n{name}", flush=True)
     importlib.import_module(f"benchmarks.{name}").main()

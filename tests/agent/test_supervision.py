@@ -112,3 +112,9 @@ def test_two_jobs_on_one_node_get_different_ports_and_none_of_airflows_settings(
     lab.write("go", "")
     assert [result.result(60).state for _, result in started] == ["succeeded"] * 2
     assert len({int(lab.output(run, rank=0).split()[1]) for run, _ in started}) == 2
+
+
+def test_a_tool_that_fails_after_every_rank_has_succeeded_undoes_nothing(lab):
+    tool = lab.write("tool-double", '#!/bin/bash\nRANK=0 "${@: -1}"; exit 1')
+    tool.chmod(0o755)
+    assert lab.train(command="true", launcher={"type": "torchrun", "program": str(tool)}).state == "succeeded"

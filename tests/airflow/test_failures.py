@@ -90,6 +90,13 @@ def test_marking_failed_stops_the_job_and_clearing_it_resumes(airflow, mode):
     assert training.run.causes == ["cancelled", "completed"]
 
 
+def test_marking_failed_on_kubernetes_leaves_no_object(airflow, own_namespace):
+    training = Training(airflow, "marked_pod", cluster="k8s").start()
+    training.running().mark_failed("train")
+    training.assert_stopped_and_collected()
+    eventually(lambda: not [item for item in own_namespace.objects() if "marked-pod" in item["metadata"]["name"]], 10)
+
+
 def test_clearing_a_running_task_leaves_one_job_and_clearing_a_finished_one_trains_nothing(airflow):
     training = Training(airflow, "cleared").start()
     run = training.running()

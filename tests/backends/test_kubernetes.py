@@ -236,3 +236,21 @@ def test_a_large_dataset_and_checkpoint_pass_through_the_moving_pod_intact(lab, 
     }
     assert Path(lab.train(**keys).checkpoint.path).read_bytes() == content
     assert collection.cancel(lab.stage(**keys)).data["d"].bytes_sent == 0
+
+
+def test_with_no_connection_it_logs_in_by_kubeconfig_or_from_inside_a_pod(lab, kubernetes_bed):
+    with kubernetes_bed.namespace() as namespace:
+        lab.write("code/configs/clusters/own.yaml", yaml.safe_dump(namespace.cluster(connection=None)))
+        outside = {"KUBECONFIG": str(namespace.kubeconfig), "TRAINFLOW_CONFIGS": str(lab.folder / "code/configs")}
+        assert "ok      root: /trainflow is writable" in lab.cli("doctor", "own", **outside).stdout
+
+        keys = namespace.cluster_with_this_machine()
+        keys["kubernetes"]["volumes"].append({"name": "source", "hostPath": {"path": str(REPOSITORY / "operators")}})
+        keys["kubernetes"]["volume_mounts"].append({"name": "source", "mountPath": str(REPOSITORY / "operators")})
+        lab.cluster(keys, namespace.connection)
+        # The bed has no kube-proxy, so the API server is named directly.
+        server = {"KUBERNETES_SERVICE_HOST": "10.200.0.1", "KUBERNETES_SERVICE_PORT": "6443"}
+        record = lab.train(
+            code="../../code", command="trainflow doctor own", env=server, kubernetes={"service_account": "trainflow"}
+        )
+        assert (record.error, "ok      root: /trainflow is writable" in lab.output()) == (None, True)

@@ -50,7 +50,7 @@ def test_the_newest_complete_checkpoints_outputs_logs_and_metrics_reach_the_stor
 
     assert (record.state, record.checkpoint.step, record.metrics) == ("succeeded", 100, {"loss": 1.25, "top1": 0.75})
     assert [name.split("-")[1] for name in kept.names(f"{path}/checkpoints")] == ["10", "100"]
-    weights = kept.read(kept.path_of(f"{record.checkpoint.path}/w"))
+    weights = kept.read(f"{record.checkpoint.path}/w".removeprefix(f"{kept.base}/"))
     assert (weights, record.checkpoint.files["w"]) == (b"weights 100\n", hashlib.sha256(weights).hexdigest())
     assert kept.names(f"{path}/outputs/eval") == ["a.json"]
     assert b"loss = 1.25" in kept.read(f"{path}/logs/attempt-1/rank-0.log")

@@ -125,7 +125,7 @@ class Leader:
                 if message["code"]:
                     failures.append({**message, "seen": time.monotonic()})
                 elif self.launch["stop_workers"] and message["rank"] == 0 and not failures:
-                    break
+                    raise _Ended("completed", "the first node's command exited 0, and the workers were stopped")
                 elif message["rank"] is None and not message["ranks_started"]:
                     raise _Ended(
                         "cannot_start", f"{message['label']} returned without starting a rank", tail=message["tail"]

@@ -34,9 +34,6 @@ class Store(ABC):
     def url(self, path: str) -> str:
         return f"{self.base}/{path}".rstrip("/")
 
-    def path_of(self, url: str) -> str:
-        return url.removeprefix(f"{self.base}/")
-
     def read(self, path: str) -> bytes | None:
         try:
             return b"".join(self.chunks(path))

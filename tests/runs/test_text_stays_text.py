@@ -1,0 +1,29 @@
+"""Any text reaches every rank intact, under every launcher that runs without a framework of its own."""
+
+import json
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from tests.spec.test_quoting import ANY_TEXT
+
+PROGRAM = "import json, os, sys; print(json.dumps([sys.argv[1:], os.environ['JOINED']]))"
+
+
+@pytest.mark.parametrize(
+    "launcher", ["ranks", "torchrun", "ascend", "nodes", "script", pytest.param("mpi", marks=pytest.mark.services)]
+)
+@settings(max_examples=2, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@given(texts=st.lists(ANY_TEXT, min_size=30, max_size=30))
+def test_any_text_arrives_intact(lab, launcher, texts):
+    devices = {"hccn_conf": str(lab.write("hccn.conf", "address_0=192.0.2.1\n"))} if launcher == "ascend" else {}
+    lab.train(
+        given={"texts": texts},
+        params={"texts": []},
+        program=PROGRAM,
+        command='python3 train.py {{ params.texts }} {% for text in params.texts %}"<{{ text }}>" {% endfor %}',
+        env={"JOINED": "{{ params.texts | join('|') }}"},
+        launcher={"type": launcher, **devices},
+    )
+    assert json.loads(lab.output(rank=0)) == [[*texts, *(f"<{text}>" for text in texts)], "|".join(texts)]
