@@ -118,3 +118,11 @@ def test_a_tool_that_fails_after_every_rank_has_succeeded_undoes_nothing(lab):
     tool = lab.write("tool-double", '#!/bin/bash\nRANK=0 "${@: -1}"; exit 1')
     tool.chmod(0o755)
     assert lab.train(command="true", launcher={"type": "torchrun", "program": str(tool)}).state == "succeeded"
+
+
+def test_an_agent_that_is_told_to_stop_before_it_starts_leaves_by_itself(lab):
+    run = lab.stage(command="echo trained")
+    lab.write(run.folder.attempt(1).stop, '{"cause": "cancelled", "message": "too late"}')
+    training.advance(run, training.take_over(run, 0))
+    eventually(Path(run.folder.attempt(1).exit_record(0)).exists, 30)
+    assert (lab.drive(run).state, lab.output(run)) == ("cancelled", "")

@@ -37,6 +37,7 @@ class Leader:
         self.hosts = hosts
         self.size: int = launch["agents"]
         self.inbox: queue.SimpleQueue[tuple[Link, Message]] = queue.SimpleQueue()
+        self.accepted: list[Link] = []
         self.nodes: dict[Link, int] = {}
         self.links: dict[int, Link] = {}
         self.writing = threading.Lock()
@@ -47,7 +48,7 @@ class Leader:
         self.deadline = self._deadline()
 
     def accept(self, connection: socket.socket) -> None:
-        Link(connection, self._deliver)
+        self.accepted.append(Link(connection, self._deliver))
 
     def run(self) -> None:
         try:
@@ -61,7 +62,8 @@ class Leader:
             files.remove(os.path.dirname(self.attempt.secrets))
             self._report("ended", **outcome)
         finally:
-            self._broadcast("leave", code=int(outcome["cause"] != "completed"))
+            for link in self.accepted:  # Even one whose hello has not been read, this node's own included.
+                link.send("leave", code=int(outcome["cause"] != "completed"))
 
     def _lead(self) -> None:
         self._report("starting")

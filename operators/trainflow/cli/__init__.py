@@ -11,7 +11,13 @@ from trainflow.cli import clusters, files, history, training
 from trainflow.cli.terminal import complain, show_messages
 from trainflow.errors import ConfigError, TrainflowError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"terminal_width": 118},
+)
 for command in (
     files.init, files.validate, files.plan, training.run, history.runs, history.logs, history.report, training.cancel,
     training.collect, clusters.doctor, clusters.gc, training.ui, files.schema,
