@@ -4,13 +4,13 @@ from tests.airflow.deployment import deployed
 from tests.lab import Lab
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def own_namespace(kubernetes_bed):
     with kubernetes_bed.namespace("restricted") as namespace:
         yield namespace
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def airflow(tmp_path_factory, slurm_bed, own_namespace):
     lab = Lab(tmp_path_factory.mktemp("deployment"))
     lab.cluster(slurm_bed.slurm(), slurm_bed.connection, name="slurm")

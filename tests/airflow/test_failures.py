@@ -12,7 +12,8 @@ pytestmark = pytest.mark.xdist_group("airflow")
 
 # Holds a lock while it lives, so that two jobs at once would be seen. Saves when told to stop.
 UNTIL_RELEASED = """
-    cd "$TRAINFLOW_OUTPUT_DIR"; exec 9>lock; flock -n 9 || { touch TWO_AT_ONCE; exit 1; }
+    cd "$TRAINFLOW_OUTPUT_DIR"; exec 9>lock
+    python3 -c 'import fcntl; fcntl.flock(9, fcntl.LOCK_EX | fcntl.LOCK_NB)' || { touch TWO_AT_ONCE; exit 1; }
     trap 'touch step-5; exit' TERM
     echo "started from [${TRAINFLOW_RESUME_FROM##*/}]"
     until [ -e released ]; do sleep .2 9>&-; done
