@@ -55,6 +55,9 @@ def test_best_moves_only_when_a_person_approves(airflow):
     runs = {answer: airflow.trigger("reviewed") for answer in ("Reject", "Approve")}
     for answer, run in runs.items():
         run.await_task("promote", "awaiting_input")
+        # Airflow takes an answer for a crash if it comes before the scheduler has seen the worker leave.
+        left = f"TaskInstance Finished: dag_id=reviewed, task_id=promote, run_id={run.run_id}"
+        eventually(lambda left=left: left in (airflow.services.logs / "scheduler.log").read_text())
         assert not best.exists()
         airflow.api("PATCH", f"{run.path}/taskInstances/promote/-1/hitlDetails", {"chosen_options": [answer]})
         assert run.wait() == "success"
