@@ -1,6 +1,7 @@
 """The agent on one node, under this Python and under the oldest that it supports."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,7 +12,8 @@ import pytest
 
 from tests.beds import eventually, output_of
 from tests.lab import agent_processes, processes_of
-from trainflow.runs import training
+from trainflow.runs import ending, training
+from trainflow.runs.watch import relay
 
 
 @pytest.fixture(params=["current", "3.8"], autouse=True)
@@ -126,3 +128,13 @@ def test_an_agent_that_is_told_to_stop_before_it_starts_leaves_by_itself(lab):
     training.advance(run, training.take_over(run, 0))
     eventually(Path(run.folder.attempt(1).exit_record(0)).exists, 30)
     assert (lab.drive(run).state, lab.output(run)) == ("cancelled", "")
+
+
+def test_a_flood_of_output_is_shown_once_even_by_a_watcher_that_starts_afresh(lab, caplog):
+    caplog.set_level("INFO", "trainflow")
+    run = lab.stage(command="seq 400000")
+    job = training.advance(run, training.take_over(run, 0)).job
+    eventually(lambda: ending.is_over(run.backend, job))
+    assert relay(run.backend.hosts()[0], job, None)["more"]
+    lab.drive(run)
+    assert re.findall(r"\[rank 0\] (\d+)", caplog.text) == [str(number + 1) for number in range(400_000)]

@@ -19,15 +19,12 @@ MAX_OUTPUT = 1 << 20
 def poll(folder: str, offset: int | None) -> dict[str, Any]:
     """The leader's status, and whole lines of output from `offset`.
 
-    The offset is remembered, so that a watcher that starts afresh (with None) goes on where the last one stopped.
+    A watcher that starts afresh gives None, and goes on from what the last one passed to `mark_shown`.
     """
     attempt = AttemptFolder(folder)
     status = files.read_json(attempt.status)  # First: once it says ended, the output read after it is all there is.
-    remembered = files.read_json(attempt.shown) or 0
     if offset is None:
-        offset = remembered
-    elif offset != remembered:
-        mark_shown(folder, offset)
+        offset = int(files.read_json(attempt.shown) or 0)
     data = b""
     with contextlib.suppress(FileNotFoundError), open(attempt.output, "rb") as file:
         file.seek(offset)

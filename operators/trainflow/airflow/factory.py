@@ -1,8 +1,10 @@
 """One DAG per model file. Every model has the same tasks, a broken one too, so no edit can strand a run in flight."""
 
 import contextlib
+import gc
 import os
 import re
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from pkgutil import resolve_name
 from typing import Any
@@ -46,7 +48,20 @@ def build_dags(configs_dir: str | os.PathLike[str]) -> dict[str, DAG]:
         names = [wanted.dag_id]
     else:
         names = [name for name in project.model_names if wanted.dag_id in (None, _dag_id(name))]
-    return {_dag_id(name): _dag_for(project, name, with_form=not wanted.task_id) for name in names}
+    with _collector_paused():
+        return {_dag_id(name): _dag_for(project, name, with_form=not wanted.task_id) for name in names}
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """All that is built here stays alive, so Python's searches for garbage among it only cost time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _dag_id(name: str) -> str:

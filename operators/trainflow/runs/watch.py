@@ -109,7 +109,7 @@ def relay(host: Host, job: Job, offset: int | None) -> dict[str, Any]:
     """Show the next piece of a job's output, and return the agent's answer."""
     answer: dict[str, Any] = host.call("attempts.poll", folder=job.path, offset=offset)
     show_output(answer["text"])
-    if answer["text"] and not answer["more"]:
+    if answer["text"]:
         host.call("attempts.mark_shown", folder=job.path, offset=answer["offset"])
     return answer
 
