@@ -62,6 +62,7 @@ def transfers(lab, bed):
 def many_jobs(lab, bed):
     from trainflow.airflow.trigger import TrainingTrigger
 
+    log.setLevel(logging.WARNING)
     lab.cluster(bed.slurm(), bed.connection)
     os.environ.update(lab.credentials.as_environment(), AIRFLOW_HOME=str(lab.home / "airflow"))
     runs = [lab.stage(command="sleep 900", resources={"cpus_per_process": 8}) for _ in range(200)]
