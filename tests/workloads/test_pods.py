@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.servers import program
 from tests.workloads.parity import EXPECTED, assert_as_expected, fill, recorded, recording_code, shipped
 from trainflow.backends import close_backends
 from trainflow.runs.plan import plan, rehearsal
@@ -34,6 +35,7 @@ def as_the_server_takes_it(namespace, config):
 
 
 def test_the_original_oneflow_commands_give_what_is_expected(lab, reference):
+    program("jq")  # The original commands call it.
     text = (reference / "workloads/oneflow-resnet50.distributetrain.yaml").read_text()
     spec = yaml.safe_load(re.sub(r"\{\{.*?\}\}", "unfilled", text))["spec"]
     expected = EXPECTED[ONEFLOW]
@@ -44,10 +46,10 @@ def test_the_original_oneflow_commands_give_what_is_expected(lab, reference):
     doubles += """python3() { printf '%s\\n' "$to" "$@"; }; """
 
     for role in ("master", "slave"):
-        directory, program, *arguments = subprocess.check_output(
+        directory, script, *arguments = subprocess.check_output(
             ["bash", "-c", doubles + spec[f"{role}Cmd"]], env={"PATH": "/usr/bin:/bin", **env}, text=True
         ).splitlines()
-        seen = {"directory": directory, "program": program, "arguments": arguments, "environment": env}
+        seen = {"directory": directory, "program": script, "arguments": arguments, "environment": env}
         assert_as_expected(ONEFLOW, seen, output="/model", addresses="192.0.2.1,192.0.2.2,192.0.2.3")
         assert {name: str(value) for name, value in spec[f"{role}Resources"]["limits"].items()} == expected["amounts"]
 
