@@ -1,8 +1,8 @@
-"""python -m benchmarks [transfers] [jobs] [dags] [growth] [outages]"""
+"""python -m benchmarks [PART...]"""
 
 import importlib
 import sys
 
-for name in sys.argv[1:] or ("transfers", "jobs", "dags", "growth", "outages"):
+for name in sys.argv[1:] or ("transfers", "jobs", "dags", "growth", "triggerer", "outages"):
     print(f"\n{name}", flush=True)
     importlib.import_module(f"benchmarks.{name}").main()

@@ -1,26 +1,21 @@
-"""What happens at ten times the size, with 200 jobs, 1,024 nodes, a 1 GiB log and 10,000 runs."""
+"""What happens at ten times the size, with 1,024 nodes, a 1 GiB log and 10,000 runs."""
 
-import asyncio
 import json
 import logging
 import multiprocessing
 import os
 import re
 import shutil
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.measure import laboratory, report, timed
 from benchmarks.transfers import write_large, write_small
 from tests.beds import REPOSITORY, SlurmBed
-from trainflow.agent import processes
 from trainflow.backends import close_backends
-from trainflow.backends.slurm import SlurmBackend
 from trainflow.events import log
 from trainflow.report import runs_page
-from trainflow.runs import training
-from trainflow.runs.run import readable, runs_in
+from trainflow.runs.listing import readable, runs_in
 from trainflow.runs.staging import Stager
 
 
@@ -57,43 +52,6 @@ def transfers(lab, bed):
             f"Staging {sizes[1]:,} {unit}",
             f"{large:.1f} s, {large / small:.1f} times a tenth of it; {memory:.0f} MB more memory",
         )
-
-
-def many_jobs(lab, bed):
-    from trainflow.airflow.trigger import TrainingTrigger
-
-    log.setLevel(logging.WARNING)
-    lab.cluster(bed.slurm(), bed.connection)
-    os.environ.update(lab.credentials.as_environment(), AIRFLOW_HOME=str(lab.home / "airflow"))
-    runs = [lab.stage(command="sleep 900", resources={"cpus_per_process": 8}) for _ in range(200)]
-    watches = [training.advance(run, training.take_over(run, 0)) for run in runs]
-    close_backends()
-    polls, read_queue = [], SlurmBackend._read_queue
-    SlurmBackend._read_queue = lambda self, *filters: polls.append(time.monotonic()) or read_queue(self, *filters)
-
-    async def watch_all():
-        tasks = [asyncio.ensure_future(anext(TrainingTrigger(watch.model_dump_json(), {}).run())) for watch in watches]
-        await asyncio.sleep(30)
-        polls.clear()
-        longest, end, cpu = 0, time.monotonic() + 60, time.process_time()
-        while (now := time.monotonic()) < end:
-            await asyncio.sleep(0.01)
-            longest = max(longest, time.monotonic() - now - 0.01)
-        assert not any(task.done() for task in tasks)
-        return (
-            longest,
-            len(processes.named("ssh", processes.descendants(os.getpid()))),
-            (time.process_time() - cpu) / 60,
-        )
-
-    lag, connections, load = asyncio.run(watch_all())
-    report(
-        "200 Slurm jobs in one event loop, for a minute",
-        f"{connections} connection, {len(polls)} squeue calls, {load:.0%} of a core, "
-        f"loop held {lag * 1000:.0f} ms at most",
-    )
-    SlurmBackend._read_queue = read_queue
-    bed.ssh(f"scancel {' '.join(watch.job.id for watch in watches)}")
 
 
 def wide_plan(lab, bed):
@@ -167,4 +125,3 @@ def main():
             f"{large:.0f} MB more memory ({small:.0f} MB for 100 MiB); the agent peaks at {agent:.0f} MB",
         )
         long_list(lab)
-        many_jobs(lab, bed)

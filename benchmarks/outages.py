@@ -1,26 +1,18 @@
-"""Cuts SSH, slurmctld and the Kubernetes API for minutes each, while a job prints a numbered line every second."""
+"""Cuts SSH, slurmctld and the Kubernetes API for minutes each, under a real Airflow, while jobs count seconds."""
 
 import contextlib
-import logging
+import dataclasses
 import os
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.measure import laboratory, report
+from tests.airflow.deployment import deployed
 from tests.beds import KubernetesBed, SlurmBed, eventually
-from tests.lab import Lab
-from trainflow.events import log
 
 SECONDS = 180
 LINES = SECONDS + 30
-
-
-class Transcript(logging.Handler):
-    text = ""
-
-    def emit(self, record):
-        self.text += record.getMessage() + "\n"
 
 
 @contextlib.contextmanager
@@ -30,34 +22,35 @@ def without_slurmctld(bed):
     bed.on("login", "slurmctld")
 
 
+def suffer(airflow, name, outage, complaint):
+    run = airflow.trigger(name)
+    eventually(lambda: "[rank 1] line 2" in run.log("train"), 180)
+    with outage:
+        time.sleep(SECONDS)
+    assert (run.wait(), run.causes) == ("success", ["completed"])
+    assert re.findall(r"\[rank 1\] line (\d+)", run.log("train")) == [str(number + 1) for number in range(LINES)]
+    assert re.search(f"{complaint}.*so waiting", run.log("train"))
+    report(f"{name} cut for {SECONDS} s", f"one attempt, completed; all {LINES} lines in the task's log, once each")
+
+
 def main():
-    log.addHandler(transcript := Transcript())
-    log.setLevel(logging.INFO)
     with (
-        laboratory() as base,
+        laboratory() as lab,
         SlurmBed.temporary(f"hosts-{os.getpid()}") as hosts,
         SlurmBed.temporary(f"slurm-{os.getpid()}") as slurm,
         KubernetesBed().namespace() as namespace,
     ):
-        cases = {
-            "SSH": (hosts.hosts(), hosts.connection, hosts.unplugged("client"), "cannot reach n1"),
-            "slurmctld": (slurm.slurm(), slurm.connection, without_slurmctld(slurm), "Slurm does not answer"),
-            "Kubernetes": (namespace.cluster(), namespace.connection, namespace.bed.cut_off(), "reach Kubernetes"),
-        }
-
-        def suffer(name):
-            keys, connection, outage, complaint = cases[name]
-            (lab := Lab(base.folder / name)).cluster(keys, connection)
-            command = f"for i in $(seq {LINES}); do echo {name} $i; sleep 1; done"
-            _, result = lab.start(command=command, resources={"nodes": 2})
-            eventually(lambda: f"{name} 2\n" in transcript.text)
-            with outage:
-                time.sleep(SECONDS)
-            causes = [attempt.cause for attempt in result.result(300).attempts]
-            shown = re.findall(rf"\[rank 1\] {name} (\d+)", transcript.text)
-            assert (causes, shown) == (["completed"], [str(number + 1) for number in range(LINES)])
-            assert re.search(f"{complaint}.*so waiting", transcript.text)
-            report(f"{name} cut for {SECONDS} s", f"one attempt, completed; all {LINES} lines shown, once each")
-
-        with ThreadPoolExecutor(3) as pool:
-            list(pool.map(suffer, cases))
+        own = dataclasses.replace(hosts.connection, id="hosts")
+        lab.cluster(hosts.hosts(connection=own.id), own, name="SSH")
+        lab.cluster(slurm.slurm(), slurm.connection, name="slurmctld")
+        lab.cluster(namespace.cluster(), namespace.connection, name="Kubernetes")
+        cases = [
+            ("SSH", hosts.unplugged("client"), "cannot reach n1"),
+            ("slurmctld", without_slurmctld(slurm), "Slurm does not answer"),
+            ("Kubernetes", namespace.bed.cut_off(), "reach Kubernetes"),
+        ]
+        command = f"for i in $(seq {LINES}); do echo line $i; sleep 1; done"
+        for name, *_ in cases:
+            lab.model(name, cluster=name, command=command, resources={"nodes": 2})
+        with deployed(lab) as airflow, ThreadPoolExecutor(len(cases)) as pool:
+            list(pool.map(lambda case: suffer(airflow, *case), cases))

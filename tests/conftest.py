@@ -8,7 +8,7 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from tests.beds import REPOSITORY, KubernetesBed, SlurmBed
+from tests.beds import FRAMEWORKS, REPOSITORY, KubernetesBed, SlurmBed
 from tests.lab import NO_OUTSIDE, Lab, processes_of
 from tests.servers import s3_server
 from trainflow.backends import close_backends
@@ -38,6 +38,11 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.xdist_group(beds[0]))
         if "s3" in item.fixturenames:
             item.add_marker(pytest.mark.services)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("frameworks") and not (FRAMEWORKS.parent / ".installed").exists():
+        pytest.skip("the frameworks are not installed; run make test-frameworks")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -26,3 +26,8 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(wrong.lower(), names, n=1):
         return f"did you mean '{nearest[0]}'?"
     return f"choose from {', '.join(names[:30])}" if names else "there are none"
+
+
+def last_line(text: str) -> str:
+    """Of what a program wrote to standard error, the part that usually says why it failed."""
+    return text.strip().rpartition("\n")[2].strip()

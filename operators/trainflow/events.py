@@ -6,6 +6,8 @@ All of it goes through one logger, which Airflow sends to the task log and the c
 import logging
 import time
 
+from trainflow.humanize import human_size
+
 log = logging.getLogger("trainflow")
 
 # A flood is logged in blocks, since Airflow's cost is per record and not per byte.
@@ -18,26 +20,6 @@ def show_output(text: str) -> None:
     block = 1 if len(lines) <= _LINES_LOGGED_SINGLY else _BLOCK_LINES
     for start in range(0, len(lines), block):
         log.info("%s", "\n".join(lines[start : start + block]), extra={"kind": "output"})
-
-
-def human_size(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
-        size /= 1024
-    return f"{size:.1f} TiB"
-
-
-def human_duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    if hours:
-        return f"{hours}h {minutes:02}m"
-    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 class Progress:

@@ -18,7 +18,7 @@ PASSWORDS = {"admin": "admin-password", "guest": "guest-password"}
 
 
 @contextlib.contextmanager
-def deployed(lab):
+def deployed(lab, dags=REPOSITORY / "tests/airflow/dags"):
     with postgres_server() as database:
         passwords = lab.write("passwords.json", json.dumps(PASSWORDS))
         env = embedded.environment(lab.configs) | lab.environment() | settings(free_port(), passwords)
@@ -26,7 +26,7 @@ def deployed(lab):
             "AIRFLOW_HOME": str(lab.home / "airflow"),
             "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": database,
             "AIRFLOW__CORE__AUTH_MANAGER": "tests.airflow.extensions.GuestSeesOnlyPublicDags",
-            "AIRFLOW__CORE__DAGS_FOLDER": str(REPOSITORY / "tests/airflow/dags"),
+            "AIRFLOW__CORE__DAGS_FOLDER": str(dags),
             "AIRFLOW__CORE__PLUGINS_FOLDER": str(REPOSITORY / "plugins"),
             "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,guest:viewer",
             "AIRFLOW__TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": "15",

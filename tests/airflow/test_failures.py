@@ -1,6 +1,7 @@
 """When Airflow itself fails or is told to stop. Only a real scheduler and triggerer show these."""
 
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -53,15 +54,18 @@ class Training:
         assert (record["state"], record["checkpoint"]["step"], processes_of(record["run_id"])) == ("cancelled", 5, [])
 
 
-def test_a_worker_killed_just_before_or_after_submitting_leaves_one_job(airflow, slurm_bed):
+def test_a_worker_killed_around_submitting_and_a_lost_reply_to_sbatch_each_leave_one_job(airflow, slurm_bed):
     for moment in ("before", "after"):
         (airflow.lab.home / f"die-{moment}-crash_{moment}").touch()
-    both = [Training(airflow, f"crash_{moment}", cluster="slurm") for moment in ("before", "after")]
-    for training in [training.start() for training in both]:
+    slurm_bed.lose_replies_to_sbatch()
+    names = ("crash_before", "crash_after", "lost-reply")
+    trainings = [Training(airflow, name, cluster="slurm") for name in names]
+    for training in [training.start() for training in trainings]:
         run = training.running()
         training.finish(slurm_bed)
         assert (run.causes, list(airflow.lab.home.glob(f"die-*-{training.name}"))) == (["completed"], [])
         assert len(slurm_bed.ssh(f"squeue -h -t all -n {run.record['run_id']}-1 -o %i").split()) == 1
+    assert "Socket timed out" in trainings[-1].run.log("train")
 
 
 def test_the_same_job_outlives_a_killed_triggerer_a_killed_scheduler_and_a_broken_file(airflow):
@@ -129,3 +133,17 @@ def test_timeouts_stop_the_job_and_a_failure_notifies(airflow):
     assert whole.run.wait() == "failed"
     eventually(lambda: not processes_of(whole.run.record["run_id"]))
     assert json.loads(airflow.lab.cli("collect", "run_timeout", "--json").stdout)["checkpoint"]["step"] == 5
+
+
+def test_a_job_whose_model_file_is_deleted_stays_in_sight(airflow):
+    run = Training(airflow, "deleted").start().running()
+    run_id, job_id = run.record["run_id"], run.record["attempts"][0]["job_id"]
+
+    (airflow.lab.configs / "models/deleted.yaml").unlink()
+    eventually(lambda: time.sleep(1) or airflow.api("GET", "dags/deleted")["is_stale"], 180)
+
+    assert job_id in airflow.lab.cli("runs", "deleted").stdout
+    assert f"run 'trainflow cancel {run_id}'" in airflow.lab.cli("gc", "local", "--dry-run").stdout
+    airflow.lab.cli("cancel", run_id)
+    assert json.loads(airflow.lab.cli("collect", run_id, "--json").stdout)["checkpoint"]["step"] == 5
+    assert processes_of(run_id) == []

@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.workloads.shelves import Inspector, cut, without
+from tests.workloads.inspector import Inspector, cut, without
 
 STEPS = (10, 9)
 STATE = {"layer.weight": torch.ones(20, 20), "layer.bias": torch.zeros(20)}
@@ -208,7 +208,7 @@ def test_a_layout_double_with_a_file_missing_or_cut_is_torn(tmp_path, inspector,
 
     with without(tmp_path / name) if length is None else cut(tmp_path / name, length):
         assert inspector.complete(tmp_path, 2) == [earlier]
-        assert [torn.step for torn in inspector.shelf(tmp_path, 2).torn] == [10]
+        assert [torn.step for torn in inspector.inventory(tmp_path, 2).torn] == [10]
 
 
 def test_a_megatron_double_is_torn_until_its_tracker_reaches_it(tmp_path, inspector):

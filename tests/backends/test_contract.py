@@ -8,7 +8,7 @@ import pytest
 
 from tests.beds import WITH_THIS_PYTHON, eventually
 from tests.lab import processes_of
-from trainflow.runs import collection, training
+from trainflow.runs import collection, ending, training
 from trainflow.runs.submission import submit
 from trainflow.runs.watch import Watcher
 
@@ -69,7 +69,7 @@ def test_submitting_again_finds_the_same_job_and_cancelling_twice_leaves_nothing
     eventually(lambda: run.backend.observe(watch.job).phase == "running")
     assert submit(run, record, record.attempts[0]) == watch.job.id
 
-    assert collection.cancel(run).attempts[0].cause == "cancelled"
+    assert ending.cancel(run).attempts[0].cause == "cancelled"
     run.backend.cancel(watch.job)
     assert run.backend.observe(watch.job).phase == "ended"
     assert collection.collect(run).state == "cancelled"

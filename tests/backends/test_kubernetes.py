@@ -13,7 +13,7 @@ from tests.runs.test_recovery import assert_resumed, start
 from trainflow.backends import close_backends
 from trainflow.backends.kubernetes import RIGHTS
 from trainflow.errors import TrainflowError
-from trainflow.runs import collection
+from trainflow.runs import ending
 from trainflow.runs.doctor import examine
 from trainflow.runs.plan import plan, rehearsal
 
@@ -235,7 +235,7 @@ def test_a_large_dataset_and_checkpoint_pass_through_the_moving_pod_intact(lab, 
         "checkpoints": {"pattern": "step-{step}"},
     }
     assert Path(lab.train(**keys).checkpoint.path).read_bytes() == content
-    assert collection.cancel(lab.stage(**keys)).data["d"].bytes_sent == 0
+    assert ending.cancel(lab.stage(**keys)).data["d"].bytes_sent == 0
 
 
 def test_with_no_connection_it_logs_in_by_kubeconfig_or_from_inside_a_pod(lab, kubernetes_bed):

@@ -11,7 +11,7 @@ from tests.runs.test_recovery import assert_resumed, start
 from tests.servers import program
 from trainflow.backends.slurm import Row, interpret
 from trainflow.errors import TrainflowError
-from trainflow.runs import collection, training
+from trainflow.runs import ending, training
 from trainflow.runs.plan import plan, rehearsal
 from trainflow.runs.watch import Watcher
 
@@ -40,7 +40,7 @@ def test_resources_become_directives_and_a_value_cannot_add_one(lab, bed):
     watch = training.advance(run, training.take_over(run, 0))
 
     shown = bed.ssh(f"scontrol show job {watch.job.id}")
-    collection.cancel(run)
+    ending.cancel(run)
 
     wanted = [
         "NumNodes=2",
@@ -117,28 +117,15 @@ def test_jobs_on_one_cluster_share_a_connection_and_a_poll(lab, bed, monkeypatch
     assert len(polls) == 1
     monkeypatch.undo()
     for run in runs:
-        collection.cancel(run)
+        ending.cancel(run)
 
 
 def test_a_lost_reply_to_sbatch_does_not_start_a_second_job(lab, bed):
-    home = bed.path("/srv/shared/home/trainer")
-    root = lab.cluster(bed.slurm(), bed.connection)["root"]
-    (home / "bin").mkdir(exist_ok=True)
-    lossy = f"""#!/bin/sh
-        case $PWD in {root}/*) /usr/bin/sbatch "$@" >/dev/null; echo "Socket timed out on send/recv" >&2; exit 1;; esac
-        exec /usr/bin/sbatch "$@"
-    """
-    (home / "bin/sbatch").write_text(lossy)
-    (home / "bin/sbatch").chmod(0o755)
-    (home / ".profile").write_text("PATH=$HOME/bin:$PATH\n")
-    try:
-        record = lab.train(command="echo trained")
-    finally:
-        (home / ".profile").unlink()
-    assert (record.state, bed.ssh(f"squeue -h -t all -n {record.run_id}-1 -o %i")) == (
-        "succeeded",
-        record.attempts[0].job_id,
-    )
+    bed.lose_replies_to_sbatch()
+    record = lab.train("lost-reply", command="echo trained")
+    unheard = bed.path(f"{lab.run.folder.attempt(1).path}/lost").read_text().strip()
+    assert (record.state, record.attempts[0].job_id) == ("succeeded", unheard)
+    assert bed.ssh(f"squeue -h -t all -n {record.run_id}-1 -o %i") == unheard
 
 
 @pytest.mark.parametrize("partition", ["low", "lowcancel"])
@@ -180,7 +167,7 @@ def test_a_script_calls_srun_itself_and_its_tasks_get_the_signal_and_their_scrat
     data = {"d": {"source": "../../d.txt", "scratch": True}}
     run, result = lab.start(command=["srun", "bash", "-c", task], launcher="script", resources={"nodes": 2}, data=data)
     lab.await_output("local copy on", run, 2)
-    collection.cancel(run)
+    ending.cancel(run)
     assert result.result(60).state == "cancelled"
     assert lab.output().count("saved") == 2
     eventually(lambda: not list(bed.state.glob(f"*/scratch/trainflow-{run.id}*")), 20)
@@ -247,7 +234,7 @@ def test_ranks_run_in_the_models_image_under_apptainer(lab, bed, launcher):
 
     assert record.error is None
     assert lab.output(rank=1).endswith("staged in-place python 1 $(id)\n")
-    assert "--nv" in plan(rehearsal(lab.run.config)).launch["container"]["argv"]
+    assert "--nv" in plan(rehearsal(lab.run.config)).launch.container.argv
 
 
 def test_airflow_on_the_login_node_needs_no_connection(lab, bed):

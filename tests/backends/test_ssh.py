@@ -13,7 +13,7 @@ from tests.beds import eventually, output_of
 from tests.lab import processes_of
 from tests.runs.test_recovery import assert_resumed, start
 from trainflow.errors import TrainflowError, Unreachable
-from trainflow.runs import collection
+from trainflow.runs import ending
 from trainflow.transport.credentials import Connection
 from trainflow.transport.host import Host
 from trainflow.transport.ssh import SshTransport
@@ -127,7 +127,7 @@ def test_a_second_run_waits_for_the_hosts_and_says_why(lab, slurm_bed, caplog):
 
     eventually(lambda: f"is waiting: n1 is in use by {first.id}-1" in caplog.text)
     assert lab.output(second) == ""
-    collection.cancel(first)
+    ending.cancel(first)
     assert (stopped.result(60).state, result.result(60).state) == ("cancelled", "succeeded")
     assert processes_of(first.id) == []
 

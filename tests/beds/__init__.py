@@ -11,14 +11,20 @@ from pathlib import Path
 
 import yaml
 
+from trainflow.agent import files
 from trainflow.transport.credentials import Connection
 
 HERE = Path(__file__).parent
 REPOSITORY = HERE.parents[1]
 BASE = Path(os.environ.get("TRAINFLOW_BEDS", "/var/tmp/trainflow-beds"))
 TOOLS = BASE / "tools"
+FRAMEWORKS = REPOSITORY / ".tools/frameworks/bin"
 WITH_THIS_PYTHON = f'export PATH="{Path(sys.executable).parent}:$PATH" OMP_NUM_THREADS=1'
 """A line of `setup` that gives a node or pod this environment's PyTorch."""
+_LOSSY_SBATCH = b"""#!/bin/sh
+case $PWD in */runs/lost-reply-*) /usr/bin/sbatch "$@" >lost; echo "Socket timed out on send/recv" >&2; exit 1;; esac
+exec /usr/bin/sbatch "$@"
+"""
 
 
 def eventually(condition, seconds=90, what=None):
@@ -90,6 +96,12 @@ class SlurmBed:
             "shared_filesystem": shared,
             **keys,
         }
+
+    def lose_replies_to_sbatch(self):
+        """From now on, for models named lost-reply. A file `lost` in the attempt's folder shows that it happened."""
+        home = self.path("/srv/shared/home/trainer")
+        files.write(f"{home}/bin/sbatch", _LOSSY_SBATCH, 0o755)
+        files.write(f"{home}/.profile", b"PATH=$HOME/bin:$PATH\n")
 
     @contextlib.contextmanager
     def unplugged(self, node):

@@ -5,23 +5,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.beds import REPOSITORY, output_of
+from tests.beds import FRAMEWORKS, output_of
+from tests.workloads.inspector import Inspector, without
 from tests.workloads.parity import shipped
-from tests.workloads.shelves import Inspector, without
 
 pytestmark = pytest.mark.frameworks
-BIN = REPOSITORY / ".tools/frameworks/bin"
 SAME_WEIGHTS = """
 import sys, mindspore
 first, *others = map(mindspore.load_checkpoint, sys.argv[1:])
 print(all((first[name].asnumpy() == other[name].asnumpy()).all() for other in others for name in first))
 """
-
-
-@pytest.fixture(autouse=True)
-def installed():
-    if not (BIN.parent / ".installed").exists():
-        pytest.skip("the frameworks are not installed; run make test-frameworks")
 
 
 @pytest.fixture(scope="module")
@@ -31,12 +24,12 @@ def inspector():
 
 
 def written_by(framework, folder):
-    output_of(BIN / "python", Path(__file__).with_name("write_checkpoints.py"), framework, folder, cwd=folder)
+    output_of(FRAMEWORKS / "python", Path(__file__).with_name("write_checkpoints.py"), framework, folder, cwd=folder)
     return folder
 
 
 def test_mindspore_trains_through_msrun_on_two_nodes_and_resumes_after_a_crash(lab, slurm_bed):
-    lab.cluster(slurm_bed.slurm(setup=[f'export PATH="{BIN}:$PATH" OMP_NUM_THREADS=1']), slurm_bed.connection)
+    lab.cluster(slurm_bed.slurm(setup=[f'export PATH="{FRAMEWORKS}:$PATH" OMP_NUM_THREADS=1']), slurm_bed.connection)
     # The first attempt finds a folder where rank 1 is about to save its third epoch.
     obstacle = "{{ output_dir }}/rank_1/digits-3_22.ckpt"
     setup = f'if [ "$TRAINFLOW_ATTEMPT" = 1 ]; then mkdir -p {obstacle}; else rm -rf {obstacle}; fi'
@@ -53,7 +46,7 @@ def test_mindspore_trains_through_msrun_on_two_nodes_and_resumes_after_a_crash(l
     assert record.metrics["accuracy"] > 0.9
     assert (record.checkpoint.format, record.checkpoint.epoch) == ("mindspore", 5)
     files = [Path(record.checkpoint.directory, f"rank_{rank}/digits-5_22.ckpt") for rank in (0, 1)]
-    assert output_of(BIN / "python", "-c", SAME_WEIGHTS, *files).endswith("True")
+    assert output_of(FRAMEWORKS / "python", "-c", SAME_WEIGHTS, *files).endswith("True")
 
 
 def test_mindspores_files_are_ordered_by_epoch_and_step_and_refused_when_cut(tmp_path, inspector):
@@ -92,4 +85,4 @@ def test_an_orbax_save_counts_only_once_it_is_committed(tmp_path, inspector):
 
     assert inspector.complete(folder / "whole") == [("orbax", "9"), ("orbax", "10")]
     assert inspector.complete(folder / "interrupted") == [("orbax", "9")]
-    assert [torn.step for torn in inspector.shelf(folder / "interrupted").torn] == [10]
+    assert [torn.step for torn in inspector.inventory(folder / "interrupted").torn] == [10]

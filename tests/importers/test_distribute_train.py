@@ -39,8 +39,8 @@ def test_the_master_and_the_workers_run_their_own_commands_with_the_same_variabl
     assert [process["argv"][-1].split()[6] for process in planned.processes] == ["chief", "helper", "helper", "helper"]
     for process in planned.processes:
         assert [process["env"][name] for name in ("NODE_NUM", "TILE", "TILES")] == ["4", "010", "/tiles/010"]
-    assert planned.launch["stop_workers"]
-    assert planned.launch["placement"]["ssh"]
+    assert planned.launch.stop_workers
+    assert planned.launch.placement.ssh
 
 
 @pytest.mark.parametrize("size", ["{{NODES}}", '"{{ .Values.nodes }}"', "<nodes>"])

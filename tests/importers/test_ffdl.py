@@ -64,7 +64,7 @@ def test_a_host_volume_is_mounted_and_its_data_used_in_place(imported, manifest)
     model = imported(on_volume(manifest(), "/pool"))
 
     assert {"name": "training-data", "hostPath": {"path": "/pool"}} in model.pods(code="/src")[0]["spec"]["volumes"]
-    assert model.plan("kubernetes", code="/src").launch["env"]["DATA_DIR"] == "/pool/treebank"
+    assert model.plan("kubernetes", code="/src").launch.env["DATA_DIR"] == "/pool/treebank"
     assert model.note("results no longer go to /pool/taggers")
 
 

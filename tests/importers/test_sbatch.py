@@ -18,7 +18,7 @@ def script(*directives, body="true\n"):
 
 
 def body_of(model, **params):
-    return model.plan("slurm", **params).launch["commands"]["command"]["script"]
+    return model.plan("slurm", **params).launch.commands["command"].script
 
 
 def test_a_script_becomes_a_model_that_reads_as_if_written_by_hand(imported, sample):
@@ -182,7 +182,7 @@ def test_an_array_becomes_one_run_for_each_index(imported):
     planned = model.plan("slurm", array_task_id="5")
 
     assert "default" not in model.keys["params"]["array_task_id"]
-    assert planned.launch["env"]["SLURM_ARRAY_TASK_ID"] == "5"
+    assert planned.launch.env["SLURM_ARRAY_TASK_ID"] == "5"
     assert "#SBATCH --array" not in planned.files["job.sbatch"]
     assert model.note("--array=3-9%2")
 

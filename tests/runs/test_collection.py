@@ -11,13 +11,14 @@ from pathlib import Path
 import pytest
 
 from tests.beds import eventually
-from trainflow.artifacts.checkpoints import Shelf
+from trainflow.artifacts.checkpoints import Inventory
 from trainflow.artifacts.download import Vanished
 from trainflow.errors import TrainflowError
-from trainflow.runs import collection, promotion, training
+from trainflow.runs import collection, ending, promotion, training
 from trainflow.runs.pointers import read_pointer
 from trainflow.runs.prepare import open_run
 from trainflow.runs.record import now
+from trainflow.runs.unchanged import skip_if_unchanged
 
 STEPS = {"pattern": "step-{step}", "complete_when": "DONE"}
 SAVE = 'save() { cd "$TRAINFLOW_OUTPUT_DIR"; mkdir -p step-$1; cd step-$1; echo "weights $1" >w; touch DONE; }\n'
@@ -112,19 +113,19 @@ def test_a_copy_that_the_program_spoils_is_thrown_away(lab):
     (output := Path(run.folder.output)).mkdir()
     with zipfile.ZipFile(output / "last.pt", "w") as archive:
         archive.writestr("data", "good")
-    shelf = Shelf(run.backend.hosts(), run.folder, run.config.model.checkpoints, 1)
+    inventory = Inventory(run.backend.hosts(), run.folder, run.config.model.checkpoints, 1)
     (output / "last.pt").write_bytes(b"PK half")
 
     with pytest.raises(Vanished):
-        shelf.fetch(shelf.complete[0], run.store, f"{run.path}/checkpoints", live=True)
-    assert run.store.names(f"{run.path}/checkpoints") == []
+        inventory.fetch(inventory.complete[0], run.store, run.checkpoints, live=True)
+    assert run.store.names(run.checkpoints) == []
 
 
 def test_what_a_killed_collection_left_is_never_taken_for_whole(lab):
     run = lab.stage(command=SAVE + "save 3", checkpoints=STEPS)
-    run.store.write(f"{run.path}/checkpoints/.step-3-00000000.tmp/step-3/w", b"weig")
+    run.store.write(f"{run.checkpoints}/.step-3-00000000.tmp/step-3/w", b"weig")
     record = lab.drive(run)
-    assert run.store.names(f"{run.path}/checkpoints") == [record.checkpoint.label]
+    assert run.store.names(run.checkpoints) == [record.checkpoint.label]
     assert Path(record.checkpoint.path, "w").read_text() == "weights 3\n"
 
 
@@ -189,12 +190,12 @@ def test_a_run_is_skipped_only_if_code_data_and_params_are_unchanged(lab):
     lab.write("data.txt", "one")
     lab.train(program="pass", data={"d": "../../data.txt"}, params={"n": 1})
 
-    assert training.skip_if_unchanged(same := lab.stage())
+    assert skip_if_unchanged(same := lab.stage())
     assert collection.collect(same).state == "skipped"
-    assert not training.skip_if_unchanged(lab.stage(given={"n": 2}))
+    assert not skip_if_unchanged(lab.stage(given={"n": 2}))
     for name, changed, original in (("data.txt", "two", "one"), ("code/model/train.py", "pass  # edited", "pass")):
         lab.write(name, changed)
-        assert not training.skip_if_unchanged(lab.stage())
+        assert not skip_if_unchanged(lab.stage())
         lab.write(name, original)
 
 
@@ -255,7 +256,7 @@ def test_an_unnumbered_checkpoint_is_brought_home_unasked(lab):
     run.set(checkpoints_sought_at=now() - timedelta(minutes=2))
     training.advance(run, owner)
     assert run.read().checkpoint.name == "last.pt"
-    collection.cancel(run)
+    ending.cancel(run)
 
 
 def test_a_run_whose_layout_was_unknown_is_collected_once_the_file_describes_it(lab):

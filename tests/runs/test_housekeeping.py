@@ -6,7 +6,7 @@ import pytest
 
 from tests.beds import eventually
 from tests.lab import processes_of
-from trainflow.runs import collection, training
+from trainflow.runs import ending, training
 from trainflow.runs.doctor import examine
 from trainflow.runs.housekeeping import collect_garbage
 
@@ -32,7 +32,7 @@ def test_gc_frees_finished_runs_and_keeps_what_live_and_uncollected_ones_need(la
 
     assert (swept.runs, swept.trees, set(swept.kept), swept.bytes > 5000) == ([done.id], 1, {staged.id, live.id}, True)
     assert (rehearsed.runs, rehearsed.trees) == (swept.runs, swept.trees)
-    collection.cancel(live)
+    ending.cancel(live)
     assert "trainflow collect" in gc(lab, done).kept[live.id]
     assert (lab.drive(staged).state, lab.output(staged, rank=0)) == ("succeeded", "staged\n")
     assert with_data(lab, "x" * 5000, "true").read().data["d"].bytes_sent >= 5000

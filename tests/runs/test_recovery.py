@@ -10,7 +10,7 @@ import pytest
 from tests.beds import eventually
 from tests.lab import agent_processes, processes_of, rank_processes
 from trainflow.errors import TrainflowError
-from trainflow.runs import collection, policy, training
+from trainflow.runs import collection, ending, policy, training
 from trainflow.runs.record import AttemptRecord
 from trainflow.runs.watch import Watcher
 
@@ -168,7 +168,7 @@ def test_ranks_that_save_and_exit_zero_when_cancelled_have_not_succeeded(lab, ta
     run, result = lab.start(command=command, checkpoints={"pattern": "step-{step}-{rank}"}, resources={"nodes": target})
     lab.await_output("up", run, target)
 
-    collection.cancel(run)
+    ending.cancel(run)
 
     record = result.result(100)
     assert (record.state, [attempt.cause for attempt in record.attempts], record.checkpoint.step) == (
@@ -179,7 +179,7 @@ def test_ranks_that_save_and_exit_zero_when_cancelled_have_not_succeeded(lab, ta
 
 
 def test_a_cancel_during_staging_holds_until_someone_clears_the_task(lab):
-    collection.cancel(run := lab.stage(command="true"))
+    ending.cancel(run := lab.stage(command="true"))
     assert [(record.state, len(record.attempts)) for record in (lab.drive(run, 0), lab.drive(run, 1))] == [
         ("cancelled", 0),
         ("succeeded", 1),
@@ -208,7 +208,7 @@ def test_a_job_that_has_filled_the_disk_can_still_be_cancelled(lab, slurm_bed):
         run = lab.stage(command="echo up; sleep 1; cat /dev/zero >{{ output_dir }}/big || sleep 600")
         training.advance(run, training.take_over(run, 0))
         eventually(lambda: slurm_bed.on("n3", "stat", "-fc", "%a", "/srv/small") == "0")
-        collection.cancel(run)
+        ending.cancel(run)
         assert (collection.collect(run).state, processes_of(run.id)) == ("cancelled", [])
     finally:
         slurm_bed.on("n3", "umount", "--lazy", "/srv/small")

@@ -1,4 +1,4 @@
-"""Any text reaches every rank intact, under every launcher that runs without a framework of its own."""
+"""Any text reaches every rank intact, under every launcher."""
 
 import json
 
@@ -6,14 +6,18 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from tests.beds import FRAMEWORKS
 from tests.spec.test_quoting import ANY_TEXT
 
 PROGRAM = "import json, os, sys; print(json.dumps([sys.argv[1:], os.environ['JOINED']]))"
+LAUNCHERS = [
+    *("ranks", "torchrun", "ascend", "nodes", "script"),
+    pytest.param("mpi", marks=pytest.mark.services),
+    pytest.param("msrun", marks=pytest.mark.frameworks),
+]
 
 
-@pytest.mark.parametrize(
-    "launcher", ["ranks", "torchrun", "ascend", "nodes", "script", pytest.param("mpi", marks=pytest.mark.services)]
-)
+@pytest.mark.parametrize("launcher", LAUNCHERS)
 @settings(max_examples=2, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(texts=st.lists(ANY_TEXT, min_size=30, max_size=30))
 def test_any_text_arrives_intact(lab, launcher, texts):
@@ -22,6 +26,7 @@ def test_any_text_arrives_intact(lab, launcher, texts):
         given={"texts": texts},
         params={"texts": []},
         program=PROGRAM,
+        setup=[f'export PATH="{FRAMEWORKS}:$PATH"'] if launcher == "msrun" else [],
         command='python3 train.py {{ params.texts }} {% for text in params.texts %}"<{{ text }}>" {% endfor %}',
         env={"JOINED": "{{ params.texts | join('|') }}"},
         launcher={"type": launcher, **devices},

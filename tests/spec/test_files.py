@@ -222,3 +222,17 @@ def test_a_cluster_file_is_checked_as_strictly(lab, text, said):
         lab.project.cluster("c")
     assert str(caught.value).startswith("configs/clusters/c.yaml:")
     assert said in str(caught.value)
+
+
+def test_a_key_whose_param_is_empty_is_left_out(lab):
+    blank = "{{ params.blank }}"
+    model = lab.resolve(
+        command="true",
+        params={"blank": ""},
+        image=blank,
+        resources={"accelerators": blank, "time_limit": blank},
+        launcher={"type": "ascend", "rank_table": blank},
+        slurm={"reservation": blank},
+    ).model
+    assert (model.image, model.resources.devices, model.resources.time_limit) == (None, None, None)
+    assert (model.launcher.rank_table, model.slurm) == (None, {})

@@ -84,9 +84,7 @@ def test_a_list_command_has_no_shell_and_no_second_rendering(lab):
         params=params,
         command=["echo", "{{ params.text }}", "lr={{ params.rate }}", "{{ params.layers }}"],
     )
-    assert Attempt(config).command(config.model.command) == {
-        "argv": ["echo", "{{ run.id }} $HOME", "lr=2e-5", "1", "2"]
-    }
+    assert Attempt(config).command(config.model.command).argv == ["echo", "{{ run.id }} $HOME", "lr=2e-5", "1", "2"]
 
 
 @pytest.mark.parametrize(
@@ -108,4 +106,4 @@ def test_text_is_refused_where_the_shell_would_read_it_a_second_time(template):
 
 def test_the_script_of_a_listed_shell_keeps_values_as_text(lab):
     config = lab.resolve(given={"v": "$(id); x"}, params={"v": ""}, command=["bash", "-c", "printf %s {{ params.v }}"])
-    assert subprocess.check_output(Attempt(config).command(config.model.command)["argv"]) == b"$(id); x"
+    assert subprocess.check_output(Attempt(config).command(config.model.command).argv) == b"$(id); x"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from trainflow.runs.run import find_run
+from trainflow.runs.listing import find_run
 
 
 @pytest.mark.parametrize("written", sorted(Path(__file__).parent.glob("format-*")), ids=lambda path: path.name)

@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 
 _COMMANDS = {
-    "node": ("node", "main"),
+    "node": ("keeper", "main"),
     "rank": ("shims", "rank"),
     "rsh": ("shims", "rsh"),
     "scratch": ("scratch", "main"),

@@ -23,10 +23,10 @@ def read_devices(path: str, count: int) -> list[tuple[int, str]]:
     return devices[:count]
 
 
-def arrange(settings: dict[str, Any], peers: list[dict[str, Any]], node: int, path: str) -> list[list[int]]:
+def arrange(given: dict[str, Any] | None, peers: list[dict[str, Any]], node: int, path: str) -> list[list[int]]:
     """Write the rank table to `path`. Returns this node's (rank, device) pairs."""
     addresses = [peer["address"] for peer in peers]
-    table = settings["table"] or _generate(peers)
+    table = given or _generate(peers)
     files.write(path, table["text"].encode())
     ids = [server_id for server_id, _ in table["servers"]]
     # A scheduler hands out nodes in its own order, so a table that names them decides.
@@ -45,7 +45,7 @@ def _generate(peers: list[dict[str, Any]]) -> dict[str, Any]:
     return {"text": json.dumps(table, indent=2), "servers": servers}
 
 
-def furnish(folder: str, code: str, env: dict[str, bytes]) -> None:
+def make_rank_folder(folder: str, code: str, env: dict[str, bytes]) -> None:
     """Give a rank its own copy of the code, and a record of its environment."""
     shutil.copytree(code, folder, dirs_exist_ok=True, copy_function=_copy_as_old)
     files.write(

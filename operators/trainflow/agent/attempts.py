@@ -118,7 +118,7 @@ def started_as(folder: str) -> str | None:
     return None
 
 
-def first_word(path: str, value: Any) -> Any:
+def save_once(path: str, value: Any) -> Any:
     """Save `value` unless something was saved before, and return whichever stands."""
     with contextlib.suppress(OSError):
         files.write(path, json.dumps(value).encode(), replace=False)

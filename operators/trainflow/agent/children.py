@@ -16,7 +16,7 @@ from .output import Mask, Pump
 
 class Start(NamedTuple):
     label: str
-    argv: list[str]
+    argv: Sequence[str]
     env: dict[str, str]
     cwd: str
     logs: list[str]

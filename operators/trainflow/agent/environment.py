@@ -9,7 +9,7 @@ import pwd
 import resource
 import shlex
 import sys
-from typing import Any
+from typing import Any, Mapping, Sequence
 
 _LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
 
@@ -37,7 +37,7 @@ with open(int(sys.argv[1]), "w") as out:
 """
 
 
-def inherited(defaults: dict[str, str]) -> dict[str, str]:
+def inherited(defaults: Mapping[str, str]) -> dict[str, str]:
     env = {**defaults, **os.environ}
     try:
         pwd.getpwuid(os.getuid())
@@ -49,7 +49,7 @@ def inherited(defaults: dict[str, str]) -> dict[str, str]:
 
 
 def setup_command(
-    steps: list[str], base: dict[str, str], wanted: dict[str, str], cwd: str, report: int
+    steps: Sequence[str], base: dict[str, str], wanted: dict[str, str], cwd: str, report: int
 ) -> tuple[list[str], dict[str, str]]:
     """The command and environment that run `steps`, then describe the shell on the descriptor `report`."""
     finish = shlex.join([sys.executable, "-I", "-S", "-c", _REPORT, str(report), json.dumps(_LIMITS)])

@@ -3,8 +3,9 @@
 format.json
 objects/<size>-<sha256>-<mtime>      every file ever staged, read-only
 trees/<digest>/                      a dataset version or code package: hard links to objects
+sources/  partial/                   what each source held last time; interrupted copies
 runs/<run>/
-    run.json  owner  pins/  code/  output/  torn/  _submitted_code/model.zip
+    run.json  owner  collected  pins/  code-<sha256>/  output/  torn/  _submitted_code/model.zip
     attempts/<n>/
         agent.pyz  launch.json  secrets/  lock  stop.json  status.json  output.log  logs/  nodes/<i>/
 """
@@ -68,10 +69,15 @@ class AttemptFolder:
         self.lock = join(path, "lock")
         self.stop = join(path, "stop.json")
         self.status = join(path, "status.json")
+        self.diagnosis = join(path, "diagnosis.json")
         self.output = join(path, "output.log")
         self.shown = join(path, "shown")
         self.logs = join(path, "logs")
         self.nodes = join(path, "nodes")
+
+    def agent_command(self, python: str, *arguments: str) -> list[str]:
+        """Isolated, so that nothing installed on a node or set in its environment can break the agent."""
+        return [python, "-I", "-S", self.agent, *arguments]
 
     def log(self, name: str) -> str:
         return join(self.logs, f"{name}.log")

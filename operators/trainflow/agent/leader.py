@@ -11,9 +11,10 @@ import socket
 import subprocess
 import threading
 import time
-from typing import Any
+from typing import Any, Sequence
 
 from . import claims, files, verdict
+from .launch import Launch
 from .layout import FORMAT, AttemptFolder
 from .link import Link, Message
 
@@ -30,12 +31,12 @@ class _Ended(Exception):
 
 
 class Leader:
-    def __init__(self, attempt: AttemptFolder, launch: dict[str, Any], hosts: list[str]) -> None:
+    def __init__(self, attempt: AttemptFolder, launch: Launch, hosts: list[str]) -> None:
         self.attempt = attempt
         self.launch = launch
-        self.limits = launch["limits"]
+        self.limits = launch.limits
         self.hosts = hosts
-        self.size: int = launch["agents"]
+        self.size = launch.agents
         self.inbox: queue.SimpleQueue[tuple[Link, Message]] = queue.SimpleQueue()
         self.accepted: list[Link] = []
         self.nodes: dict[Link, int] = {}
@@ -68,14 +69,13 @@ class Leader:
     def _lead(self) -> None:
         self._report("starting")
         peers = self._join()
-        if self.launch["placement"]["exclusive"]:
+        if self.launch.placement.exclusive:
             self._claim_hosts()
-            self.born = time.monotonic()
-            self.deadline = self._deadline()
+            self._restart_clock()
         self._broadcast("prepare")
         for node, facts in self._gather("prepared").items():
             peers[node].update(facts)
-        self._broadcast("arrange", peers=peers, port=claims.claim_port(self.launch["job"]))
+        self._broadcast("arrange", peers=peers, port=claims.claim_port(self.launch.job))
         self._gather("arranged")
         self._report("running")
         self._broadcast("start")
@@ -83,13 +83,13 @@ class Leader:
         self._supervise()
 
     def _join(self) -> list[dict[str, Any]]:
-        deadline = time.monotonic() + self.limits["start_timeout"]
+        deadline = time.monotonic() + self.limits.start_timeout
         while len(self.links) < self.size:
             if time.monotonic() > deadline:
                 absent = ", ".join([self.hosts[node] for node in range(self.size) if node not in self.links][:8])
                 raise _Ended(
                     "cannot_start",
-                    f"only {len(self.links)} of {self.size} nodes joined within {self.limits['start_timeout']} s "
+                    f"only {len(self.links)} of {self.size} nodes joined within {self.limits.start_timeout} s "
                     f"(missing: {absent}); check that they can reach the first, or raise recovery.start_timeout",
                 )
             self._next()
@@ -113,12 +113,16 @@ class Leader:
             self._report("waiting", detail=f"{self.hosts[taken[0][0]]} is in use by {taken[0][1]}")
             again = time.monotonic() + random.uniform(0.5, 1.5)
             while time.monotonic() < again:
-                self.born = time.monotonic()
-                self.deadline = self._deadline()
+                self._restart_clock()
                 self._next()
 
+    def _restart_clock(self) -> None:
+        """Waiting for hosts does not count toward the time limit."""
+        self.born = time.monotonic()
+        self.deadline = self._deadline()
+
     def _supervise(self) -> None:
-        waiting = {(p["name"], p["node"] if p["rank"] is None else None) for p in self.launch["processes"]}
+        waiting = {(p.name, p.node if p.rank is None else None) for p in self.launch.processes}
         failures: list[dict[str, Any]] = []
         while waiting or failures:
             if (message := self._next()) and message["kind"] == "exited":
@@ -126,7 +130,7 @@ class Leader:
                 waiting.discard((message["name"], message["node"] if message["rank"] is None else None))
                 if message["code"]:
                     failures.append({**message, "seen": time.monotonic()})
-                elif self.launch["stop_workers"] and message["rank"] == 0 and not failures:
+                elif self.launch.stop_workers and message["rank"] == 0 and not failures:
                     raise _Ended("completed", "the first node's command exited 0, and the workers were stopped")
                 elif message["rank"] is None and not message["ranks_started"]:
                     raise _Ended(
@@ -147,9 +151,9 @@ class Leader:
 
     def _stop(self, cause: str, request: dict[str, Any]) -> None:
         if cause in ("time_limit", "terminated", "cancelled"):
-            name, grace = self.limits["signal"], self.limits["grace"]
+            name, grace = self.limits.signal, self.limits.grace
         else:
-            name, grace = "SIGTERM", 0 if request.get("at_once") else min(self.limits["grace"], _GRACE_AFTER_FAILURE)
+            name, grace = "SIGTERM", 0 if request.get("at_once") else min(self.limits.grace, _GRACE_AFTER_FAILURE)
         if cause != "completed" and self.active:
             self._write(f"[trainflow] stopping the ranks ({cause}): {name}, then up to {grace} s to end\n")
         self._broadcast("stop", signal=name, grace=grace)
@@ -205,29 +209,26 @@ class Leader:
             raise _Ended(request["cause"], request["message"], stop=request)
         for link, node in self.nodes.items():
             if self._expired(link):
-                message = f"node {node} ({self.hosts[node]}) was silent for {self.limits['lease']} s"
+                message = f"node {node} ({self.hosts[node]}) was silent for {self.limits.lease} s"
                 raise _Ended("node_failure", message, failed_node=self.hosts[node])
         if now > self.deadline:
             self.deadline = self._deadline()  # An administrator may have extended the job.
             if now > self.deadline - 2:
                 raise _Ended("time_limit", "the time limit is near")
-        if (stall := self.limits["stall_timeout"]) and self.active and now - self.active > stall:
+        if (stall := self.limits.stall_timeout) and self.active and now - self.active > stall:
             raise _Ended("stalled", f"no rank wrote a log line or an output file for {stall} s")
 
     def _expired(self, link: Link) -> bool:
-        return bool(time.monotonic() - link.heard > self.limits["lease"])
+        return time.monotonic() - link.heard > self.limits.lease
 
     def _deadline(self) -> float:
         """When to warn the ranks, so that they can save before the limit."""
-        ends = [self.born + self.limits["time_limit"]] if self.limits["time_limit"] else []
-        if (
-            self.launch["placement"]["time_left"]
-            and (left := _ask_time_left(self.launch["placement"]["time_left"])) is not None
-        ):
+        ends = [self.born + self.limits.time_limit] if self.limits.time_limit else []
+        if (ask := self.launch.placement.time_left) and (left := _ask_time_left(ask)) is not None:
             # Slurm counts in whole minutes; a limit given in seconds is the stricter.
-            ends = [time.monotonic() + left, *(ends if (self.limits["time_limit"] or 0) % 60 else ())]
+            ends = [time.monotonic() + left, *(ends if (self.limits.time_limit or 0) % 60 else ())]
         end = min(ends, default=float("inf"))
-        return float(end - min(self.limits["grace"], (end - self.born) / 2))
+        return end - min(self.limits.grace, (end - self.born) / 2)
 
     def _deliver(self, link: Link, message: Message) -> None:
         """Runs on the link's thread, so that output never waits behind a decision, nor piles up in memory."""
@@ -249,7 +250,7 @@ class Leader:
         files.write_json(self.attempt.status, {"format": FORMAT, "state": state, **fields})
 
 
-def _ask_time_left(argv: list[str]) -> int | None:
+def _ask_time_left(argv: Sequence[str]) -> int | None:
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         answer = subprocess.run([os.path.expandvars(word) for word in argv], capture_output=True, timeout=20).stdout
         if match := re.fullmatch(rb"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", answer.strip()):

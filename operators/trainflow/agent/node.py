@@ -1,4 +1,8 @@
-"""One node of a job: obeys the leader, supervises its own processes, and kills them if it loses its lease."""
+"""One node of a job: obeys the leader, supervises its own processes, and kills them if it loses its lease.
+
+All that happens arrives in one inbox: the leader's orders, signals, shims' requests and the ends of processes. A
+message of kind X is handled by the method `_on_X`.
+"""
 
 from __future__ import annotations
 
@@ -11,68 +15,31 @@ import socket
 import subprocess
 import sys
 import time
-from typing import Any
+from typing import Any, Callable
 
 from . import claims, environment, files, link, processes, scratch, shims, verdict
+from .builder import Builder
 from .children import Child, Start
+from .launch import Launch, Process
 from .layout import FORMAT, AttemptFolder
 from .leader import Leader
+from .lease import Lease
 from .link import Link, Message, background
-from .workbench import Workbench
-
-DUPLICATE = 75
-
-
-def main(arguments: list[str]) -> int:
-    """`node ATTEMPT_FOLDER [FIRST_INDEX]`; a scheduler's variable, if any, is added to the index."""
-    attempt = AttemptFolder(arguments[0])
-    launch = files.read_json(attempt.launch)
-    placement = launch["placement"]
-    index = int([*arguments, "0"][1]) + int(os.environ.get(placement["index_variable"], "0"))
-    if not _take_lock(attempt, index, os.environ.get(placement["identity_variable"], "")):
-        print(f"trainflow: {launch['job']} has been started before; this duplicate exits", file=sys.stderr)
-        return DUPLICATE
-    files.touch(attempt.heartbeat(index))
-    hosts = placement["hosts"] or os.environ["TRAINFLOW_HOSTS"].split()
-
-    def afterwards() -> None:
-        files.remove(attempt.heartbeat(index))
-        if not placement["shared"]:
-            files.remove(os.path.dirname(attempt.secrets))
-        if not placement["first_node_only"]:
-            scratch.clear(launch)
-
-    return processes.under_keeper(lambda: Node(attempt, launch, index, hosts).run(), afterwards)
-
-
-def _take_lock(attempt: AttemptFolder, index: int, identity: str) -> bool:
-    """The first job to arrive owns the attempt, and each of its nodes runs once."""
-    with contextlib.suppress(FileExistsError):
-        os.symlink(f"job:{identity}", attempt.lock)
-    try:
-        if os.readlink(attempt.lock) != f"job:{identity}":
-            return False
-        os.makedirs(attempt.logs, exist_ok=True)
-        os.makedirs(attempt.node(index))
-    except FileExistsError:
-        return False
-    return True
 
 
 class Node:
     link: Link
-    bench: Workbench
+    builder: Builder
 
-    def __init__(self, attempt: AttemptFolder, launch: dict[str, Any], index: int, hosts: list[str]) -> None:
+    def __init__(self, attempt: AttemptFolder, launch: Launch, index: int, hosts: list[str]) -> None:
         self.attempt = attempt
         self.launch = launch
         self.index = index
         self.hosts = hosts
-        self.keeper = os.getppid()
+        self.lease = Lease(attempt.heartbeat(index), launch.limits.lease)
         self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self.renewed = time.monotonic()
         self.claim: claims.Claim | None = None
-        self.planned: list[tuple[dict[str, Any], Start]] = []
+        self.planned: list[tuple[Process, Start]] = []
         self.children: list[Child] = []
         self.ranks: list[Child] = []
         self.askers: dict[int, socket.socket] = {}
@@ -85,7 +52,8 @@ class Node:
         for number in processes.STOP_SIGNALS:
             signal.signal(number, lambda number, _: self.inbox.put({"kind": "signal", "number": number}))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
-        background(self._renew)
+        if stall := self.launch.limits.stall_timeout:
+            background(self._watch_activity, stall / 4)
         try:
             code, reason = self._serve(), None
         except files.AgentError as error:
@@ -99,14 +67,14 @@ class Node:
         return code
 
     def _serve(self) -> int:
-        secrets = files.read_json(self.launch["placement"]["secrets"] or self.attempt.secrets)
+        secrets = files.read_json(self.launch.placement.secrets or self.attempt.secrets)
         if not secrets:
             raise files.AgentError("the attempt is over")
-        self.bench = Workbench(self.attempt, self.launch, self.index, secrets)
+        self.builder = Builder(self.attempt, self.launch, self.index, secrets)
         self.link = Link(self._reach_leader(secrets["token"]), lambda _, message: self.inbox.put(message))
         self.link.send("hello", node=self.index)
         while True:
-            self._check_lease()
+            self.lease.check(self.link)
             try:
                 message = self.inbox.get(timeout=0.02 if self.stop_by else 0.5)
             except queue.Empty:
@@ -119,50 +87,29 @@ class Node:
                 self._guarded(getattr(self, f"_on_{kind}"), message)
             self._finish_stopping()
 
-    def _guarded(self, step: Any, arguments: dict[str, Any]) -> None:
+    def _guarded(self, step: Callable[..., None], arguments: dict[str, Any]) -> None:
         try:
             step(**arguments)
         except Exception as error:
             self.link.send("failed", message=files.explain(error), tail="")
 
     def _reach_leader(self, token: str) -> socket.socket:
-        job, addresses = self.launch["job"], self.launch["placement"]["leader"] or self.hosts[:1]
+        job, addresses = self.launch.job, list(self.launch.placement.leader or self.hosts[:1])
         if self.index == 0:
             leader = Leader(self.attempt, self.launch, self.hosts)
-            if self.launch["agents"] > 1:
+            if self.launch.agents > 1:
                 link.listen(job, token, "127.0.0.1" if addresses == ["127.0.0.1"] else "", leader.accept)
             ours, theirs = socket.socketpair()
             leader.accept(theirs)
             background(leader.run)
             return ours
-        deadline, pause = time.monotonic() + self.launch["limits"]["start_timeout"] + 5, 0.02
+        deadline, pause = time.monotonic() + self.launch.limits.start_timeout + 5, 0.02
         while not (connection := link.connect(job, token, addresses)):
             over = os.path.exists(self.attempt.stop) or (files.read_json(self.attempt.status) or {}).get("cause")
             if over or not self.inbox.empty() or time.monotonic() > deadline:
                 raise files.AgentError(f"the leader at {' or '.join(addresses)} could not be reached")
             time.sleep(pause := min(pause * 1.3, 1))
         return connection
-
-    def _check_lease(self) -> None:
-        oldest = time.monotonic() - self.launch["limits"]["lease"]
-        if self.link.heard < oldest:
-            raise files.AgentError("the leader has fallen silent")
-        # Early, so that the ranks are dead by the time that anyone else sees the heartbeat as expired.
-        if self.renewed < oldest + 2:
-            raise files.AgentError("the run directory cannot be written")
-        if os.getppid() != self.keeper:
-            raise files.AgentError("its keeper was killed")
-
-    def _renew(self) -> None:
-        stall = self.launch["limits"]["stall_timeout"]
-        if stall:
-            background(self._watch_activity, stall / 4)
-        while True:
-            time.sleep(min(self.launch["limits"]["lease"] / 6, 10))
-            started = time.monotonic()
-            with contextlib.suppress(OSError):
-                os.utime(self.attempt.heartbeat(self.index))
-                self.renewed = started
 
     def _watch_activity(self, period: float) -> None:
         """Tells the leader of work that makes no log line: a progress bar, or files being written."""
@@ -172,7 +119,7 @@ class Node:
             if any(child.pump.active > time.monotonic() - period for child in self.ranks):
                 self.link.send("active")
             elif self.ranks:
-                found = [status for folder in self.launch["outputs"] for _, status in files.walk(folder)]
+                found = [status for folder in self.launch.outputs for _, status in files.walk(folder)]
                 newest = max((status.st_mtime_ns for status in found), default=0)
                 if newest != before and (before is not None or newest):
                     self.link.send("active")
@@ -187,7 +134,7 @@ class Node:
 
     def _on_claim(self) -> None:
         try:
-            self.claim = claims.Claim("host", self.launch["job"])
+            self.claim = claims.Claim("host", self.launch.job)
             self.link.send("claimed", holder=None)
         except OSError:
             self.link.send("claimed", holder=claims.holder("host") or "another job")
@@ -201,20 +148,19 @@ class Node:
         background(self._guarded, self._prepare, {})
 
     def _prepare(self) -> None:
-        facts = self.bench.describe(self.hosts)
-        if not self.launch["placement"]["first_node_only"]:
-            scratch.fill(self.launch)
-        if not self.launch["setup"] or self._run_setup():
+        facts = self.builder.describe(self.hosts)
+        if self.launch.scratch and not self.launch.placement.first_node_only:
+            scratch.fill(self.launch.scratch)
+        if not self.launch.setup or self._run_setup():
             self.link.send("prepared", **facts)
 
     def _run_setup(self) -> bool:
-        bench = self.bench
+        builder = self.builder
         reader, writer = os.pipe()
-        argv, env = environment.setup_command(self.launch["setup"], bench.env, bench.wanted, bench.cwd, writer)
+        argv, env = environment.setup_command(self.launch.setup, builder.env, builder.wanted, builder.cwd, writer)
         logs = [self.attempt.log(f"setup-{self.index}")]
-        child = self._start(
-            Start(f"setup {self.index}", argv, env, bench.cwd, logs, (), [writer], True), lambda _: None
-        )
+        start = Start(f"setup {self.index}", argv, env, builder.cwd, logs, descriptors=[writer], may_daemonize=True)
+        child = self._start(start, lambda _: None)
         os.close(writer)
         chunks: list[bytes] = []
         reading = background(lambda: chunks.append(open(reader, "rb").readline()))  # noqa: SIM115
@@ -225,14 +171,14 @@ class Node:
             self.link.send("failed", message=f"setup {how}", tail="\n".join(child.pump.tail))
             return False
         environment.adopt(report := json.loads(chunks[0]))
-        bench.env, bench.cwd = report["env"], report["cwd"]
+        builder.env, builder.cwd = report["env"], report["cwd"]
         return True
 
     def _on_arrange(self, peers: list[dict[str, Any]], port: int) -> None:
         def arrange() -> None:
-            if self.launch["shims"]:
-                shims.install(self.attempt.shims, self.attempt.agent, self.bench.secrets["token"], self.inbox.put)
-            self.planned = self.bench.arrange(self.hosts, peers, port)
+            if self.launch.shims:
+                shims.install(self.attempt.shims, self.attempt.agent, self.builder.secrets["token"], self.inbox.put)
+            self.planned = self.builder.arrange(self.hosts, peers, port)
             self.link.send("arranged")
 
         background(self._guarded, arrange, {})
@@ -242,40 +188,40 @@ class Node:
             self._supervise(process, start)
 
     def _on_rank(self, connection: socket.socket, **request: Any) -> None:
-        self._supervise(*self.bench.rank_for_tool(request), connection)
+        self._supervise(*self.builder.rank_for_tool(request), connection)
         for descriptor in request["descriptors"]:
             os.close(descriptor)
 
     def _on_rsh(self, connection: socket.socket, host: str, command: str, **_: Any) -> None:
         ticket = len(self.askers)
         self.askers[ticket] = connection
-        target = (self.bench.addresses if host in self.bench.addresses else self.hosts).index(host)
+        target = (self.builder.addresses if host in self.builder.addresses else self.hosts).index(host)
         self.link.send("relay", to=target, message={"kind": "spawn", "command": command, "asker": [self.index, ticket]})
 
     def _on_spawn(self, command: str, asker: list[int]) -> None:
         def answer(child: Child) -> None:
             self.link.send("relay", to=asker[0], message={"kind": "spawned", "ticket": asker[1], "code": child.code})
 
-        self._start(self.bench.helper(command), answer)
+        self._start(self.builder.helper(command), answer)
 
     def _on_spawned(self, ticket: int, code: int) -> None:
         with contextlib.suppress(OSError):
             self.askers[ticket].sendall(b"%d" % (code % 256))
 
-    def _start(self, start: Start, on_exit: Any) -> Child:
+    def _start(self, start: Start, on_exit: Callable[[Child], None]) -> Child:
         if self.stop_by:
             raise files.AgentError("the job is stopping")
-        self.children.append(child := Child(start, self.bench.mask, self.link, on_exit))
+        self.children.append(child := Child(start, self.builder.mask, self.link, on_exit))
         return child
 
-    def _supervise(self, process: dict[str, Any], start: Start, shim: socket.socket | None = None) -> None:
+    def _supervise(self, process: Process, start: Start, shim: socket.socket | None = None) -> None:
         def ended(child: Child) -> None:
-            record = {"name": process["name"], "rank": process["rank"], "code": child.code}
+            record = {"name": process.name, "rank": process.rank, "code": child.code}
             self.exits.append(record)
             self.inbox.put({"kind": "ended", "child": child, "record": record, "shim": shim})
 
         child = self._start(start, ended)
-        if process["command"]:
+        if process.command:
             self.ranks.append(child)
 
     def _on_ended(self, child: Child, record: dict[str, Any], shim: socket.socket | None) -> None:
@@ -305,7 +251,7 @@ class Node:
     def _warn(self, name: str) -> None:
         members = [pid for child in self.ranks for pid in child.members()]
         # srun answers SIGTERM by killing its tasks, so they are signalled through Slurm instead.
-        if (steps := self.launch["placement"]["signal_steps"]) and (sruns := processes.named("srun", members)):
+        if (steps := self.launch.placement.signal_steps) and (sruns := processes.named("srun", members)):
             members = [pid for pid in members if pid not in sruns]
             subprocess.run([os.path.expandvars(word) for word in steps], stdin=subprocess.DEVNULL)
         processes.send(members, signal.Signals[name])
@@ -321,7 +267,7 @@ class Node:
             self.link.send("stopped")
 
     def _kill_all(self) -> None:
-        processes.kill_descendants(os.getpid(), *([self.keeper] if os.getppid() == self.keeper else []))
+        processes.kill_descendants(os.getpid(), *([self.lease.keeper] if self.lease.has_keeper else []))
         for child in self.children:
             if child.thread.is_alive():
                 processes.send(child.members(), signal.SIGKILL)

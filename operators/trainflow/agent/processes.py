@@ -6,11 +6,10 @@ import contextlib
 import os
 import signal
 import time
-from typing import Callable, Iterable, Iterator
+from typing import Iterable, Iterator
 
 JOB_VARIABLE = "TRAINFLOW_JOB"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 def _read(pid: int, name: str) -> bytes:
@@ -74,38 +73,3 @@ def kill_descendants(*ancestors: int) -> None:
     while (pids := descendants(*ancestors)) and time.monotonic() < deadline:
         send(pids, signal.SIGKILL)
         time.sleep(0.01)
-
-
-def _adopt_orphans() -> None:
-    with contextlib.suppress(ImportError):
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
-def under_keeper(work: Callable[[], int], afterwards: Callable[[], None]) -> int:
-    """Run `work` in a child, and kill all that descends from it when it ends, even by SIGKILL.
-
-    The keeper adopts orphans, so a rank cannot slip away by forking twice. `work` must unblock STOP_SIGNALS once it
-    handles them, and should end if the keeper dies.
-    """
-    _adopt_orphans()
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    if (child := os.fork()) == 0:
-        code = 1
-        try:
-            code = work()
-        except BaseException:
-            import traceback
-
-            traceback.print_exc()
-        finally:
-            os._exit(code)
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda number, _: send([child], number))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    while (ended := os.wait())[0] != child:
-        pass
-    kill_descendants(os.getpid())
-    afterwards()
-    return os.WEXITSTATUS(ended[1]) if os.WIFEXITED(ended[1]) else 128 + os.WTERMSIG(ended[1])

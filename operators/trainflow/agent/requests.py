@@ -103,9 +103,8 @@ def names(folder: str) -> list[str]:
     return sorted(files.names(folder))
 
 
-def remove(paths: list[str]) -> None:
-    for path in paths:
-        files.remove(path)
+def remove(path: str) -> None:
+    files.remove(path)
 
 
 def move(source: str, target: str, paths: list[str]) -> None:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 import shutil
 import sys
-from typing import Any
 
 from . import files
+from .launch import Launch, Scratch
 from .layout import AttemptFolder
 
 
-def fill(launch: dict[str, Any]) -> None:
-    for source, target in launch["scratch"]["copies"]:
+def fill(scratch: Scratch) -> None:
+    for target, source in scratch.copies.items():
         try:
-            os.makedirs(launch["scratch"]["folder"], 0o700, exist_ok=True)
+            os.makedirs(scratch.folder, 0o700, exist_ok=True)
             os.makedirs(os.path.dirname(target), exist_ok=True)
             if os.path.isdir(source):
                 for name, _ in files.walk(source):
@@ -26,15 +26,15 @@ def fill(launch: dict[str, Any]) -> None:
             raise files.AgentError(f"cannot copy to scratch: {files.explain(error)}") from None
 
 
-def clear(launch: dict[str, Any]) -> None:
-    if launch["scratch"]["copies"]:
-        files.remove(launch["scratch"]["folder"])
-
-
 def main(arguments: list[str]) -> None:
-    """For nodes that run no agent: those of a Slurm job under the script launcher."""
+    """`scratch fill|clear ATTEMPT_FOLDER`, for the nodes of a Slurm job that run no agent."""
     action, folder = arguments
+    scratch = Launch.from_json(files.read_json(AttemptFolder(folder).launch)).scratch
+    assert scratch
     try:
-        {"fill": fill, "clear": clear}[action](files.read_json(AttemptFolder(folder).launch))
+        if action == "fill":
+            fill(scratch)
+        else:
+            files.remove(scratch.folder)
     except files.AgentError as error:
         sys.exit(str(error))

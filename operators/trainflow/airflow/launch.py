@@ -10,13 +10,14 @@ from airflow.sdk.exceptions import AirflowException, AirflowSkipException, Airfl
 from trainflow.airflow import interrupts
 from trainflow.airflow.configs import find_project
 from trainflow.airflow.step import CREDENTIALS, Step, airflow_identity, is_dags_test, is_scheduled
-from trainflow.airflow.trigger import TrainingTrigger
+from trainflow.airflow.trigger import STOPPED_IN_AIRFLOW, TrainingTrigger
 from trainflow.artifacts.code import Packaged
 from trainflow.artifacts.datasets import Staged
 from trainflow.errors import TrainflowError
 from trainflow.runs import ending, staging, training
 from trainflow.runs.prepare import open_run, prepare, recording_failure
 from trainflow.runs.run import Run
+from trainflow.runs.unchanged import skip_if_unchanged
 from trainflow.runs.watch import Watcher
 from trainflow.spec.model import Model
 
@@ -54,7 +55,7 @@ class LaunchTrainingOperator(Step):
         with self.working(context):
             run = self.require_run(context) if self.prepared_by else self._open_own_run(context)
             schedule, options = run.config.model.schedule, run.config.model.airflow
-            if schedule and schedule.only_if_changed and is_scheduled(context) and training.skip_if_unchanged(run):
+            if schedule and schedule.only_if_changed and is_scheduled(context) and skip_if_unchanged(run):
                 raise AirflowSkipException(run.read().error)
             timeout = self.execution_timeout.total_seconds() if self.execution_timeout else options.execution_timeout
             # A clear raises max_tries, and a retry does not.
@@ -86,11 +87,12 @@ class LaunchTrainingOperator(Step):
         except TrainflowError:
             interrupts.release()
             raise
-        ending.stop(
-            run, message := "it was interrupted" if is_dags_test(context) else "its task was stopped in Airflow", owner
-        )
-        # A worker that is merely shutting down may be retried, and then resumes.
-        raise (TrainflowError if is_dags_test(context) else AirflowException)(f"training stopped: {message}")
+        if is_dags_test(context):
+            ending.stop(run, "it was interrupted", owner)
+            raise TrainflowError("training stopped: it was interrupted")
+        ending.stop(run, STOPPED_IN_AIRFLOW, owner)
+        # Not a final failure: a worker that is merely shutting down may be retried, and then resumes.
+        raise AirflowException(f"training stopped: {STOPPED_IN_AIRFLOW}")
 
     def _open_own_run(self, context: Context) -> Run:
         if "command" not in self.keys:

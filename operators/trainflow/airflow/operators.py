@@ -15,8 +15,10 @@ from trainflow.events import log
 from trainflow.report import store_report
 from trainflow.runs import preflight, staging
 from trainflow.runs.collection import collect
-from trainflow.runs.prepare import open_run, pin_dataset, prepare, recording_failure
-from trainflow.runs.run import Run, patiently
+from trainflow.runs.inputs import pin_datasets
+from trainflow.runs.patience import patiently
+from trainflow.runs.prepare import open_run, prepare, recording_failure
+from trainflow.runs.run import Run
 from trainflow.spec.config import RunStamp
 
 # Nobody is there to start a scheduled run again, so it waits out a short outage.
@@ -45,9 +47,10 @@ class PrepareRunOperator(Step):
                 raise TrainflowError(f"{config.where('store')}: this run began in another store; trigger a new run")
             run = open_run(config, CREDENTIALS, airflow_identity(context))
             state.set("trainflow_run", run.reference, retention=NEVER_EXPIRE)
+            patience = _SCHEDULED_PATIENCE if is_scheduled(context) else 0
             try:
                 with recording_failure(run):
-                    patiently(lambda: prepare(run, project.store_of), _SCHEDULED_PATIENCE * is_scheduled(context) - 1)
+                    patiently(lambda: prepare(run, project.store_of), patience)
             except BaseException:
                 context["ti"].xcom_push("return_value", run.reference)
                 raise
@@ -73,23 +76,9 @@ class StageDatasetOperator(Step):
                 with recording_failure(run := self.require_run(context)):
                     data = staging.stage_data(run)
             else:
-                config, project = (
-                    self.resolve_keys(context, self.keys, RunStamp.mint(self.dag_id)),
-                    find_project(self.configs),
-                )
-                pinned = {
-                    name: pin_dataset(
-                        config.where(f"data.{name}"),
-                        dataset,
-                        project.store_of(dataset.model) or config.store,
-                        CREDENTIALS,
-                    )
-                    for name, dataset in config.model.data.items()
-                    if dataset.model
-                }
-                data = staging.Stager(config, CREDENTIALS).data(
-                    {name: found for name, found in pinned.items() if found}
-                )
+                config = self.resolve_keys(context, self.keys, RunStamp.mint(self.dag_id))
+                inputs = pin_datasets(config, find_project(self.configs).store_of, CREDENTIALS)
+                data = staging.Stager(config, CREDENTIALS).data(inputs)
             return {name: staged.model_dump(mode="json") for name, staged in data.items()}
 
 
@@ -111,9 +100,8 @@ class PackageCodeOperator(Step):
                 with recording_failure(run := self.require_run(context)):
                     code = staging.package_code(run)
             else:
-                code = staging.Stager(
-                    self.resolve_keys(context, self.keys, RunStamp.mint(self.dag_id)), CREDENTIALS
-                ).code()
+                config = self.resolve_keys(context, self.keys, RunStamp.mint(self.dag_id))
+                code = staging.Stager(config, CREDENTIALS).code()
             return code.model_dump(mode="json") if code else None
 
 

@@ -19,7 +19,8 @@ from trainflow.airflow.links import base_path
 from trainflow.artifacts.store import Store, open_store
 from trainflow.errors import TrainflowError
 from trainflow.report import run_page, runs_page
-from trainflow.runs.run import Run, readable, runs_in
+from trainflow.runs.listing import readable, runs_in
+from trainflow.runs.run import Run
 
 PAGE_SIZE = 50
 _STORES_SECONDS = 30

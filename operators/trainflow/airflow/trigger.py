@@ -16,6 +16,8 @@ from trainflow.runs.watch import Watch, Watcher
 
 T = TypeVar("T")
 
+STOPPED_IN_AIRFLOW = "its task was stopped in Airflow"
+
 
 @functools.cache
 def _threads(cluster: str) -> ThreadPoolExecutor:
@@ -51,4 +53,4 @@ class TrainingTrigger(BaseTrigger):
         yield TriggerEvent(self.resume)  # type: ignore[no-untyped-call]
 
     async def on_kill(self) -> None:
-        await self._in_thread(lambda: self._watcher.cancel("its task was stopped in Airflow"))
+        await self._in_thread(lambda: self._watcher.cancel(STOPPED_IN_AIRFLOW))

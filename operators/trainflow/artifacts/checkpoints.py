@@ -3,7 +3,7 @@
 import hashlib
 import posixpath
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
@@ -107,7 +107,7 @@ def search_folder(run: RunFolder, settings: Checkpoints) -> str:
     return posixpath.normpath(posixpath.join(run.output, settings.path or ""))
 
 
-class Shelf:
+class Inventory:
     """The checkpoints that a run has written on a cluster."""
 
     def __init__(
@@ -151,17 +151,16 @@ class Shelf:
         """Copy a checkpoint to `folder`/its label. Raises Vanished, leaving nothing, if the program touched it."""
         found, target = candidate.found, f"{folder}/{candidate.label}"
         names = found.files
-        is_folder = all(name.startswith(f"{found.path}/") for name in names)
-        base = found.path if is_folder else posixpath.commonpath([posixpath.dirname(name) for name in names])
+        base = found.path if found.is_folder else posixpath.commonpath([posixpath.dirname(name) for name in names])
         progress = Progress(f"checkpoint {found.path}", sum(map(self.folder.size, names)))
-        settled = time.monotonic() + (
-            _SETTLE_SECONDS if live and (len(names) > 1 or is_folder or not probe_for(names[0])) else 0
-        )
+        # Only a lone file that says where it ends is known to be whole without watching it for a moment.
+        self_evident = len(names) == 1 and not found.is_folder and probe_for(names[0])
+        settled = time.monotonic() + (_SETTLE_SECONDS if live and not self_evident else 0)
         with store.folder(target) as work:
             hashes = {name: self.folder.fetch(name, store, f"{work}/{name}", progress) for name in names}
             time.sleep(max(0, settled - time.monotonic()))
             after = self.folder.again().copies
-            grew = is_folder and any(name.startswith(f"{base}/") and name not in hashes for name in after)
+            grew = found.is_folder and any(name.startswith(f"{base}/") and name not in hashes for name in after)
             if grew or any(after.get(name) != self.folder.copies[name] for name in names):
                 raise Vanished(found.path)
             if found.pointer:
@@ -183,13 +182,7 @@ class Shelf:
 
     def set_aside(self, target: str) -> None:
         """Move torn checkpoints where a framework's own search for its latest cannot find them."""
-        paths = [
-            path
-            for found in self.torn
-            for path in (
-                [found.path] if all(name.startswith(f"{found.path}/") for name in found.files) else found.files
-            )
-        ]
+        paths = [path for found in self.torn for path in ([found.path] if found.is_folder else found.files)]
         in_parallel(
             lambda host: host.call("requests.move", source=self.folder.path, target=target, paths=paths),
             self.folder.hosts,
@@ -205,13 +198,12 @@ def as_source(stored: Stored, store: Store, folder: str) -> Source:
     for path, text in pointer.items():
         listed.append(SourceFile(path, len(text), sha256 := hashlib.sha256(text.encode()).hexdigest(), sha256))
 
-    def read(file: SourceFile) -> Any:
+    def read(file: SourceFile) -> Iterator[bytes]:
+        if file.path in pointer:
+            yield pointer[file.path].encode()
+            return
         try:
-            yield from (
-                [pointer[file.path].encode()]
-                if file.path in pointer
-                else store.chunks(f"{folder}/{stored.label}/{file.path}")
-            )
+            yield from store.chunks(f"{folder}/{stored.label}/{file.path}")
         except FileNotFoundError:
             raise TrainflowError(f"{stored.path} has lost the file {file.path}; choose another checkpoint") from None
 

@@ -17,7 +17,8 @@ import pathspec
 from pydantic import BaseModel
 
 from trainflow.errors import TrainflowError
-from trainflow.events import human_size, log
+from trainflow.events import log
+from trainflow.humanize import human_size
 from trainflow.spec.inputs import Code
 
 _LITTER = pathspec.GitIgnoreSpec.from_lines(
@@ -80,7 +81,8 @@ def _unignored(folder: Path) -> Iterator[str]:
         return
     for name in set(filter(None, listed.split("\0"))):
         if (folder / name).is_dir():  # A submodule, a nested repository or a link.
-            yield from _within(folder, name.rstrip("/"), _unignored(folder / name))
+            inside = () if _links_back(folder / name) else _unignored(folder / name)
+            yield from (f"{name.rstrip('/')}/{inner}" for inner in inside)
         elif os.path.lexists(folder / name):
             yield name
 
@@ -95,19 +97,17 @@ def _walk(folder: Path, prefix: str, ignores: list[tuple[str, pathspec.GitIgnore
         verdicts = (spec.check_file(name.removeprefix(base)).include for base, spec in ignores)
         if next((verdict for verdict in verdicts if verdict is not None), False) or _LITTER.match_file(name):
             continue
-        if entry.is_dir():
-            yield from _within(here, entry.name, _walk(folder, name, ignores), keep_names=True)
-        else:
+        if not entry.is_dir():
             yield name
+        elif not _links_back(entry):
+            yield from _walk(folder, name, ignores)
 
 
-def _within(folder: Path, name: str, names: Iterator[str], keep_names: bool = False) -> Iterator[str]:
-    if any(
-        part.resolve() == (folder / name).resolve() for part in (folder, *folder.parents, *folder.resolve().parents)
-    ):
-        log.warning("left out of the package: %s links back to a folder that holds it", folder / name)
-    else:
-        yield from names if keep_names else (f"{name}/{inner}" for inner in names)
+def _links_back(path: Path) -> bool:
+    above = (*path.parents, *path.parent.resolve().parents)
+    if loops := any(folder.resolve() == path.resolve() for folder in above):
+        log.warning("left out of the package: %s links back to a folder that holds it", path)
+    return loops
 
 
 def _check_size(folder: Path, names: list[str], limit: int) -> None:
@@ -163,9 +163,8 @@ def _checkout(code: Code) -> Iterator[Path]:
             raise TrainflowError(f"{shown} has no branch, tag or commit '{ref}'; check code.ref")
         if (updated := git("submodule", "update", "--init", "--recursive")).returncode:
             raise TrainflowError(f"cannot fetch the submodules of {shown}: {updated.stderr.strip()}")
-        if not (folder := Path(temporary, code.path or "").resolve()).is_dir() or not folder.is_relative_to(
-            Path(temporary).resolve()
-        ):
+        folder = Path(temporary, code.path or "").resolve()
+        if not (folder.is_dir() and folder.is_relative_to(Path(temporary).resolve())):
             raise TrainflowError(f"{shown} has no folder '{code.path}' at {code.ref or 'HEAD'}; check code.path")
         yield folder
 
@@ -174,9 +173,14 @@ def _run_git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
     env = {**os.environ, "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0"}
     try:
         return subprocess.run(
-            ["git", "-C", str(folder), *arguments], env=env, stdin=subprocess.DEVNULL, capture_output=True,
-            text=True, errors="surrogateescape", start_new_session=True,
-        )  # fmt: skip
+            ["git", "-C", str(folder), *arguments],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="surrogateescape",
+            start_new_session=True,
+        )
     except FileNotFoundError:
         return subprocess.CompletedProcess(arguments, 127, "", "git is not installed")
 

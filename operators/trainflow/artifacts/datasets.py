@@ -57,14 +57,13 @@ def stage(hosts: Sequence[Host], root: str, name: str, dataset: Dataset, source:
 def check_in_place(hosts: Sequence[Host], dataset: Dataset) -> Staged:
     if not dataset.source:
         raise Missing("no source was given")
-    path, glob = (
-        (dataset.source.rstrip("/") or "/", []) if hosts[0].exists(dataset.source) else split_glob(dataset.source)
-    )
+    literal = hosts[0].exists(dataset.source)  # A name may hold brackets.
+    path, glob = (dataset.source.rstrip("/") or "/", []) if literal else split_glob(dataset.source)
     select = [list(patterns) for patterns in (glob, dataset.include) if patterns]
 
     def on(host: Host) -> Staged:
         found = host.call(
-            "cache.inspect", path=path, rules=rules(*select), by_content=bool(dataset.sha256), listed=False
+            "in_place.inspect", path=path, rules=rules(*select), by_content=bool(dataset.sha256), listed=False
         )
         if not found or not found["bytes"]:
             state = "has no files with content that match" if found else "does not exist"
@@ -72,9 +71,14 @@ def check_in_place(hosts: Sequence[Host], dataset: Dataset) -> Staged:
         if dataset.sha256 not in (None, found["sha256"]):
             raise TrainflowError(f"{path} on {host.name} has SHA-256 {found['sha256']}, not {dataset.sha256}")
         return Staged(
-            path=path, sha256=found["sha256"], bytes=found["bytes"], files=found["count"], select=select,
-            scratch=dataset.scratch, origin=dataset.source,
-        )  # fmt: skip
+            path=path,
+            sha256=found["sha256"],
+            bytes=found["bytes"],
+            files=found["count"],
+            select=select,
+            scratch=dataset.scratch,
+            origin=dataset.source,
+        )
 
     return in_parallel(on, hosts)[0]
 
@@ -88,5 +92,5 @@ def list_files(host: Host, root: str, staged: Staged) -> list[str]:
             posixpath.join(Root(root).tree(staged.tree), name)
             for name in host.call("cache.tree_files", root=root, name=staged.tree) or ()
         ]
-    found = host.call("cache.inspect", path=staged.path, rules=rules(*staged.select), by_content=False, listed=True)
+    found = host.call("in_place.inspect", path=staged.path, rules=rules(*staged.select), by_content=False, listed=True)
     return list(found["files"]) if found else []

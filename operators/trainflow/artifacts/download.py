@@ -23,9 +23,8 @@ class Folder:
         self.hosts = hosts
         self.since = since
         self.copies: dict[str, dict[Host, Stamp]] = {}
-        for host, found in zip(
-            hosts, in_parallel(lambda host: host.call("requests.survey", folder=path, since=since), hosts), strict=True
-        ):
+        surveys = in_parallel(lambda host: host.call("requests.survey", folder=path, since=since), hosts)
+        for host, found in zip(hosts, surveys, strict=True):
             for name, stamp in found.items():
                 self.copies.setdefault(name, {})[host] = Stamp(*stamp)
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from trainflow.artifacts.sources import Source, SourceFile
 from trainflow.errors import TrainflowError
-from trainflow.events import Progress, human_size
+from trainflow.events import Progress
+from trainflow.humanize import human_size
 from trainflow.transport.host import Host, Session, in_parallel
 
 _RESUMABLE_FROM = 4 << 20
@@ -37,7 +38,7 @@ def upload(
     sent = 0
     if not (result := host.call("cache.recall", **request)):
         with host.session() as session:
-            session.ask("cache.receive", request, streams=True)
+            session.ask("receiving.receive", request, streams=True)
             sent = _Upload(session, source, label).run()
             session.send(["finish", source.single, expected])
             result = session.reply()

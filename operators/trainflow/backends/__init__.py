@@ -4,9 +4,10 @@ import os
 import threading
 
 from trainflow.backends.base import Backend
-from trainflow.backends.hosts import LocalBackend, SshBackend
 from trainflow.backends.kubernetes import KubernetesBackend
+from trainflow.backends.local import LocalBackend
 from trainflow.backends.slurm import SlurmBackend
+from trainflow.backends.ssh import SshBackend
 from trainflow.spec.cluster import Cluster
 from trainflow.transport.credentials import Credentials
 
@@ -23,6 +24,7 @@ _opening = threading.Lock()
 
 def open_backend(cluster: Cluster, credentials: Credentials, start_timeout: int = 600) -> Backend:
     """One per cluster and process, so that all the jobs there share its connections and its polls."""
+    # Only Kubernetes must start something in order to connect, so only there does the timeout tell two apart.
     key = (os.getpid(), cluster.model_dump_json(), start_timeout if cluster.type == "kubernetes" else 0)
     with _opening:
         if key not in _open:

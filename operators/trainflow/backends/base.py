@@ -7,10 +7,12 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel
 
+from trainflow.agent.launch import Placement
 from trainflow.agent.layout import AttemptFolder
+from trainflow.errors import TrainflowError
 from trainflow.launchers.attempt import Attempt
-from trainflow.launchers.launch import Placement
 from trainflow.spec.cluster import Cluster
+from trainflow.spec.config import Config
 from trainflow.transport.credentials import Credentials
 from trainflow.transport.host import Host
 
@@ -28,6 +30,10 @@ Cause = Literal[
 ]
 Check = tuple[str, Callable[[], str]]
 """A label, and a function that returns what it found or raises TrainflowError with the cure."""
+
+
+class Caveat(TrainflowError):
+    """Raised by a check when only some models need what is lacking."""
 
 
 class Job(BaseModel, frozen=True):
@@ -61,6 +67,8 @@ class Observation:
 class Backend(ABC):
     sigterm_means: ClassVar[Cause] = "killed"
     """The cause when the agents were told to stop and the scheduler does not say why."""
+    uses_images: ClassVar[bool] = False
+    """Jobs run in the model's image, whether or not the cluster names a `container`."""
 
     def __init__(self, cluster: Cluster, credentials: Credentials, start_timeout: int) -> None:
         self.cluster = cluster
@@ -71,6 +79,11 @@ class Backend(ABC):
     @abstractmethod
     def render(attempt: Attempt, hosts: Sequence[str]) -> tuple[Placement, dict[str, str]]:
         """The agents' placement, and the files to submit, by name. Connects to nothing."""
+
+    @staticmethod
+    def ignored(config: Config) -> Iterator[str]:
+        """What the model asks for that this kind of cluster cannot honour."""
+        return iter(())
 
     @abstractmethod
     def hosts(self, required: Sequence[str] = ()) -> list[Host]:
@@ -100,12 +113,16 @@ class Backend(ABC):
         """Where the leader's files are; None if that host is down while others answer."""
         return self.hosts()[0]
 
-    def window(self, job: Job) -> Host | None:
+    def log_host(self, job: Job) -> Host | None:
         """A host from which to read a running job's output, if one is to be had cheaply."""
         return self.hosts()[0]
 
-    def vet(self, files: Mapping[str, str]) -> None:  # noqa: B027
-        """Raise now if the cluster is sure to refuse these files."""
+    def vet(self, attempt: Attempt) -> None:  # noqa: B027
+        """Raise now if the cluster is sure to refuse an attempt like this."""
+
+    def access_checks(self) -> Iterator[Check]:
+        """What `doctor` checks first, since no host can be reached without it."""
+        return iter(())
 
     def checks(self) -> Iterator[Check]:
         """What `doctor` checks beyond the connection, Python and the root."""

@@ -1,21 +1,21 @@
 """Kubernetes with built-in kinds only. Airflow mounts no storage: files move through a short-lived pod."""
 
 import contextlib
-import json
-import secrets as randomness
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import yaml
 
+from trainflow.agent.launch import Placement
 from trainflow.backends import manifests, pods
-from trainflow.backends.base import Backend, Check, Job, Observation
+from trainflow.backends.base import Backend, Caveat, Check, Job, Observation
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.launchers.attempt import Attempt
-from trainflow.launchers.launch import Placement
 from trainflow.spec.cluster import Cluster
+from trainflow.spec.config import Config
 from trainflow.transport.credentials import Credentials
 from trainflow.transport.host import Host
 from trainflow.transport.kubernetes import Api, Object, PodTransport
@@ -38,6 +38,7 @@ class _PlainDumper(yaml.SafeDumper):
 
 class KubernetesBackend(Backend):
     sigterm_means = "preempted"
+    uses_images = True
 
     def __init__(self, cluster: Cluster, credentials: Credentials, start_timeout: int) -> None:
         super().__init__(cluster, credentials, start_timeout)
@@ -46,7 +47,7 @@ class KubernetesBackend(Backend):
         mover = PodTransport(self.api, manifests.CONTAINER, self._start_mover, self._stop_mover)
         # The volume is the namespace's, and its models run as different users who share one cache.
         self._files = Host(mover, cluster.python, umask=0)
-        self._windows: dict[str, Host] = {}
+        self._first_pods: dict[str, Host] = {}
 
     @staticmethod
     def render(attempt: Attempt, hosts: Sequence[str]) -> tuple[Placement, dict[str, str]]:
@@ -59,6 +60,11 @@ class KubernetesBackend(Backend):
         )
         files = {_MANIFEST: yaml.dump_all(manifests.training_objects(attempt), Dumper=_PlainDumper, sort_keys=False)}
         return placement, files | ({manifests.HOSTFILE: ""} if attempt.config.model.launcher.hostfile_path else {})
+
+    @staticmethod
+    def ignored(config: Config) -> Iterator[str]:
+        if (devices := config.model.resources.devices) and devices.model:
+            yield f"Kubernetes cannot ask for '{devices.model}' by name: select it with kubernetes.node_selector"
 
     def hosts(self, required: Sequence[str] = ()) -> list[Host]:
         return [self._files]
@@ -73,23 +79,23 @@ class KubernetesBackend(Backend):
         observation, found = self._observe(job.name, job.nodes)
         first = next((pod for pod in found if pod["spec"].get("hostname") == f"{job.name}-0"), None)
         if first and "running" in pods.state_of(first):
-            if job.name not in self._windows:
+            if job.name not in self._first_pods:
                 name = first["metadata"]["name"]
-                self._windows[job.name] = Host(
+                self._first_pods[job.name] = Host(
                     PodTransport(self.api, manifests.CONTAINER, lambda: name), self.cluster.python
                 )
-        elif window := self._windows.pop(job.name, None):
-            window.close()
+        elif gone := self._first_pods.pop(job.name, None):
+            gone.close()
         return observation
 
-    def window(self, job: Job) -> Host | None:
+    def log_host(self, job: Job) -> Host | None:
         """The job's own first pod, so that no other need stay up for the weeks that it may run."""
-        return self._windows.get(job.name)
+        return self._first_pods.get(job.name)
 
     def cancel(self, job: Job, gently: bool = False) -> None:
         for kind, name in (
             ("jobs", job.name),
-            ("jobs", f"{job.name}-w"),
+            ("jobs", job.name + manifests.WORKERS_SUFFIX),
             ("services", job.name),
             ("secrets", job.name),
         ):
@@ -99,41 +105,26 @@ class KubernetesBackend(Backend):
                 "pods", pod["metadata"]["name"], **({"gracePeriodSeconds": 0} if pods.is_abandoned(pod) else {})
             )
 
-    def checks(self) -> Iterator[Check]:
+    def access_checks(self) -> Iterator[Check]:
         def rights() -> str:
-            if denied := [
-                f"{verb} {kind}"
-                for (group, kind), verbs in RIGHTS.items()
-                for verb in verbs
-                if not self._may(group, kind, verb)
-            ]:
-                raise TrainflowError(
-                    f"this account may not {', '.join(denied)}; bind it to deploy/kubernetes/role.yaml"
-                )
+            needed = ((group, kind, verb) for (group, kind), verbs in RIGHTS.items() for verb in verbs)
+            if denied := ", ".join(
+                f"{verb} {kind}" for group, kind, verb in needed if not self.api.may(verb, group, kind)
+            ):
+                raise TrainflowError(f"this account may not {denied}; bind it to deploy/kubernetes/role.yaml")
             return f"all that is needed in namespace {self.api.namespace}"
 
+        def image() -> str:
+            if not self.cluster.image:
+                raise Caveat("the cluster names no 'image', so its storage cannot be checked")
+            return self.cluster.image
+
         yield "rights", rights
+        yield "image", image
 
     def close(self) -> None:
-        for host in (*self._windows.values(), self._files):
+        for host in (*self._first_pods.values(), self._files):
             host.close()
-
-    def _may(self, group: str, kind: str, verb: str) -> bool:
-        resource, _, subresource = kind.partition("/")
-        asked = {
-            "namespace": self.api.namespace,
-            "group": group,
-            "resource": resource,
-            "subresource": subresource,
-            "verb": verb,
-        }
-        answer = self.api.request(
-            "POST",
-            "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews",
-            {},
-            {"spec": {"resourceAttributes": asked}},
-        )
-        return bool(json.loads(answer)["status"]["allowed"])
 
     def _find(self, kind: str, name: str) -> list[Object]:
         return self.api.find(kind, labelSelector=f"{manifests.JOB_LABEL}={name}")
@@ -148,7 +139,7 @@ class KubernetesBackend(Backend):
         if self._mover and self._observe(self._mover, 1)[0].phase != "running":
             self._stop_mover()
         if not self._mover:
-            self._mover = f"trainflow-files-{randomness.token_hex(5)}"
+            self._mover = f"trainflow-files-{os.urandom(5).hex()}"
             self.api.create(manifests.mover(self.cluster, self._mover))
         started, said = time.monotonic(), ""
         while True:

@@ -15,6 +15,7 @@ CONTAINER = "trainflow"
 JOB_LABEL = "trainflow/job"
 SECRETS_FILE = "/var/run/trainflow/secrets.json"
 HOSTFILE = "hostfile.json"
+WORKERS_SUFFIX = "-w"
 
 _DEVICES = {"gpu": "nvidia.com/gpu", "npu": "huawei.com/Ascend910", "dcu": "hygon.com/dcu"}
 _NON_ROOT_ID = 1000
@@ -35,7 +36,7 @@ def groups(attempt: Attempt) -> list[tuple[str, int, NodeResources]]:
     if model.nodes == 1 or not (workers := model.launcher.worker_resources):
         return [(attempt.name, model.nodes, model.resources)]
     merged = model.resources.model_copy(update={key: value for key, value in workers if value is not None})
-    return [(attempt.name, 1, model.resources), (f"{attempt.name}-w", model.nodes - 1, merged)]
+    return [(attempt.name, 1, model.resources), (attempt.name + WORKERS_SUFFIX, model.nodes - 1, merged)]
 
 
 def pod_names(attempt: Attempt) -> list[str]:
@@ -63,7 +64,7 @@ def _training_job(attempt: Attempt, first: int, name: str, size: int, resources:
         inside = posixpath.relpath(f"{attempt.folder.path}/{HOSTFILE}", cluster.root)
         mounts.append({"name": "trainflow-root", "mountPath": path, "subPath": inside})
     amounts = _amounts(resources, model.processes_per_node)
-    command = [cluster.python, "-I", "-S", attempt.folder.agent, "node", attempt.folder.path, str(first)]
+    command = attempt.folder.agent_command(cluster.python, "node", attempt.folder.path, str(first))
     pod = _pod(cluster, model.image or cluster.image, command, attempt.name)
     container = {"name": CONTAINER, "volumeMounts": mounts, "resources": {"requests": amounts, "limits": dict(amounts)}}
     own = {"subdomain": attempt.name, "terminationGracePeriodSeconds": model.recovery.grace + 10, "volumes": volumes}
@@ -140,10 +141,7 @@ def _pod(cluster: Cluster, image: str | None, command: list[str], job: str) -> O
         "imagePullSecrets": [{"name": name} for name in options.image_pull_secrets] or None,
         "volumes": [{"name": "trainflow-root", **cluster.storage}, *options.volumes],
     }
-    by_default = "persistentVolumeClaim" in cluster.storage and not any(
-        "hostPath" in volume for volume in options.volumes
-    )
-    if by_default if options.run_as_non_root is None else options.run_as_non_root:
+    if _runs_as_non_root(cluster):
         spec["securityContext"] = {
             "runAsNonRoot": True,
             **dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), _NON_ROOT_ID),
@@ -155,6 +153,15 @@ def _pod(cluster: Cluster, image: str | None, command: list[str], job: str) -> O
         "metadata": {"labels": _metadata(job, job)["labels"]},
         "spec": _overlay({}, {**spec, "containers": [_overlay({}, container)]}),
     }
+
+
+def _runs_as_non_root(cluster: Cluster) -> bool:
+    """By default only where Kubernetes can give the volumes to that user, which it cannot for a host's folder."""
+    options = cluster.kubernetes
+    if options.run_as_non_root is not None:
+        return options.run_as_non_root
+    on_claim = "persistentVolumeClaim" in (cluster.storage or {})
+    return on_claim and not any("hostPath" in volume for volume in options.volumes)
 
 
 def _amounts(resources: NodeResources, processes: int) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Reads the state of Jobs and their pods as an observation, naming each trouble with its cure."""
 
+import re
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
@@ -80,12 +81,9 @@ def _fatal(pod: Object) -> tuple[Cause, str] | None:
             return "cannot_start", f"{waiting['reason']} for {container['image']}; {_HOPELESS[waiting['reason']]}"
     ended = state.get("terminated", {})
     if ended.get("reason") in ("StartError", "ContainerCannotRun"):
-        said = ended.get("message", "")
+        said = re.sub(r".*(?=exec:)", "", ended.get("message", ""), count=1)
         cure = "the image needs Python 3.8 or later, under the name in the cluster's 'python'"
-        return (
-            "cannot_start",
-            f"pod {name} cannot start ({said[said.rfind('exec:') if 'exec:' in said else 0 :]}); {cure}",
-        )
+        return "cannot_start", f"pod {name} cannot start ({said}); {cure}"
     if ended.get("reason") == "OOMKilled" and ended.get("exitCode"):
         return "out_of_memory", f"pod {name} was OOMKilled; raise resources.memory"
     disruption = next(

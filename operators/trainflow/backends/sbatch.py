@@ -6,7 +6,7 @@ import shlex
 
 from trainflow.launchers.attempt import Attempt
 from trainflow.spec.model import Model
-from trainflow.spec.placement import NodeResources
+from trainflow.spec.placement import Accelerators, NodeResources
 
 SCHEDULER_LOG = "slurm.out"
 
@@ -25,7 +25,7 @@ def batch_script(attempt: Attempt) -> str:
         "open-mode": "append",
         "no-requeue": True,
     }
-    agent = shlex.join([attempt.config.cluster.python, "-I", "-S", folder.agent])
+    agent = shlex.join(folder.agent_command(attempt.config.cluster.python))
     here = shlex.quote(folder.path)
     srun = 'srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1'
     srun += " \\\n  --export=ALL --cpu-bind=none --mpi=none --kill-on-bad-exit=0 --wait=0"
@@ -35,7 +35,7 @@ def batch_script(attempt: Attempt) -> str:
             "unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK",
             f"{srun} \\\n  {agent} node {here}",
         ]
-    elif any(path != attempt.data[name].path for name, path in attempt.data_paths.items()):
+    elif attempt.scratch:
         body = [
             f'scratch() {{\n  {srun} \\\n  {agent} scratch "$1" {here}\n}}',
             "trap 'scratch clear' EXIT",
@@ -68,17 +68,21 @@ def _requests(model: Model) -> dict[str, str | bool]:
         "nodes": model.nodes if explicit else resources.nodes,
         "ntasks-per-node": model.processes_per_node if explicit else resources.processes_per_node,
         "cpus-per-task": math.ceil(max(kind.cpus_per_process or 0 for kind in kinds)),
-        "gres": devices
-        and ":".join(filter(None, (devices.kind.rpartition("/")[2], devices.model, str(devices.number)))),
+        "gres": devices and _gres(devices),
         "mem": memory and f"{math.ceil(memory / 2**20)}M",
         "time": resources.time_limit and _clock(math.ceil(resources.time_limit / 60)),
     }
     return {name: str(value) for name, value in wanted.items() if value}
 
 
+def _gres(devices: Accelerators) -> str:
+    return ":".join(filter(None, (devices.kind.rpartition("/")[2], devices.model, str(devices.number))))
+
+
 def _clock(minutes: int) -> str:
     days, minutes = divmod(minutes, 24 * 60)
-    return f"{f'{days}-' if days else ''}{minutes // 60:02}:{minutes % 60:02}:00"
+    clock = f"{minutes // 60:02}:{minutes % 60:02}:00"
+    return f"{days}-{clock}" if days else clock
 
 
 def _directive(name: str, value: str | bool) -> str:

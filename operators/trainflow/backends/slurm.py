@@ -6,14 +6,16 @@ import re
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from trainflow.agent.launch import Placement
 from trainflow.backends.base import Backend, Cause, Check, Job, Observation
 from trainflow.backends.sbatch import SCHEDULER_LOG, batch_script
-from trainflow.errors import TrainflowError, Unreachable
+from trainflow.errors import TrainflowError, Unreachable, last_line
 from trainflow.launchers.attempt import Attempt
-from trainflow.launchers.launch import Placement
 from trainflow.spec.cluster import Cluster
+from trainflow.spec.config import Config
 from trainflow.transport.channel import LocalTransport, Transport
 from trainflow.transport.credentials import Credentials
 from trainflow.transport.host import Completed, Host
@@ -93,16 +95,20 @@ class SlurmBackend(Backend):
     def render(attempt: Attempt, hosts: Sequence[str]) -> tuple[Placement, dict[str, str]]:
         model = attempt.config.model
         script = model.launcher.type == "script"
+        scancel = ["scancel", f"--signal={model.recovery.signal.removeprefix('SIG')}", "$SLURM_JOB_ID"]
         placement = Placement(
             index_variable="" if script else "SLURM_NODEID",
             identity_variable="SLURM_JOB_ID",
             first_node_only=script,
             time_left=["squeue", "--noheader", "--jobs=$SLURM_JOB_ID", "--format=%L"],
-            signal_steps=["scancel", f"--signal={model.recovery.signal.removeprefix('SIG')}", "$SLURM_JOB_ID"]
-            if script
-            else [],
+            signal_steps=scancel if script else (),
         )
         return placement, {_SCRIPT: batch_script(attempt)}
+
+    @staticmethod
+    def ignored(config: Config) -> Iterator[str]:
+        if config.model.launcher.worker_resources:
+            yield "Slurm gives all nodes the same resources: the larger of resources and worker_resources"
 
     def hosts(self, required: Sequence[str] = ()) -> list[Host]:
         return [self.login]
@@ -133,15 +139,15 @@ class SlurmBackend(Backend):
         log = self.login.read_tail(posixpath.join(job.path, SCHEDULER_LOG)) or ""
         logged = next((cause for pattern, cause in _IN_LOG if re.search(pattern, log)), None)
         cause = logged if logged and (logged == "out_of_memory" or not seen) else ended.cause
-        return Observation("ended", ended.detail, cause, log, ended.lingers, ended.saw_exit)
+        return replace(ended, cause=cause, log=log)
 
     def cancel(self, job: Job, gently: bool = False) -> None:
         state = ["--state=PENDING"] if gently else []
         if (done := self._command("scancel", f"--user={self._user()}", f"--name={job.name}", *state)).code:
             raise Unreachable(f"scancel failed: {done.err.strip()}")
 
-    def vet(self, files: Mapping[str, str]) -> None:
-        done = self._command("bash", "-c", 'printf %s "$0" | sbatch --test-only', files[_SCRIPT], profile=True)
+    def vet(self, attempt: Attempt) -> None:
+        done = self._command("bash", "-c", 'printf %s "$0" | sbatch --test-only', batch_script(attempt), profile=True)
         # Its other complaints may pass by themselves, as when nodes are drained.
         if done.code and re.search(r"invalid|unrecognized|ambiguous|not found", done.err, re.IGNORECASE):
             raise _refusal(done)
@@ -164,7 +170,7 @@ class SlurmBackend(Backend):
 
     def _user(self) -> int:
         if self._uid is None:
-            self._uid = int(self.login.call("requests.describe")["uid"])
+            self._uid = int(self.login.describe()["uid"])
         return self._uid
 
     def _command(self, *argv: str, cwd: str | None = None, profile: bool = False) -> Completed:
@@ -194,7 +200,7 @@ class SlurmBackend(Backend):
             "squeue", "--noheader", "--all", "--states=all", f"--user={self._user()}", "--format=%i|%T|%r|%j", *filters
         )
         if done.code:
-            raise Unreachable(f"Slurm does not answer: {done.err.strip().rpartition(chr(10))[2]}")
+            raise Unreachable(f"Slurm does not answer: {last_line(done.err)}")
         queue: dict[str, list[Row]] = {}
         for *fields, name in (line.split("|", 3) for line in done.out.splitlines() if line.count("|") >= 3):
             queue.setdefault(name, []).append(Row(*fields))

@@ -7,7 +7,7 @@ import typer
 from trainflow.cli.options import ClusterName, credentials, model_name, stores
 from trainflow.cli.terminal import console
 from trainflow.errors import ConfigError
-from trainflow.events import counted, human_size
+from trainflow.humanize import counted, human_size
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "red"}
 

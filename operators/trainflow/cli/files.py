@@ -5,19 +5,14 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from trainflow.cli.options import ModelName, OnCluster, Params, given, model_name
 from trainflow.cli.terminal import AsJson, complain, print_json
 from trainflow.errors import ConfigError
-from trainflow.events import counted
-
-if TYPE_CHECKING:
-    from trainflow.runs.plan import Plan
-
-_RANKS_SHOWN = 16
+from trainflow.humanize import counted
 
 
 class FileKind(enum.StrEnum):
@@ -68,49 +63,19 @@ def validate(models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]
 
 def plan(model: ModelName, cluster: OnCluster = None, params: Params = None, as_json: AsJson = False) -> None:
     """Print what would be submitted, connecting to nothing."""
-    from trainflow.launchers.launch import unused_settings
+    from trainflow.cli.plans import print_plan
     from trainflow.runs import plan as planning
     from trainflow.spec.project import Project
 
     config = Project().model(model_name(model)).resolve(given(cluster, params))
     planned = planning.plan(planning.rehearsal(config))
-    for note in unused_settings(config):
+    for note in planning.unused_settings(config):
         complain(f"note: {note}")
     if as_json:
         print_json({"files": planned.files, "processes": planned.processes})
     else:
         print(f"# {config.name} on {config.model.cluster} ({config.cluster.type}). SHA256 stands for a hash.")
-        _print_plan(planned)
-
-
-def _print_plan(planned: "Plan") -> None:
-    for name, text in planned.scheduler_files.items():
-        if text:
-            print(f"\n# {name}\n{text.rstrip()}")
-    launch = planned.launch
-    print("\n# Environment of every process")
-    print(*(f"{name}={shlex.quote(value)}" for name, value in launch["env"].items()), sep="\n")
-    if launch["setup"]:
-        print("\n# Setup, on each node", *launch["setup"], sep="\n")
-    if container := launch["container"]:
-        print("\n# Each command runs under", shlex.join([*container["argv"], container["image"]]), sep="\n")
-    print(f"\n# Processes, in {launch['workdir']}")
-    shown = None
-    for process, entry in zip(planned.processes[:_RANKS_SHOWN], launch["processes"], strict=False):
-        details = [f"{name}={value}" for name, value in entry["env"].items()]
-        details += [f"cpus {process['cpus'][0]}-{process['cpus'][-1]}"] if process["cpus"] else []
-        print(
-            f"node {process['node']}, {process['name']}{f' (by {by})' if (by := process['started_by']) else ''}:",
-            *details,
-        )
-        argv = process["argv"]
-        if (
-            command := process.get("script")
-            or (argv[4] if argv[:4] == ["bash", "-eo", "pipefail", "-c"] else shlex.join(argv))
-        ) != shown:
-            print("    " + (shown := command).rstrip().replace("\n", "\n    "))
-    if (more := len(launch["processes"]) - _RANKS_SHOWN) > 0:
-        print(f"... and {more:,} more; --json lists them all")
+        print_plan(planned)
 
 
 def schema(kind: Annotated[FileKind, typer.Argument()] = FileKind.model) -> None:

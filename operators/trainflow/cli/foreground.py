@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from trainflow.cli import embedded, relay
 from trainflow.cli.terminal import Display
-from trainflow.events import human_duration
+from trainflow.humanize import human_duration
 from trainflow.report.pages import number
 from trainflow.runs.record import Record
 

@@ -10,7 +10,7 @@ import typer
 from trainflow.cli.options import RunName, credentials, model_name, named_run, stores
 from trainflow.cli.terminal import AsJson, complain, print_json, print_table
 from trainflow.errors import ConfigError
-from trainflow.events import human_duration
+from trainflow.humanize import human_duration
 
 if TYPE_CHECKING:
     from trainflow.runs.record import Record
@@ -22,39 +22,29 @@ def runs(
     as_json: AsJson = False,
 ) -> None:
     """List runs, newest first."""
-    from trainflow.report.pages import headline_metric
-    from trainflow.runs.run import readable, runs_in
+    from trainflow.runs.listing import readable, runs_in
     from trainflow.spec.project import Project
 
     wanted = model and model_name(model)
     found = runs_in(stores(), credentials(), lambda name: wanted in (None, name))
     if wanted and not found:
-        Project().model(wanted)
+        Project().model(wanted)  # Raises for a name that is no model's.
     records = list(islice(readable(found), limit or None))
     if as_json:
         print_json([record.model_dump(mode="json") for record in records])
     elif records:
-        rows = (
-            (
-                r.run_id,
-                r.state,
-                r.cluster,
-                _job(r),
-                human_duration(r.seconds),
-                headline_metric(r),
-                r.checkpoint.name if r.checkpoint else "",
-            )
-            for r in records
-        )
-        print_table([("RUN", "STATE", "CLUSTER", "LIVE JOB", "TIME", "METRIC", "CHECKPOINT"), *rows])
+        print_table([("RUN", "STATE", "CLUSTER", "LIVE JOB", "TIME", "METRIC", "CHECKPOINT"), *map(_row, records)])
     else:
         print("No runs yet.")
     if limit and len(found) > limit:
         complain(f"and {len(found) - limit:,} older; see them with --limit 0")
 
 
-def _job(record: "Record") -> str:
-    return (record.attempts[-1].job_id or "") if record.attempts and not record.attempts[-1].cause else ""
+def _row(record: "Record") -> tuple[str, ...]:
+    from trainflow.report.pages import headline_metric
+
+    outcome = headline_metric(record), record.checkpoint.name if record.checkpoint else ""
+    return record.run_id, record.state, record.cluster, record.live_job or "", human_duration(record.seconds), *outcome
 
 
 def logs(

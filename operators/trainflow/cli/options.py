@@ -67,6 +67,6 @@ def stores() -> "list[Store]":
 
 
 def named_run(name: str) -> "Run":
-    from trainflow.runs.run import find_run
+    from trainflow.runs.listing import find_run
 
     return find_run(stores(), name, credentials())

@@ -44,9 +44,9 @@ def run(model: ModelName, cluster: OnCluster = None, params: Params = None, as_j
 
 def cancel(run: RunName) -> None:
     """Stop a run's job, giving its ranks their time to save, and wait until it is gone."""
-    from trainflow.runs import collection
+    from trainflow.runs import ending
 
-    record = collection.cancel(named_run(run))
+    record = ending.cancel(named_run(run))
     if record.state != "cancelled":
         print(f"{record.run_id} has no job to stop; its state is {record.state}")
     elif record.collected:
@@ -62,11 +62,7 @@ def collect(run: RunName, as_json: AsJson = False) -> None:
     from trainflow.runs import collection, ending
 
     found = named_run(run)
-    if (
-        (attempts := found.read().attempts)
-        and not attempts[-1].cause
-        and ending.is_carrying_on(found.backend, found.job(attempts[-1]))
-    ):
+    if (attempt := found.read().unfinished) and ending.is_carrying_on(found.backend, found.job(attempt)):
         raise TrainflowError(
             f"{found.id} is still training; wait for it, or stop it with 'trainflow cancel {found.id}'"
         )

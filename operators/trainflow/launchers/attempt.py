@@ -8,12 +8,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from trainflow.agent.launch import Command, Scratch
 from trainflow.agent.layout import AttemptFolder, Root, RunFolder
+from trainflow.artifacts.checkpoints import search_folder
 from trainflow.artifacts.datasets import Staged
 from trainflow.errors import ConfigError
 from trainflow.spec import templates
 from trainflow.spec.config import Config
 from trainflow.spec.shell import render_script
+
+BASH = ["bash", "-eo", "pipefail", "-c"]
+_SHELL_CALL = re.compile(r"(^|[ /])(ba|da|z)?sh (-\w+ )*-\w*c$")
+_LONGEST_ARGUMENT = 100_000  # Linux allows 128 KiB, which a long list of files can pass.
 
 
 class DataPath(str):
@@ -57,16 +63,27 @@ class Attempt:
         return posixpath.normpath(posixpath.join(self.code, self.config.model.workdir or ""))
 
     @property
-    def scratch(self) -> str | None:
-        return self.config.cluster.scratch and posixpath.join(self.config.cluster.scratch, f"trainflow-{self.name}")
+    def output_folders(self) -> list[str]:
+        checkpoints = self.config.model.checkpoints
+        return sorted({self.run.output, search_folder(self.run, checkpoints) if checkpoints else self.run.output})
+
+    @cached_property
+    def scratch(self) -> Scratch | None:
+        """The datasets that each node copies to its own disk, if there are any."""
+        if not self.config.cluster.scratch:
+            return None
+        folder = posixpath.join(self.config.cluster.scratch, f"trainflow-{self.name}")
+        wanted = {name: staged.path for name, staged in self.data.items() if staged.scratch and staged.path}
+        copies = {_copy_of(path, name, folder): path for name, path in wanted.items()}
+        return Scratch(folder, copies) if copies else None
 
     @cached_property
     def data_paths(self) -> dict[str, DataPath]:
         return {name: self._data_path(name, staged) for name, staged in self.data.items()}
 
     def _data_path(self, name: str, staged: Staged) -> DataPath:
-        moved = staged.scratch and staged.path and self.scratch
-        path = DataPath(f"{self.scratch}/{name}/{posixpath.basename(staged.path)}" if moved else staged.path)
+        scratch = self.scratch if staged.scratch and staged.path else None
+        path = DataPath(_copy_of(staged.path, name, scratch.folder) if scratch else staged.path)
         path.list_files = lambda: [path + file.removeprefix(staged.path) for file in self.list_files(staged)]
         return path
 
@@ -102,26 +119,27 @@ class Attempt:
         with self._rendering("setup"):
             return [render_script(step, self._context) for step in self.config.model.setup]
 
-    def command(self, command: str | tuple[str, ...]) -> dict[str, Any]:
-        """Either `argv`, or a `script` for the agent to save and run."""
+    def command(self, written: str | tuple[str, ...]) -> Command:
         # torchrun and msrun take a bare script, so their users write one.
-        bare = self.config.model.launcher.type in ("torchrun", "msrun")
+        takes_script = self.config.model.launcher.type in ("torchrun", "msrun")
         with self._rendering("command"):
-            if not isinstance(command, str):
-                argv: list[str] = []
-                for item in command:
-                    is_script = re.search(r"(^|[ /])(ba|da|z)?sh (-\w+ )*-\w*c$", " ".join(argv[-4:]))
-                    argv += templates.words((render_script if is_script else templates.evaluate)(item, self._context))
-                return {"argv": ["python"] * (bare and argv[0].endswith(".py")) + argv}
-            script = render_script(
-                "python " * bool(bare and re.match(r"[\w./-]+\.py(\s|$)", command)) + command, self._context
-            )
+            if not isinstance(written, str):
+                argv = self._render_words(written)
+                return Command(["python", *argv] if takes_script and argv[0].endswith(".py") else argv)
+            is_script = takes_script and re.match(r"[\w./-]+\.py(\s|$)", written)
+            script = render_script(f"python {written}" if is_script else written, self._context)
         if script.startswith("#!"):
-            return {"script": script}
-        # One argument may hold 128 KiB, which a long list of files can pass.
-        if len(script.encode(errors="replace")) > 100_000:
-            return {"script": f"#!/usr/bin/env bash\nset -eo pipefail\n{script}"}
-        return {"argv": ["bash", "-eo", "pipefail", "-c", script]}
+            return Command(script=script)
+        if len(script.encode(errors="replace")) > _LONGEST_ARGUMENT:
+            return Command(script=f"#!/usr/bin/env bash\nset -eo pipefail\n{script}")
+        return Command([*BASH, script])
+
+    def _render_words(self, written: tuple[str, ...]) -> list[str]:
+        argv: list[str] = []
+        for word in written:
+            for_a_shell = _SHELL_CALL.search(" ".join(argv[-4:]))
+            argv += templates.words((render_script if for_a_shell else templates.evaluate)(word, self._context))
+        return argv
 
     @contextmanager
     def _rendering(self, key: str) -> Iterator[None]:
@@ -133,3 +151,7 @@ class Attempt:
 
 def job_name(run_id: str, attempt: int) -> str:
     return f"{run_id}-{attempt}"
+
+
+def _copy_of(path: str, name: str, scratch: str) -> str:
+    return f"{scratch}/{name}/{posixpath.basename(path)}"

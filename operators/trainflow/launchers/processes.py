@@ -1,28 +1,11 @@
-"""The launchers. Each is a function from an attempt to the processes that it consists of.
-
-`${NAME}` in a process's `argv` or `env` is something that only the agent can know, such as the first node's address.
-"""
+"""The launchers. Each is a function from an attempt to the processes that it consists of."""
 
 import posixpath
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 
+from trainflow.agent.launch import Process
 from trainflow.agent.shims import RANK
 from trainflow.launchers.attempt import Attempt
-
-
-@dataclass(frozen=True)
-class Process:
-    node: int
-    name: str
-    rank: int | None = None
-    command: str | None = None
-    """Which of the model's commands it runs. A tool has `argv` instead."""
-    argv: list[str] = field(default_factory=list)
-    env: dict[str, str] = field(default_factory=dict)
-    cwd: str | None = None
-    started_by: str | None = None
-    """The tool that asks for this rank, if the agent does not start it at once."""
 
 
 def _ranks(attempt: Attempt, started_by: str | None = None) -> Iterator[Process]:
@@ -77,7 +60,8 @@ def _mpi(attempt: Attempt) -> Iterator[Process]:
 def _ascend(attempt: Attempt) -> Iterator[Process]:
     model = attempt.config.model
     for process in _ranks(attempt):
-        env = process.env | {
+        env = {
+            **process.env,
             "RANK_ID": str(process.rank),
             "RANK_SIZE": str(model.world_size),
             "DEVICE_ID": "${DEVICE_ID}",
@@ -86,9 +70,7 @@ def _ascend(attempt: Attempt) -> Iterator[Process]:
             "MINDSPORE_HCCL_CONFIG_PATH": "${NODE_DIR}/rank_table.json",
         }
         folder = (model.launcher.rank_dir or "rank{rank}").format(rank=process.rank)
-        yield Process(
-            process.node, process.name, process.rank, "command", env=env, cwd=posixpath.join(attempt.run.output, folder)
-        )
+        yield process._replace(env=env, cwd=posixpath.join(attempt.run.output, folder))
 
 
 def _nodes(attempt: Attempt) -> Iterator[Process]:

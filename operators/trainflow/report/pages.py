@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jinja2
 
-from trainflow.events import human_duration, human_size
+from trainflow.humanize import human_duration, human_size
 from trainflow.report.chart import chart
 from trainflow.runs.metrics import read_curves
 from trainflow.runs.pointers import read_pointer
@@ -25,6 +25,10 @@ def _templates() -> jinja2.Environment:
     return environment
 
 
+def _render(template: str, **values: object) -> str:
+    return _templates().get_template(template).render(values)
+
+
 def number(value: float | None) -> str:
     return "NaN" if value is None else f"{value:.5g}"
 
@@ -38,11 +42,7 @@ def headline_metric(record: Record) -> str:
 def runs_page(records: Sequence[Record], base: str, model: str | None, page: int, pages: int) -> str:
     rows = [(record, headline_metric(record)) for record in records]
     live = any(record.state == "running" for record in records)
-    return (
-        _templates()
-        .get_template("runs.html")
-        .render(rows=rows, base=base, model=model, page=page, pages=pages, live=live)
-    )
+    return _render("runs.html", rows=rows, base=base, model=model, page=page, pages=pages, live=live)
 
 
 def run_page(run: Run, base: str | None = None, with_logs: bool = True) -> str:
@@ -60,19 +60,16 @@ def run_page(run: Run, base: str | None = None, with_logs: bool = True) -> str:
         )
         for attempt in record.attempts
     ]
-    return (
-        _templates()
-        .get_template("run.html")
-        .render(
-            record=record,
-            base=base,
-            live=bool(base) and record.state == "running",
-            best=best,
-            charts={name: chart(points, rival.get(name, [])) for name, points in read_curves(run).items()},
-            timeline=timeline,
-            span=span,
-            with_logs=with_logs,
-        )
+    return _render(
+        "run.html",
+        record=record,
+        base=base,
+        live=bool(base) and record.state == "running",
+        best=best,
+        charts={name: chart(points, rival.get(name, [])) for name, points in read_curves(run).items()},
+        timeline=timeline,
+        span=span,
+        with_logs=with_logs,
     )
 
 

@@ -2,22 +2,28 @@
 
 import contextlib
 import posixpath
+import re
 from collections.abc import Sequence
 
 from trainflow.agent import files
 from trainflow.agent.layout import CODE_ARCHIVE
-from trainflow.artifacts.checkpoints import Shelf
+from trainflow.artifacts.checkpoints import Inventory
 from trainflow.artifacts.download import Folder, Vanished, download
 from trainflow.artifacts.patterns import rules
 from trainflow.errors import TrainflowError, Unreachable
-from trainflow.events import counted, log
+from trainflow.events import log
+from trainflow.humanize import counted
 from trainflow.runs import ending
+from trainflow.runs.checkpoints import fetch_newest, hosts_after, take_inventory
 from trainflow.runs.metrics import collect_metrics
+from trainflow.runs.patience import only_warning, patiently
 from trainflow.runs.pointers import mark_latest
 from trainflow.runs.record import AttemptRecord, Record, State, now
-from trainflow.runs.run import Run, assign, only_warning, patiently
-from trainflow.runs.shelving import bring_home, hosts_after, shelf_of
+from trainflow.runs.run import Run, assign
 from trainflow.transport.host import Host
+
+_LOG = re.compile(r"logs/.+|[^/]+\.(log|out|sbatch|yaml)")
+"""In an attempt's folder: what was printed, and what was submitted."""
 
 
 def collect(run: Run, why: str = "its training task has ended") -> Record:
@@ -84,19 +90,19 @@ def _restarted(run: Run) -> TrainflowError:
 
 def _fetch_checkpoints(run: Run, last: AttemptRecord, warnings: list[str]) -> str | None:
     """Returns why the run has no checkpoint, if it has none."""
-    bring_home(run, shelf := shelf_of(run, last))
+    fetch_newest(run, inventory := take_inventory(run, last))
     kept = run.read().checkpoints
-    for name in set(run.store.names(f"{run.path}/checkpoints")) - {checkpoint.label for checkpoint in kept}:
-        run.store.remove(f"{run.path}/checkpoints/{name}")  # What a killed collection left.
+    for name in set(run.store.names(run.checkpoints)) - {checkpoint.label for checkpoint in kept}:
+        run.store.remove(f"{run.checkpoints}/{name}")  # What a killed collection left.
     if not kept:
-        return _no_checkpoint(shelf)
+        return _no_checkpoint(inventory)
     furthest = max(checkpoint.step or 0 for checkpoint in kept)
     warnings += [
         f"{torn.path} was not collected: {torn.flaw}"
-        for torn in shelf.torn
+        for torn in inventory.torn
         if torn.step is None or torn.step > furthest
     ]
-    unnumbered = {each.found.path for each in shelf.complete if each.step is None} - {each.name for each in kept}
+    unnumbered = {each.found.path for each in inventory.complete if each.step is None} - {each.name for each in kept}
     if unnumbered:
         warnings.append(
             f"{', '.join(sorted(unnumbered)[:5])} stayed on the cluster; raise checkpoints.keep to have more"
@@ -106,11 +112,11 @@ def _fetch_checkpoints(run: Run, last: AttemptRecord, warnings: list[str]) -> st
     return None
 
 
-def _no_checkpoint(shelf: Shelf) -> str:
-    start = f"every rank exited 0, but there is no complete checkpoint under {shelf.folder.path}"
-    if shelf.torn:
-        return f"{start}: " + "; ".join(f"{found.path}: {found.flaw}" for found in shelf.torn[-3:])
-    if names := sorted(shelf.folder.copies):
+def _no_checkpoint(inventory: Inventory) -> str:
+    start = f"every rank exited 0, but there is no complete checkpoint under {inventory.folder.path}"
+    if inventory.torn:
+        return f"{start}: " + "; ".join(f"{found.path}: {found.flaw}" for found in inventory.torn[-3:])
+    if names := sorted(inventory.folder.copies):
         return f"{start}. It holds {', '.join(names[:5])}; describe your layout with checkpoints.pattern"
     return f"{start}; have the program save to {{{{ output_dir }}}}, or set checkpoints.path"
 
@@ -126,9 +132,7 @@ def _fetch_logs(run: Run, hosts: Sequence[Host]) -> None:
     for host in hosts:
         for name, (size, *_) in host.call("requests.survey", folder=run.folder.attempts).items():
             number, _, rest = name.partition("/")
-            if size and (
-                rest.startswith("logs/") or ("/" not in rest and rest.endswith((".log", ".out", ".sbatch", ".yaml")))
-            ):
+            if size and _LOG.fullmatch(rest):
                 with contextlib.suppress(Vanished):
                     target = f"{run.path}/logs/attempt-{number}/{posixpath.basename(rest)}"
                     download(host, posixpath.join(run.folder.attempts, name), run.store, target)
@@ -144,17 +148,3 @@ def _fetch_outputs(run: Run, hosts: Sequence[Host]) -> None:
         log.info("%s in the store", counted(len(names), "output file"))
     else:
         log.warning("no file in output_dir matches 'outputs' (%s)", ", ".join(patterns))
-
-
-def cancel(run: Run) -> Record:
-    """Stop a run for good, from outside Airflow. Its tasks then fail, and `collect` brings home what it saved."""
-    message = "cancelled with 'trainflow cancel'"
-    record = run.read()
-    cause = record.attempts[-1].cause if record.attempts else "none yet"
-    if cause == "completed" or (cause and record.state != "running"):
-        return record
-    run.set(state="cancelled", error=message)
-    record = ending.stop(run, message)
-    if record.attempts and record.attempts[-1].cause == "completed":
-        return run.set(state="running", error=None)
-    return run.set(ended_at=now())

@@ -1,13 +1,13 @@
 """`doctor`: what a run needs of a cluster, checked one thing at a time."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from trainflow.backends import open_backend
-from trainflow.backends.base import Check
-from trainflow.errors import TrainflowError
-from trainflow.events import human_size
+from trainflow.backends.base import Caveat, Check
+from trainflow.errors import TrainflowError, last_line
+from trainflow.humanize import human_size
 from trainflow.spec.cluster import Cluster
 from trainflow.spec.templates import is_template
 from trainflow.transport.credentials import Credentials
@@ -22,20 +22,14 @@ class Finding(NamedTuple):
     text: str
 
 
-class _Note(TrainflowError):
-    """Only some models need what is lacking."""
-
-
 def examine(cluster: Cluster, credentials: Credentials) -> Iterator[Finding]:
     try:
         backend = open_backend(cluster, credentials, start_timeout=60)
-        if cluster.type == "kubernetes":  # Without its rights, nothing else can be tried.
-            yield from map(_attempt, backend.checks())
-            if not cluster.image:
-                yield Finding("image", "note", "the cluster names no 'image', so its storage cannot be checked")
-                return
+        yield from (access := [_finding(*check) for check in backend.access_checks()])
+        if any(finding.level != "ok" for finding in access):
+            return
         hosts = backend.hosts()
-        facts = hosts[0].call("requests.describe")
+        facts = hosts[0].describe()
     except TrainflowError as error:
         yield Finding("connection", "problem", str(error))
         return
@@ -43,17 +37,15 @@ def examine(cluster: Cluster, credentials: Credentials) -> Iterator[Finding]:
     yield Finding("python", "ok", facts["python"])
     for host in hosts:
         for label, check in _host_checks(cluster, host):
-            yield _attempt((label if len(hosts) == 1 else f"{label} on {host.name}", check))
-    if cluster.type != "kubernetes":
-        yield from map(_attempt, backend.checks())
+            yield _finding(label if len(hosts) == 1 else f"{label} on {host.name}", check)
+    yield from (_finding(*check) for check in backend.checks())
 
 
-def _attempt(check: Check) -> Finding:
-    label, function = check
+def _finding(label: str, check: Callable[[], str]) -> Finding:
     try:
-        return Finding(label, "ok", function())
+        return Finding(label, "ok", check())
     except TrainflowError as error:
-        return Finding(label, "note" if isinstance(error, _Note) else "problem", str(error))
+        return Finding(label, "note" if isinstance(error, Caveat) else "problem", str(error))
 
 
 def _host_checks(cluster: Cluster, host: Host) -> Iterator[Check]:
@@ -75,12 +67,12 @@ def _host_checks(cluster: Cluster, host: Host) -> Iterator[Check]:
     def shell() -> str:
         if (done := host.run("bash", "-lc", steps)).code:
             cure = "install bash" if "bash: not found" in done.err else "correct the cluster's 'setup'"
-            raise TrainflowError(f"{done.err.strip().rpartition(chr(10))[2]}; {cure}")
+            raise TrainflowError(f"{last_line(done.err)}; {cure}")
         return "bash runs the cluster's setup" if cluster.setup else "bash"
 
     yield "root", root
     yield "shell", shell
-    yield "mpi", lambda: version("mpirun --version", _Note("no mpirun; for the mpi launcher, load one in 'setup'"))
+    yield "mpi", lambda: version("mpirun --version", Caveat("no mpirun; for the mpi launcher, load one in 'setup'"))
     if container := cluster.container:
         absent = TrainflowError(f"no {container.runtime}; load it in 'setup', or correct container.runtime")
         yield "container", lambda: version(f"{shlex.quote(container.runtime)} --version", absent)

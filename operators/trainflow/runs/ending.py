@@ -9,9 +9,10 @@ from trainflow.backends.base import Backend, Job, Observation
 from trainflow.errors import Unreachable
 from trainflow.events import log
 from trainflow.runs import policy
+from trainflow.runs.checkpoints import all_checkpoints, take_inventory
+from trainflow.runs.patience import only_warning
 from trainflow.runs.record import AttemptRecord, Record, now
-from trainflow.runs.run import Run, assign, only_warning
-from trainflow.runs.shelving import everywhere, shelf_of
+from trainflow.runs.run import Run, assign
 from trainflow.runs.watch import relay, request_cancel
 
 # How long after its ranks a job may take to leave the scheduler before it is removed by force.
@@ -34,11 +35,23 @@ def is_carrying_on(backend: Backend, job: Job) -> bool:
 
 def await_end(backend: Backend, job: Job, seconds: float) -> Observation:
     started = time.monotonic()
-    while (seen := backend.observe(job)).phase in ("running", "unknown") and (
-        waited := time.monotonic() - started
-    ) < seconds:
+    while True:
+        seen, waited = backend.observe(job), time.monotonic() - started
+        if seen.phase not in ("running", "unknown") or waited >= seconds:
+            return seen
         time.sleep(min(0.2 + waited / 5, 3))
-    return seen
+
+
+def cancel(run: Run) -> Record:
+    """Stop a run for good, from outside Airflow. Its tasks then fail, and `collect` brings home what it saved."""
+    message = "cancelled with 'trainflow cancel'"
+    record = run.read()
+    if record.trained or (record.state != "running" and not record.unfinished):
+        return record
+    run.set(state="cancelled", error=message)
+    if stop(run, message).trained:  # It finished first.
+        return run.set(state="running", error=None)
+    return run.set(ended_at=now())
 
 
 def stop(run: Run, message: str, owner: str | None = None) -> Record:
@@ -71,8 +84,7 @@ def conclude(run: Run, attempt: AttemptRecord, owner: str | None) -> Record:
         backend.cancel(job, gently=True)
     else:
         # Kept on the cluster, since removing the job also removes the scheduler's account of it.
-        diagnosis = posixpath.join(job.path, "diagnosis.json")
-        found = backend.hosts()[0].call("attempts.first_word", path=diagnosis, value=found)
+        found = backend.hosts()[0].call("attempts.save_once", path=job.folder.diagnosis, value=found)
         confirm_gone(backend, job, recovery.lease, seen.saw_exit)
     offset = None
     while host and (answer := relay(host, job, offset))["more"]:
@@ -83,7 +95,7 @@ def conclude(run: Run, attempt: AttemptRecord, owner: str | None) -> Record:
 def record_end(run: Run, attempt: AttemptRecord, owner: str | None, **found: Any) -> Record:
     ended = attempt.model_copy(update={**found, "ended_at": now()})
     may_go_on = run.config.model.checkpoints and ended.job_id and ended.cause != "completed"
-    saved = everywhere(run, shelf_of(run, ended)) if may_go_on else []
+    saved = all_checkpoints(run, take_inventory(run, ended)) if may_go_on else []
 
     def finish(record: Record) -> None:
         before = record.attempts[: attempt.number - 1]
@@ -129,11 +141,8 @@ def confirm_gone(backend: Backend, job: Job, lease: int, saw_exit: bool = False)
         waited = time.monotonic() - started
         seen = backend.observe(job)
         backend.cancel(job, gently=waited < _EXIT_SECONDS)
-        if (
-            seen.phase == "ended"
-            and not seen.lingers
-            and (saw_exit or seen.saw_exit or _leases_ended(backend, job, lease, waited))
-        ):
+        released = seen.phase == "ended" and not seen.lingers
+        if released and (saw_exit or seen.saw_exit or _leases_ended(backend, job, lease, waited)):
             break
         if 5 < waited < 8:
             log.info("waiting until job %s is surely gone", job.id or job.name)
@@ -150,4 +159,4 @@ def _leases_ended(backend: Backend, job: Job, lease: int, waited: float) -> bool
 
 def _forget_secrets(backend: Backend, job: Job) -> None:
     for host in backend.hosts():
-        host.call("requests.remove", paths=[posixpath.dirname(job.folder.secrets)])
+        host.remove(posixpath.dirname(job.folder.secrets))

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from trainflow.agent.launch import Launch
 from trainflow.agent.layout import Root
 from trainflow.artifacts.store import Store
 from trainflow.backends.base import Backend, Job
-from trainflow.launchers.attempt import job_name
 from trainflow.runs import ending
 from trainflow.runs.run import Run
 from trainflow.runs.watch import request_cancel
@@ -48,7 +48,7 @@ def collect_garbage(
                     kept[run_id] = reason
                 else:
                     doomed.append(run_id)
-        freed = host.call("cache.sweep", root=root.path, min_age=min_age, dry_run=dry_run, doomed_runs=doomed)
+        freed = host.call("sweeping.sweep", root=root.path, min_age=min_age, dry_run=dry_run, doomed_runs=doomed)
         yield Sweep(host.name, doomed, freed["trees"], freed["bytes"], kept)
 
 
@@ -56,12 +56,12 @@ def _reason_to_keep(run: Run, has_model: Callable[[str], bool]) -> str | None:
     record = run.read()
     if record.collected:
         return None
-    if not record.attempts or (
-        not record.attempts[-1].cause and not ending.is_over(run.backend, run.job(record.attempts[-1]))
-    ):
-        if record.attempts and not has_model(run.model):
-            return f"its job is alive, but there is no model file; restore it, or run 'trainflow cancel {run.id}'"
+    if not record.attempts:
         return "it is running"
+    if record.unfinished and not ending.is_over(run.backend, run.job(record.unfinished)):
+        if has_model(run.model):
+            return "it is running"
+        return f"its job is alive, but there is no model file; restore it, or run 'trainflow cancel {run.id}'"
     return f"it has not been collected; if Airflow has given up on it, run 'trainflow collect {run.id}'"
 
 
@@ -72,18 +72,13 @@ def _orphan(backend: Backend, host: Host, run_id: str, remove: bool, dry_run: bo
     if not numbers or host.exists(folder.collected):
         return None
     attempt = folder.attempt(numbers[-1])
-    launch = host.read_json(attempt.launch)
     alive = False
-    if launch:
-        job = Job(
-            name=job_name(run_id, numbers[-1]),
-            path=attempt.path,
-            nodes=launch["agents"],
-            hosts=launch["placement"]["hosts"],
-        )
+    if document := host.read_json(attempt.launch):
+        launch = Launch.from_json(document)
+        job = Job(name=launch.job, path=attempt.path, nodes=launch.agents, hosts=tuple(launch.placement.hosts))
         alive = not ending.is_over(backend, job)
         if remove and not dry_run:
             request_cancel(backend, job, "its run is gone from the store")
-            ending.confirm_gone(backend, job, launch["limits"]["lease"])
+            ending.confirm_gone(backend, job, launch.limits.lease)
     state = "its job is STILL RUNNING" if alive else "it was never collected"
     return None if remove else f"its record is gone from the store, and {state}; add --orphans to remove it"

@@ -31,4 +31,6 @@ class LogReader:
             return
         folder = self.run.folder.attempt(attempt.number)
         path = folder.output if self.name == "output.log" else f"{folder.logs}/{self.name}"
-        any(host.download(path, take, offset) for host in self.run.backend.hosts())
+        for host in self.run.backend.hosts():
+            if host.download(path, take, offset):
+                return

@@ -31,17 +31,14 @@ def collect_metrics(run: Run, hosts: Sequence[Host]) -> None:
     curves = read_curves(run) | {
         name: [(step, _finite(value)) for step, value in points] for name, points in found.items()
     }
-    lines = (
-        json.dumps(
-            {"format": FORMAT, "metric": name, "step": int(step) if float(step).is_integer() else step, "value": value}
-        )
-        + "\n"
-        for name, points in curves.items()
-        for step, value in points
-        if math.isfinite(step)
-    )
+    lines = (_line(name, *point) for name, points in curves.items() for point in points if math.isfinite(point[0]))
     run.store.write(f"{run.path}/metrics.jsonl", "".join(lines).encode())
     run.set(metrics={name: points[-1][1] for name, points in curves.items()})
+
+
+def _line(metric: str, step: float, value: float | None) -> str:
+    point = {"format": FORMAT, "metric": metric, "step": int(step) if float(step).is_integer() else step}
+    return json.dumps({**point, "value": value}) + "\n"
 
 
 def _finite(text: str) -> float | None:

@@ -1,14 +1,12 @@
-"""latest.json and best.json, and the checkpoints that other runs take from them."""
+"""latest.json and best.json."""
 
 import json
 from collections.abc import Callable
 from typing import Any
 
 from trainflow.artifacts.store import FORMAT, Store
-from trainflow.runs.record import Pinned, Record
-from trainflow.runs.run import Run
+from trainflow.runs.record import Record
 from trainflow.spec.config import minted_at
-from trainflow.transport.credentials import Credentials
 
 Pointer = dict[str, Any]
 
@@ -37,12 +35,3 @@ def move_pointer(store: Store, record: Record, name: str, replaces: Callable[[Po
 
 def mark_latest(store: Store, record: Record) -> None:
     move_pointer(store, record, "latest", lambda other: minted_at(other["run_id"]) <= minted_at(record.run_id))
-
-
-def pin(store: Store, model: str, which: str, credentials: Credentials) -> Pinned | None:
-    """The checkpoint that `latest`, `best` or a run's id stands for now."""
-    run_id = (read_pointer(store, model, which) or {}).get("run_id") if which in ("latest", "best") else which
-    if not run_id or "/" in run_id or not (run := Run(store, model, run_id, credentials)).exists():
-        return None
-    checkpoint = run.read().checkpoint
-    return Pinned(**run.reference, checkpoint=checkpoint) if checkpoint else None

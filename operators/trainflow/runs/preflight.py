@@ -45,7 +45,7 @@ def _missing_data(config: Config) -> Iterator[str]:
 def _code_problems(config: Config) -> Iterator[str]:
     code, script = config.model.code, script_of(config)
     if not code:
-        if script and config.cluster.type != "kubernetes" and "cluster" not in config.guessed:
+        if script and "cluster" not in config.guessed:
             yield f"{config.where('command')}: nothing brings '{script}' to the cluster; name its folder in 'code'"
     elif code.path and not code.git and not _is_guess(config, code.path):
         try:

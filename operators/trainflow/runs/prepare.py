@@ -2,28 +2,21 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trainflow.agent.layout import FORMAT
 from trainflow.artifacts.store import open_store
 from trainflow.errors import TrainflowError
 from trainflow.events import log
-from trainflow.launchers.launch import unused_settings
-from trainflow.runs.plan import plan, rehearsal
-from trainflow.runs.pointers import pin
-from trainflow.runs.record import Pinned, Record
+from trainflow.runs.inputs import StoreOf, pin_datasets, pin_warm_start
+from trainflow.runs.plan import rehearsal, unused_settings
+from trainflow.runs.record import Record
 from trainflow.runs.run import Run, assign
 from trainflow.runs.secrets import resolve_secrets
 from trainflow.spec.config import Config
-from trainflow.spec.inputs import Dataset
-from trainflow.spec.results import StoreAddress
 from trainflow.transport.credentials import Credentials
 from trainflow.transport.host import Host, in_parallel
-
-WARM_START = "start_from:"
-
-StoreOf = Callable[[str], StoreAddress | None]
 
 
 def open_run(config: Config, credentials: Credentials, airflow: dict[str, Any]) -> Run:
@@ -71,11 +64,9 @@ def prepare(run: Run, store_of: StoreOf) -> None:
         log.info("%s", note)
     resolve_secrets(config, run.credentials)
     if not run.read().attempts:
-        run.set(inputs=_pin_inputs(run, store_of))
-    hosts = run.backend.hosts()
-    open_folder(run, hosts)
-    _check_cores(config, hosts)
-    run.backend.vet(plan(rehearsal(config)).scheduler_files)
+        run.set(inputs=pin_datasets(config, store_of, run.credentials) | pin_warm_start(run))
+    open_folder(run, run.backend.hosts())
+    run.backend.vet(rehearsal(config))
 
 
 def open_folder(run: Run, hosts: Sequence[Host]) -> None:
@@ -85,51 +76,6 @@ def open_folder(run: Run, hosts: Sequence[Host]) -> None:
     def on(host: Host) -> None:
         host.call("requests.open_root", path=run.config.cluster.root)
         host.write(run.folder.marker, marker, replace=False)
-        host.call("requests.remove", paths=[run.folder.collected])
+        host.remove(run.folder.collected)
 
     in_parallel(on, hosts)
-
-
-def pin_dataset(where: str, dataset: Dataset, store: StoreAddress, credentials: Credentials) -> Pinned | None:
-    assert dataset.model
-    pinned = pin(open_store(store, credentials), dataset.model, dataset.checkpoint, credentials)
-    if not pinned and not dataset.optional:
-        cure = "train it, with 'promote' in its file" if dataset.checkpoint == "best" else "train it first"
-        raise TrainflowError(
-            f"{where}: model '{dataset.model}' has no checkpoint '{dataset.checkpoint}' in {store.url}; {cure}"
-        )
-    return pinned
-
-
-def _pin_inputs(run: Run, store_of: StoreOf) -> dict[str, Pinned]:
-    config = run.config
-    inputs = {
-        name: pin_dataset(
-            config.where(f"data.{name}"), dataset, store_of(dataset.model) or config.store, run.credentials
-        )
-        for name, dataset in config.model.data.items()
-        if dataset.model
-    }
-    if which := config.model.start_from:
-        inputs[WARM_START] = pin(run.store, run.model, which, run.credentials)
-        if not inputs[WARM_START] and which not in ("latest", "best"):
-            raise TrainflowError(
-                f"{config.where('start_from')}: '{which}' is not a run of {run.model} with a checkpoint; "
-                f"give latest, best, none or an id from 'trainflow runs {run.model}'"
-            )
-        if not inputs[WARM_START]:
-            log.info("there is no %s checkpoint yet, so this run starts from scratch", which)
-    return {name: pinned for name, pinned in inputs.items() if pinned}
-
-
-def _check_cores(config: Config, hosts: Sequence[Host]) -> None:
-    """Where the hosts that answer are the ones that will train."""
-    resources = config.model.resources
-    if resources.bind_cpus and config.cluster.type in ("local", "ssh"):
-        needed = int(resources.cpus_per_process or 0) * config.model.processes_per_node
-        for host in hosts:
-            if (cores := host.call("requests.describe")["cpus"]) < needed:
-                raise TrainflowError(
-                    f"{config.where('resources')}: bind_cpus needs {needed} cores, and {host.name} has {cores}; "
-                    "lower cpus_per_process or processes_per_node"
-                )

@@ -81,5 +81,19 @@ class Record(BaseModel, extra="allow"):
     promotion: str | None = None
 
     @property
+    def trained(self) -> bool:
+        """Every rank has exited 0, whatever has become of collecting."""
+        return bool(self.attempts) and self.attempts[-1].cause == "completed"
+
+    @property
+    def unfinished(self) -> AttemptRecord | None:
+        """The last attempt, if its end has not been recorded."""
+        return self.attempts[-1] if self.attempts and not self.attempts[-1].cause else None
+
+    @property
+    def live_job(self) -> str | None:
+        return self.unfinished.job_id if self.unfinished else None
+
+    @property
     def seconds(self) -> float:
         return ((self.ended_at or now()) - self.started_at).total_seconds()

@@ -1,24 +1,19 @@
 """One run: its record in the store, its frozen configuration, and its cluster."""
 
-import contextlib
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from trainflow.agent.layout import Root, RunFolder
 from trainflow.artifacts.store import Store, open_store
 from trainflow.backends import open_backend
 from trainflow.backends.base import Backend, Job
-from trainflow.errors import ConfigError, TrainflowError, Unreachable, suggest
-from trainflow.events import log
+from trainflow.errors import TrainflowError
 from trainflow.launchers.attempt import job_name
 from trainflow.runs.record import AttemptRecord, Record
-from trainflow.spec.config import Config, minted_at
+from trainflow.spec.config import Config
 from trainflow.spec.results import StoreAddress
 from trainflow.transport.credentials import Credentials
-
-T = TypeVar("T")
 
 
 class Run:
@@ -28,6 +23,7 @@ class Run:
         self.id = run_id
         self.credentials = credentials
         self.path = f"{model}/runs/{run_id}"
+        self.checkpoints = f"{self.path}/checkpoints"
 
     @classmethod
     def at(cls, reference: dict[str, Any], credentials: Credentials) -> "Run":
@@ -95,65 +91,3 @@ class Run:
 def assign(target: object, **fields: Any) -> None:
     for name, value in fields.items():
         setattr(target, name, value)
-
-
-def runs_in(
-    stores: Iterable[Store], credentials: Credentials, wanted: Callable[[str], bool] = lambda _: True
-) -> list[Run]:
-    """The runs of the wanted models, newest first. Lists folders and reads no record."""
-    found = [
-        Run(store, model, run_id, credentials)
-        for store in stores
-        for model in store.names("")
-        if wanted(model) and not model.startswith(".") and model != "store.json"
-        for run_id in store.names(f"{model}/runs")
-    ]
-    return sorted(found, key=lambda run: minted_at(run.id), reverse=True)
-
-
-def readable(runs: Iterable[Run]) -> Iterator[Record]:
-    for run in runs:
-        try:
-            yield run.read()
-        except TrainflowError as error:
-            log.warning("%s", error)
-
-
-def find_run(stores: Iterable[Store], name: str, credentials: Credentials) -> Run:
-    """By id, by the end of an id, or by model for its newest."""
-    runs = runs_in(stores, credentials)
-    if run := next((run for run in runs if name in (run.id, run.model)), None):
-        return run
-    if len(matches := [run for run in runs if run.id.endswith(name)]) == 1:
-        return matches[0]
-    cure = (
-        suggest(name, {text for run in runs[:200] for text in (run.id, run.model)})
-        if len(runs) < 10
-        else "see 'trainflow runs'"
-    )
-    raise ConfigError(f"{'more than one' if matches else 'no'} run '{name}'; {cure}")
-
-
-@contextlib.contextmanager
-def only_warning(what: str, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-    try:
-        yield
-    except unless:
-        raise
-    except TrainflowError as error:
-        log.warning("%s: %s", what, error)
-
-
-def patiently(step: Callable[[], T], give_up_after: float = float("inf")) -> T:
-    """Repeat an idempotent step for as long as the cluster or the store cannot be reached."""
-    started, said = time.monotonic(), float("-inf")
-    while True:
-        try:
-            return step()
-        except Unreachable as error:
-            if (waited := time.monotonic() - started) > give_up_after:
-                raise
-            if waited - said > 300:
-                said = waited
-                log.warning("%s; waiting for it to answer", error)
-            time.sleep(min(1 + waited / 10, 30))

@@ -29,9 +29,9 @@ def _value(secret: Secret, credentials: Credentials) -> str:
     return fields[field] if isinstance(fields[field], str) else json.dumps(fields[field])
 
 
-def attempt_secrets(config: Config, credentials: Credentials) -> dict[str, Any]:
+def attempt_secrets(config: Config, credentials: Credentials, ssh_key: bool) -> dict[str, Any]:
     values: dict[str, Any] = {"token": os.urandom(32).hex(), "env": resolve_secrets(config, credentials)}
-    if config.model.launcher.ssh and config.cluster.type == "kubernetes":
+    if ssh_key:
         from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
         from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 

@@ -8,13 +8,15 @@ from trainflow.artifacts import checkpoints, datasets
 from trainflow.artifacts.code import Packaged, build_package
 from trainflow.artifacts.datasets import Staged
 from trainflow.artifacts.sources import Missing, in_memory, open_source
-from trainflow.artifacts.upload import upload
+from trainflow.artifacts.upload import Tree, upload
 from trainflow.backends import open_backend
 from trainflow.errors import TrainflowError
-from trainflow.events import counted, human_size, log
-from trainflow.runs.prepare import WARM_START
+from trainflow.events import log
+from trainflow.humanize import counted, human_size
+from trainflow.runs.inputs import WARM_START
+from trainflow.runs.patience import patiently
 from trainflow.runs.record import Pinned
-from trainflow.runs.run import Run, patiently
+from trainflow.runs.run import Run
 from trainflow.spec.config import Config
 from trainflow.spec.inputs import Dataset
 from trainflow.transport.credentials import Credentials
@@ -60,7 +62,7 @@ class Stager:
         if not pinned:
             return datasets.stage(hosts, root, name, dataset, open_source(dataset, self.credentials), self.pins)
         other = Run.at(pinned.model_dump(), self.credentials)
-        source = checkpoints.as_source(pinned.checkpoint, other.store, f"{other.path}/checkpoints")
+        source = checkpoints.as_source(pinned.checkpoint, other.store, other.checkpoints)
         staged = datasets.stage(hosts, root, name, dataset, source, self.pins)
         # A prefix, as TensorFlow has, is no file that could be copied to scratch.
         path = posixpath.join(staged.path, pinned.checkpoint.name).rstrip("/")
@@ -77,19 +79,15 @@ class Stager:
         except TrainflowError as error:
             raise TrainflowError(f"{self.config.where('code')}: {error}") from None
         source = in_memory(posixpath.basename(CODE_ARCHIVE), data)
-        trees = patiently(
-            lambda: in_parallel(
-                lambda host: upload(host, self.config.cluster.root, source, "code", self.pins), self._hosts()
-            ),
-            _PATIENCE,
-        )
+
+        def to(host: Host) -> Tree:
+            return upload(host, self.config.cluster.root, source, "code", self.pins)
+
+        trees = patiently(lambda: in_parallel(to, self._hosts()), _PATIENCE)
         if run:
             run.store.write(f"{run.path}/{CODE_ARCHIVE}", data)
-        commit = (
-            f", commit {summary.git_commit[:8]}{' with uncommitted changes' * summary.dirty}"
-            if summary.git_commit
-            else ""
-        )
+        commit = f", commit {summary.git_commit[:8]}" if summary.git_commit else ""
+        commit += " with uncommitted changes" if commit and summary.dirty else ""
         log.info("model.zip: %s, %s%s", counted(summary.files, "file"), human_size(summary.bytes), commit)
         return summary.model_copy(update={"tree": trees[0].name})
 
@@ -111,16 +109,14 @@ def stage_warm_start(run: Run) -> None:
 
 
 def package_code(run: Run) -> Packaged | None:
-    return (
-        run.read().code
-        if is_fixed(run)
-        else run.set(code=Stager(run.config, run.credentials, run.folder.pins).code(run)).code
-    )
+    if is_fixed(run):
+        return run.read().code
+    return run.set(code=Stager(run.config, run.credentials, run.folder.pins).code(run)).code
 
 
 def is_fixed(run: Run) -> bool:
     """The record must go on naming the inputs of a job that is alive or has completed."""
-    attempts = run.read().attempts
-    if fixed := bool(attempts and attempts[-1].cause in (None, "completed")):
-        log.info("keeping the inputs that attempt %d was given", attempts[-1].number)
+    record = run.read()
+    if fixed := bool(record.unfinished or record.trained):
+        log.info("keeping the inputs that attempt %d was given", len(record.attempts))
     return fixed

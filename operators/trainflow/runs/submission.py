@@ -4,7 +4,6 @@ import json
 import posixpath
 
 from trainflow.agent.layout import CODE_ARCHIVE, Root
-from trainflow.artifacts.checkpoints import search_folder
 from trainflow.artifacts.datasets import list_files
 from trainflow.errors import TrainflowError
 from trainflow.launchers.attempt import Attempt
@@ -33,8 +32,9 @@ def submit(run: Run, record: Record, entry: AttemptRecord) -> str:
         entry.resumed_from or "",
         record.start_from.path if record.start_from else "",
     )
-    in_parallel(lambda host: _furnish(host, attempt, record), hosts)
-    files = plan(attempt, job.hosts, backend.addresses(job.hosts) if job.nodes > 1 else ()).files
+    in_parallel(lambda host: _lay_out(host, attempt, record), hosts)
+    planned = plan(attempt, job.hosts, backend.addresses(job.hosts) if job.nodes > 1 else ())
+    files = planned.files
 
     def write(host: Host) -> None:
         host.write(run.folder.owner, json.dumps(record.owner), replace=False)
@@ -43,14 +43,15 @@ def submit(run: Run, record: Record, entry: AttemptRecord) -> str:
             host.write(posixpath.join(job.path, name), text, replace=False)
 
     in_parallel(write, hosts)
-    return backend.submit(job, files, attempt_secrets(config, run.credentials))
+    return backend.submit(job, files, attempt_secrets(config, run.credentials, planned.launch.placement.ssh))
 
 
-def _furnish(host: Host, attempt: Attempt, record: Record) -> None:
+def _lay_out(host: Host, attempt: Attempt, record: Record) -> None:
+    """Pin the run's inputs, unpack its code, and make the folders that its program expects."""
     config, model, root = attempt.config, attempt.config.model, Root(attempt.config.cluster.root)
     for tree in trees_of(record):
         host.write(posixpath.join(attempt.run.pins, tree), "")
-    if gone := host.call("requests.missing", paths=[root.tree(tree) for tree in trees_of(record)]):
+    if gone := host.missing([root.tree(tree) for tree in trees_of(record)]):
         raise TrainflowError(f"{gone[0]} is gone from {host.name}; clear the tasks that stage the data and the code")
     if record.code:
         archive = posixpath.join(root.tree(record.code.tree), posixpath.basename(CODE_ARCHIVE))
@@ -63,9 +64,4 @@ def _furnish(host: Host, attempt: Attempt, record: Record) -> None:
             raise TrainflowError(
                 f"{config.where('command')}: '{script}' is not in the code package; check 'code' and 'workdir'"
             )
-    folders = [
-        attempt.code,
-        attempt.run.output,
-        *([search_folder(attempt.run, model.checkpoints)] if model.checkpoints else []),
-    ]
-    host.call("requests.make_folders", paths=folders)
+    host.call("requests.make_folders", paths=[attempt.code, *attempt.output_folders])

@@ -1,6 +1,5 @@
 """The one lifecycle of training, for the deferred and the blocking mode: `advance`, watch, `advance` again."""
 
-import hashlib
 import json
 import time
 import uuid
@@ -9,12 +8,12 @@ from trainflow.agent.layout import Root
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.runs import ending
+from trainflow.runs.checkpoints import fetch_newest, resume_point, take_inventory
 from trainflow.runs.metrics import collect_metrics
-from trainflow.runs.pointers import read_pointer
+from trainflow.runs.patience import only_warning, patiently
 from trainflow.runs.prepare import open_folder
 from trainflow.runs.record import AttemptRecord, Record, now
-from trainflow.runs.run import Run, assign, only_warning, patiently
-from trainflow.runs.shelving import bring_home, resume_point, shelf_of
+from trainflow.runs.run import Run, assign
 from trainflow.runs.submission import submit, trees_of
 from trainflow.runs.watch import Watch
 
@@ -34,7 +33,7 @@ def take_over(run: Run, generation: int) -> str:
         again = record.generation not in (None, generation) or bool(last and last.stopped_by)
         assign(record, owner=owner, generation=generation)
         given_up = record.state == "cancelled" or (last and last.verdict == "stop")
-        if (last and last.cause == "completed") or (given_up and not again):
+        if record.trained or (given_up and not again):
             return
         if last and last.verdict == "stop":
             last.verdict = "reopened"
@@ -45,8 +44,11 @@ def take_over(run: Run, generation: int) -> str:
         for host in hosts:
             host.write(run.folder.owner, json.dumps(owner))
 
-    if not patiently(lambda: run.update(claim)).collected:
+    record = patiently(lambda: run.update(claim))
+    if not record.collected:
         patiently(publish)
+    if record.live_job:
+        log.info("found job %s, which an earlier try submitted", record.live_job)
     return owner
 
 
@@ -59,9 +61,9 @@ def _advance(run: Run, owner: str, deadline: float | None) -> Watch | None:
     while True:
         record = run.read()
         _check_owner(record, owner)
-        last = record.attempts[-1] if record.attempts else None
-        if last and last.cause == "completed":
+        if record.trained:
             return None
+        last = record.attempts[-1] if record.attempts else None
         if record.state == "cancelled" or (last and last.verdict == "stop"):
             raise TrainflowError(record.error or "the run was cancelled")
         if deadline and time.time() > deadline:
@@ -76,7 +78,7 @@ def _advance(run: Run, owner: str, deadline: float | None) -> Watch | None:
             ending.conclude(run, last, owner)
         else:
             _collect_meanwhile(run, last)
-            return _watch(run, last, owner, deadline)
+            return _watch(run, last, owner, deadline).model_copy(update={"announced": True})
 
 
 def _is_over(run: Run, attempt: AttemptRecord) -> bool:
@@ -100,11 +102,8 @@ def _open_attempt(run: Run, record: Record, owner: str) -> None:
         last = record.attempts[-1]
         log.warning("%s", ending.describe_failure(last))
         resumed_from = resume_point(run, last, hosts)
-        log.info(
-            "attempt %d %s",
-            last.number + 1,
-            f"resumes from {resumed_from}" if resumed_from else "starts from the beginning",
-        )
+        start = f"resumes from {resumed_from}" if resumed_from else "starts from the beginning"
+        log.info("attempt %d %s", last.number + 1, start)
     attempt = AttemptRecord(
         number=len(record.attempts) + 1,
         resumed_from=resumed_from or None,
@@ -132,9 +131,8 @@ def _submit(run: Run, record: Record, attempt: AttemptRecord, owner: str) -> Att
         return None
     log.info("submitted job %s (attempt %d) to %s", job_id, attempt.number, record.cluster)
     index = attempt.number - 1
-    return run.update(lambda current: assign(current.attempts[index], job_id=job_id, submitted_at=now())).attempts[
-        index
-    ]
+    record = run.update(lambda current: assign(current.attempts[index], job_id=job_id, submitted_at=now()))
+    return record.attempts[index]
 
 
 def _watch(run: Run, attempt: AttemptRecord, owner: str, deadline: float | None) -> Watch:
@@ -168,27 +166,7 @@ def _collect_meanwhile(run: Run, attempt: AttemptRecord) -> None:
     if settings and (now() - last).total_seconds() >= _checkpoint_period(run, attempt):
         with only_warning("could not collect checkpoints during training"):
             run.set(checkpoints_sought_at=now())
-            shelf = shelf_of(run, attempt)
+            inventory = take_inventory(run, attempt)
             # A program that numbers no checkpoint overwrites its only good one, so that is copied unasked.
-            if settings.collect_every or all(candidate.step is None for candidate in shelf.complete):
-                bring_home(run, shelf, live=True)
-
-
-def skip_if_unchanged(run: Run) -> bool:
-    """Mark the run skipped if the last successful one had the same code, data, params and command."""
-    record, latest = run.read(), read_pointer(run.store, run.model, "latest")
-    if (
-        record.attempts
-        or not latest
-        or not (other := Run(run.store, run.model, latest["run_id"], run.credentials)).exists()
-    ):
-        return False
-    if unchanged := _fingerprint(record) == _fingerprint(other.read()):
-        run.set(state="skipped", ended_at=now(), error=f"nothing has changed since run {other.id}")
-    return unchanged
-
-
-def _fingerprint(record: Record) -> str:
-    recipe = [record.config["model"].get(key) for key in ("command", "setup", "env", "image", "workdir")]
-    inputs = [record.code and record.code.sha256, {name: staged.sha256 for name, staged in record.data.items()}]
-    return hashlib.sha256(json.dumps([recipe, inputs, record.params], sort_keys=True).encode()).hexdigest()
+            if settings.collect_every or all(candidate.step is None for candidate in inventory.complete):
+                fetch_newest(run, inventory, live=True)

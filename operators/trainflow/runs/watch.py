@@ -10,7 +10,7 @@ from trainflow.backends import open_backend
 from trainflow.backends.base import Backend, Job
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log, show_output
-from trainflow.runs.run import only_warning
+from trainflow.runs.patience import only_warning
 from trainflow.spec.cluster import Cluster
 from trainflow.transport.credentials import Credentials
 from trainflow.transport.host import Host
@@ -30,6 +30,8 @@ class Watch(BaseModel, frozen=True):
     wake_at: float | None = None
     """When a worker has something to do for the running job, such as collecting."""
     deadline: float | None = None
+    announced: bool = False
+    """The log has spoken of this job before, so that it runs is no news."""
 
 
 class Watcher:
@@ -40,7 +42,8 @@ class Watcher:
         self.has_run = False
         self.failures = 0
         self.changed = watch.submitted_at
-        self.said = ("", 0.0)
+        self.running = f"job {watch.job.id} is running"
+        self.said = (self.running if watch.announced else "", 0.0)
 
     @property
     def backend(self) -> Backend:
@@ -79,8 +82,8 @@ class Watcher:
         if seen.phase == "ended" or (seen.phase == "queued" and self.has_run):
             return None
         answer: dict[str, Any] = {"status": None, "more": False}
-        if window := self.backend.window(job):
-            answer = relay(window, job, self.offset)
+        if host := self.backend.log_host(job):
+            answer = relay(host, job, self.offset)
             self.offset = answer["offset"]
         status = answer["status"] or {}
         if answer["more"]:
@@ -91,9 +94,7 @@ class Watcher:
             self._say(f"job {job.id} is waiting: {status.get('detail') or seen.detail}")
             return self._pause(10)
         self.has_run |= seen.phase == "running"
-        self._say(
-            f"job {job.id}: {seen.detail}" if seen.detail and seen.phase != "queued" else f"job {job.id} is running"
-        )
+        self._say(f"job {job.id}: {seen.detail}" if seen.detail and seen.phase != "queued" else self.running)
         return None if self.watch.wake_at and time.time() > self.watch.wake_at else self._pause(3)
 
     def _say(self, message: str, warn: bool = False) -> None:

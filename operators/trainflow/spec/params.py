@@ -74,9 +74,8 @@ class Param(Section):
         if self.enum:
             return self.enum[0]
         number = 1 if self.minimum is None else self.minimum
-        return {"string": f"<{name}>", "integer": math.ceil(number), "number": number, "boolean": True, "array": []}[
-            self.type
-        ]
+        examples = {"string": f"<{name}>", "integer": math.ceil(number), "number": number, "boolean": True, "array": []}
+        return examples[self.type]
 
 
 RESERVED = {

@@ -134,11 +134,14 @@ class Resolver:
             self._guesses.append(path)
         try:
             templates.check(text, self._early_names())
-            return templates.evaluate(text, {"params": self._params, "run": self.run})
+            value = templates.evaluate(text, {"params": self._params, "run": self.run})
         except templates.TemplateError as error:
             self.problems.append(at(path, str(error)))
             self._guesses.append(path)
             return text
+        # A key that takes its value from an empty param is left out. A dataset is not, since templates name it.
+        is_dataset = path[0] == "data" and len(path) == 2
+        return None if value == "" and isinstance(path[-1], str) and not is_dataset else value
 
     def _anchor(self, document: Table, path: KeyPath, text: str) -> str:
         """Makes a path on Airflow's side absolute, starting from the file that holds it."""

@@ -68,9 +68,9 @@ def _spell(word: str, quoting: str, exposed: bool, variables: dict[str, str]) ->
         return word
     if quoting in _REFUSED:
         raise TemplateError(f"{word[:40]!r} cannot be kept as text {_REFUSED[quoting]}; pass it through 'env'")
-    return (
-        "" if quoting == "#" else _EXPANSIONS[quoting] % variables.setdefault(word, f"trainflow_{len(variables) + 1}")
-    )
+    if quoting == "#":
+        return ""
+    return _EXPANSIONS[quoting] % variables.setdefault(word, f"trainflow_{len(variables) + 1}")
 
 
 def _quoting(script: str) -> list[str]:
@@ -97,8 +97,10 @@ def _quoting(script: str) -> list[str]:
         elif top in ("'", "$'"):
             if char == "'":
                 stack.pop()
-        elif top == "((" and (char == "(" or char == ")"):
-            stack.append("((") if char == "(" else stack.pop()
+        elif (top, char) == ("((", "("):
+            stack.append("((")
+        elif (top, char) in (("((", ")"), ("`", "`"), ('"', '"')):
+            stack.pop()
         elif script.startswith("$((", position) or (unquoted and pair == "(("):
             stack += ["((", "(("]
             step = 3 if char == "$" else 2
@@ -106,7 +108,7 @@ def _quoting(script: str) -> list[str]:
             stack.append("(")
             step = 2
         elif char in '`"':
-            stack.pop() if top == char else stack.append(char)
+            stack.append(char)
         elif unquoted:
             if pair == "$'":
                 stack.append(pair)

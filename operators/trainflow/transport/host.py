@@ -4,14 +4,14 @@ import contextlib
 import json
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any, NamedTuple, TypeVar
 
 from trainflow.agent import wire
 from trainflow.agent.server import IDLE_SECONDS
-from trainflow.errors import TrainflowError, Unreachable
+from trainflow.errors import TrainflowError, Unreachable, last_line
 from trainflow.transport import bundle
 from trainflow.transport.channel import Channel, Transport
 
@@ -68,7 +68,7 @@ class Session:
 
 class Host:
     def __init__(self, transport: Transport, python: str, umask: int | None = None) -> None:
-        self._first = "" if umask is None else f"import os;os.umask({umask});"
+        self._prelude = "" if umask is None else f"import os;os.umask({umask});"
         self.transport = transport
         self.python = python
         self._lock = threading.RLock()
@@ -99,8 +99,19 @@ class Host:
     def read_json(self, path: str) -> Any:
         return json.loads(self.read_tail(path, 64 << 20) or "null")
 
+    def missing(self, paths: Sequence[str]) -> list[str]:
+        absent: list[str] = self.call("requests.missing", paths=paths)
+        return absent
+
     def exists(self, path: str) -> bool:
-        return not self.call("requests.missing", paths=[path])
+        return not self.missing([path])
+
+    def remove(self, path: str) -> None:
+        self.call("requests.remove", path=path)
+
+    def describe(self) -> dict[str, Any]:
+        facts: dict[str, Any] = self.call("requests.describe")
+        return facts
 
     def download(self, path: str, on_chunk: Callable[[bytes], object], offset: int = 0) -> str | None:
         """Returns the SHA-256 of what the agent sent, or None if there is no such file."""
@@ -132,7 +143,7 @@ class Host:
                     raise self._failure[1].with_traceback(None)
                 program, payload = bundle.bootstrap()
                 self._session = Session(
-                    self.transport.open([self.python, "-I", "-S", "-c", self._first + program]), self.name
+                    self.transport.open([self.python, "-I", "-S", "-c", self._prelude + program]), self.name
                 )
                 with contextlib.suppress(OSError):
                     self._session.channel.writer.write(payload)
@@ -177,10 +188,11 @@ class Host:
             return
         complaint = self._hang_up().strip()
         error = self.transport.explain(complaint) or TrainflowError(
-            f"cannot run '{self.python}' on {self.name} ({complaint.rpartition(chr(10))[2]}); "
+            f"cannot run '{self.python}' on {self.name} ({last_line(complaint)}); "
             "set the cluster's 'python' to a Python 3.8 or later"
         )
-        self._failure = (2 * time.monotonic() - started + _REMEMBER_FAILURE_SECONDS, error)
+        took = time.monotonic() - started
+        self._failure = (time.monotonic() + took + _REMEMBER_FAILURE_SECONDS, error)
         raise error
 
 

@@ -35,19 +35,26 @@ class Api:
         self.namespace = namespace or default_namespace or "default"
 
     def find(self, kind: str, **query: str) -> list[Object]:
-        found: list[Object] = json.loads(self.request("GET", self._path(kind), query))["items"]
+        found: list[Object] = json.loads(self._request("GET", self._path(kind), query))["items"]
         return found
 
     def create(self, manifest: Object) -> None:
         """Does nothing if an object of that name exists."""
         with _tolerating(409):
-            self.request("POST", self._path(f"{manifest['kind'].lower()}s"), {"fieldValidation": "Strict"}, manifest)
+            self._request("POST", self._path(f"{manifest['kind'].lower()}s"), {"fieldValidation": "Strict"}, manifest)
 
     def delete(self, kind: str, name: str, **options: Any) -> None:
         with _tolerating(404):
-            self.request("DELETE", f"{self._path(kind)}/{name}", {}, {"propagationPolicy": "Background", **options})
+            self._request("DELETE", f"{self._path(kind)}/{name}", {}, {"propagationPolicy": "Background", **options})
 
-    def request(
+    def may(self, verb: str, group: str, kind: str) -> bool:
+        resource, _, subresource = kind.partition("/")
+        asked = {"group": group, "resource": resource, "subresource": subresource, "verb": verb}
+        review = {"spec": {"resourceAttributes": {"namespace": self.namespace, **asked}}}
+        answer = self._request("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", {}, review)
+        return bool(json.loads(answer)["status"]["allowed"])
+
+    def _request(
         self, method: str, path: str, query: dict[str, str], body: Object | None = None, retry: bool = True
     ) -> bytes:
         import urllib3
@@ -64,11 +71,11 @@ class Api:
             )
         except urllib3.exceptions.HTTPError as error:
             if retry and isinstance(error, urllib3.exceptions.ProtocolError):  # A kept connection had gone stale.
-                return self.request(method, path, query, body, retry=False)
+                return self._request(method, path, query, body, retry=False)
             raise Unreachable(f"cannot reach Kubernetes at {server}: {str(error).rpartition('>: ')[2]}") from None
         if response.status == 401 and retry:
             self._client, _ = self._login()
-            return self.request(method, path, query, body, retry=False)
+            return self._request(method, path, query, body, retry=False)
         if response.status >= 300:
             raise _refusal(response.status, response.data)
         return bytes(response.data)

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trainflow.errors import TrainflowError, Unreachable
+from trainflow.errors import TrainflowError, Unreachable, last_line
 from trainflow.transport.channel import Channel, ProcessChannel, clean_environment
 from trainflow.transport.credentials import Connection
 
@@ -87,7 +87,7 @@ class SshTransport:
 
     def explain(self, complaint: str) -> TrainflowError | None:
         where = f"connection '{self.connection.id}'" if self.connection.id else "~/.ssh/config"
-        last = complaint.strip().rpartition("\n")[2].strip()
+        last = last_line(complaint)
         port = f"-p {self.connection.port} " if self.connection.port else ""
         if "HOST IDENTIFICATION HAS CHANGED" in complaint:
             return TrainflowError(

@@ -49,18 +49,15 @@ def _deepspeed(listing: Listing) -> Iterator[Found]:
     }
     for folder, match, names in folders:
         expected = (listing.world_size or max(counts.values())) if any(counts.values()) else 0
+        step, tracker = int(match[1]), listing.beside(folder, "latest")
         flaw = None
         if not any(name.endswith("model_states.pt") for name in names):
             flaw = "its model states are missing"
         elif counts[folder] < expected:
             flaw = f"it has {counts[folder]} of {expected} optimizer shards"
-        elif not (expected and listing.world_size) and listing.number_in(listing.beside(folder, "latest")) < int(
-            match[1]
-        ):
+        elif not (expected and listing.world_size) and listing.number_in(tracker) < step:
             flaw = "'latest' has not reached it"
-        yield in_folder(
-            "deepspeed", folder, names, int(match[1]), flaw, pointer=(listing.beside(folder, "latest"), match[0])
-        )
+        yield in_folder("deepspeed", folder, names, step, flaw, pointer=(tracker, match[0]))
 
 
 def _megatron(listing: Listing) -> Iterator[Found]:
@@ -78,19 +75,16 @@ def _oneflow(listing: Listing) -> Iterator[Found]:
 
 
 def _torch_distributed(listing: Listing) -> Iterator[Found]:
-    for folder in sorted(
-        {posixpath.dirname(match.string) for match in listing.matching(r"(\.distcp|(^|/)\.metadata)$")}
-    ):
+    members = listing.matching(r"(\.distcp|(^|/)\.metadata)$")
+    for folder in sorted({posixpath.dirname(match.string) for match in members}):
         names = [posixpath.basename(path) for path in sorted(listing.unclaimed) if posixpath.dirname(path) == folder]
         shards = listing.probed.get(posixpath.join(folder, ".metadata")) or ()
         # A rank with nothing to save leaves an empty file, but the metadata does not name that one.
         flaw = lacking(names, [".metadata", *shards]) or shorter_than(
             listing, {posixpath.join(folder, shard): 4 for shard in shards}
         )
-        step = next(
-            (s for part in folder.split("/")[::-1] if (s := step_in(part, *NAMED_STEP, r"[-_](\d+)$")) is not None),
-            None,
-        )
+        steps = (step_in(part, *NAMED_STEP, r"[-_](\d+)$") for part in reversed(folder.split("/")))
+        step = next((found for found in steps if found is not None), None)
         yield in_folder("torch_distributed", folder, names, step, flaw)
 
 

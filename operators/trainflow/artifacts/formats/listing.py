@@ -47,6 +47,10 @@ class Found:
     pointer: tuple[str, str] | None = None
     """The file through which the framework finds its newest checkpoint, and what it must say to name this one."""
 
+    @property
+    def is_folder(self) -> bool:
+        return all(name.startswith(f"{self.path}/") for name in self.files)
+
 
 @dataclass
 class Listing:

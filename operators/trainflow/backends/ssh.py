@@ -1,17 +1,16 @@
-"""The back ends with no scheduler: this machine, and a list of SSH hosts. Agents run detached."""
+"""A list of hosts with no scheduler. Agents run detached, and claim their hosts among themselves."""
 
 import contextlib
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from trainflow.agent.launch import Placement
 from trainflow.backends.base import Backend, Check, Job, Observation
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.launchers.attempt import Attempt
-from trainflow.launchers.launch import Placement
-from trainflow.transport.channel import LocalTransport
 from trainflow.transport.credentials import Connection
 from trainflow.transport.host import Host, in_parallel
 from trainflow.transport.ssh import SshTransport
@@ -21,9 +20,8 @@ class SshBackend(Backend):
     @staticmethod
     def render(attempt: Attempt, hosts: Sequence[str]) -> tuple[Placement, dict[str, str]]:
         cluster = attempt.config.cluster
-        return Placement(
-            hosts or cluster.hosts[: attempt.config.model.nodes], shared=cluster.shared_filesystem, exclusive=True
-        ), {}
+        chosen = hosts or cluster.hosts[: attempt.config.model.nodes]
+        return Placement(chosen, shared=cluster.shared_filesystem, exclusive=True), {}
 
     @cached_property
     def machines(self) -> dict[str, Host]:
@@ -35,7 +33,7 @@ class SshBackend(Backend):
     def _answering(self, names: Sequence[str], required: Sequence[str] = ()) -> list[str]:
         def failure(name: str) -> Unreachable | None:
             try:
-                self.machines[name].call("requests.missing", paths=[])
+                self.machines[name].missing([])
             except Unreachable as error:
                 return error
             return None
@@ -58,7 +56,7 @@ class SshBackend(Backend):
 
     def place(self, nodes: int, needs: Sequence[str]) -> tuple[str, ...]:
         answering = self._answering(list(self.machines))
-        ready = [name for name in answering if not self.machines[name].call("requests.missing", paths=needs)]
+        ready = [name for name in answering if not self.machines[name].missing(needs)]
         if len(ready) < nodes and len(answering) < len(self.machines):
             silent = ", ".join(sorted(set(self.machines) - set(answering)))
             raise Unreachable(f"{nodes} hosts are needed, and there is no answer from {silent}")
@@ -68,7 +66,7 @@ class SshBackend(Backend):
 
     def addresses(self, hosts: Sequence[str]) -> list[str]:
         # A host's name here may be an alias that only Airflow's ~/.ssh/config knows.
-        facts = self.machines[hosts[0]].call("requests.describe")
+        facts = self.machines[hosts[0]].describe()
         return list(dict.fromkeys(filter(None, (hosts[0], facts["address"], facts["hostname"]))))
 
     def submit(self, job: Job, files: Mapping[str, str], secrets: dict[str, Any]) -> str:
@@ -79,7 +77,7 @@ class SshBackend(Backend):
         def start(node: int) -> int:
             host = self.machines[job.hosts[node]]
             host.write(job.folder.secrets, text, 0o600, replace=False)
-            argv = [self.cluster.python, "-I", "-S", job.folder.agent, "node", job.path, str(node)]
+            argv = job.folder.agent_command(self.cluster.python, "node", job.path, str(node))
             return int(host.call("attempts.start", folder=job.path, node=node, argv=argv))
 
         return f"{job.hosts[0]}:{in_parallel(start, range(job.nodes))[0]}"
@@ -116,24 +114,32 @@ class SshBackend(Backend):
 
     def first_host(self, job: Job) -> Host | None:
         hosts = self.hosts()
-        return (
-            hosts[0]
-            if self.cluster.has_one_filesystem
-            else next((host for host in hosts if host.name == job.hosts[0]), None)
-        )
+        if self.cluster.has_one_filesystem:
+            return hosts[0]
+        return next((host for host in hosts if host.name == job.hosts[0]), None)
 
-    def window(self, job: Job) -> Host | None:
+    def log_host(self, job: Job) -> Host | None:
         return self.machines[job.hosts[0]]
+
+    def vet(self, attempt: Attempt) -> None:
+        config, resources = attempt.config, attempt.config.model.resources
+        needed = int(resources.cpus_per_process or 0) * config.model.processes_per_node
+        for host in self.hosts() if resources.bind_cpus else ():
+            if (cores := host.describe()["cpus"]) < needed:
+                raise TrainflowError(
+                    f"{config.where('resources')}: bind_cpus needs {needed} cores, and {host.name} has {cores}; "
+                    "lower cpus_per_process or processes_per_node"
+                )
 
     def checks(self) -> Iterator[Check]:
         def answers(name: str) -> str:
-            return f"Python {self.machines[name].call('requests.describe')['python']}"
+            return f"Python {self.machines[name].describe()['python']}"
 
         def sharing() -> str:
             first, *others = self.machines.values()
             first.write(probe := f"{self.cluster.root}/.probe-{os.urandom(6).hex()}", "")
             blind = [host.name for host in others if not host.exists(probe)]
-            first.call("requests.remove", paths=[probe])
+            first.remove(probe)
             if blind and self.cluster.shared_filesystem:
                 raise TrainflowError(
                     f"{blind[0]} does not see the files of {first.name}; set 'shared_filesystem: false'"
@@ -144,27 +150,8 @@ class SshBackend(Backend):
 
         if len(self.machines) > 1:
             for name in self.machines:
-                yield f"host {name}", lambda name=name: answers(name)  # type: ignore[misc]
+                yield f"host {name}", partial(answers, name)
             yield "file system", sharing
 
     def close(self) -> None:
         in_parallel(Host.close, vars(self).get("machines", {}).values())
-
-
-class LocalBackend(SshBackend):
-    @staticmethod
-    def render(attempt: Attempt, hosts: Sequence[str]) -> tuple[Placement, dict[str, str]]:
-        return Placement(
-            hosts=["localhost"],
-            exclusive=bool(attempt.config.model.resources.devices),
-            # So that `python` is the one that trainflow runs in, whether or not its environment is activated.
-            path=os.path.dirname(attempt.config.cluster.python) or None,
-            defaults={"GLOO_SOCKET_IFNAME": "lo"},
-        ), {}
-
-    @cached_property
-    def machines(self) -> dict[str, Host]:
-        return {"localhost": Host(LocalTransport(), self.cluster.python)}
-
-    def addresses(self, hosts: Sequence[str]) -> list[str]:
-        return []

@@ -3,10 +3,20 @@
 import posixpath
 from collections.abc import Sequence
 
-from trainflow.artifacts import checkpoints
-from trainflow.artifacts.checkpoints import Candidate, Shelf, Stored, oldest_first, to_resume_from, worth_keeping
+from trainflow.artifacts.checkpoints import (
+    Candidate,
+    Inventory,
+    Stored,
+    as_source,
+    oldest_first,
+    restore,
+    search_folder,
+    to_resume_from,
+    worth_keeping,
+)
 from trainflow.artifacts.download import Vanished
-from trainflow.events import human_size, log
+from trainflow.events import log
+from trainflow.humanize import human_size
 from trainflow.runs.record import AttemptRecord, Record
 from trainflow.runs.run import Run
 from trainflow.transport.host import Host
@@ -14,32 +24,33 @@ from trainflow.transport.host import Host
 
 def hosts_after(run: Run, attempt: AttemptRecord, also: Sequence[str] = ()) -> list[Host]:
     """A host that is only slow to answer must not make its shards look missing; a dead one cannot be waited for."""
-    return run.backend.hosts((*also, *(() if attempt.cause in ("node_failure", "cannot_start") else attempt.hosts)))
+    awaited = () if attempt.cause in ("node_failure", "cannot_start") else attempt.hosts
+    return run.backend.hosts((*also, *awaited))
 
 
-def shelf_of(run: Run, attempt: AttemptRecord, also: Sequence[str] = ()) -> Shelf:
+def take_inventory(run: Run, attempt: AttemptRecord, also: Sequence[str] = ()) -> Inventory:
     model = run.config.model
     assert model.checkpoints
     world_size = None if model.launcher.type in ("script", "nodes") else model.world_size
     hosts = hosts_after(run, attempt, also)
-    return Shelf(hosts, run.folder, model.checkpoints, world_size, finished=attempt.cause == "completed")
+    return Inventory(hosts, run.folder, model.checkpoints, world_size, finished=attempt.cause == "completed")
 
 
-def everywhere(run: Run, shelf: Shelf) -> list[Stored | Candidate]:
+def all_checkpoints(run: Run, inventory: Inventory) -> list[Stored | Candidate]:
     """Oldest first. Of a checkpoint that is in both places, the cluster's copy."""
-    known: list[Stored | Candidate] = [*run.read().checkpoints, *shelf.complete]
+    known: list[Stored | Candidate] = [*run.read().checkpoints, *inventory.complete]
     return oldest_first(list({checkpoint.label: checkpoint for checkpoint in known}.values()))
 
 
-def bring_home(run: Run, shelf: Shelf, live: bool = False) -> None:
+def fetch_newest(run: Run, inventory: Inventory, live: bool = False) -> None:
     """Copy those of the newest checkpoints that the store lacks, newest first, and prune only afterwards."""
     settings = run.config.model.checkpoints
     assert settings
     stored = {checkpoint.label for checkpoint in run.read().checkpoints}
-    for candidate in reversed(worth_keeping(everywhere(run, shelf), settings.keep)):
+    for candidate in reversed(worth_keeping(all_checkpoints(run, inventory), settings.keep)):
         if isinstance(candidate, Candidate) and candidate.label not in stored:
             try:
-                _adopt(run, shelf.fetch(candidate, run.store, f"{run.path}/checkpoints", live), settings.keep)
+                _adopt(run, inventory.fetch(candidate, run.store, run.checkpoints, live), settings.keep)
             except Vanished:
                 log.info("%s changed while it was being copied, so that copy was thrown away", candidate.found.path)
 
@@ -54,7 +65,7 @@ def _adopt(run: Run, checkpoint: Stored, keep: int) -> None:
 
     before = {other.label for other in run.read().checkpoints}
     for label in before - {other.label for other in run.update(add).checkpoints}:
-        run.store.remove(f"{run.path}/checkpoints/{label}")
+        run.store.remove(f"{run.checkpoints}/{label}")
     log.info(
         "checkpoint %s (%s) is in the store, verified", checkpoint.name or "output_dir", human_size(checkpoint.bytes)
     )
@@ -65,26 +76,24 @@ def resume_point(run: Run, last: AttemptRecord, next_hosts: Sequence[str]) -> st
     settings, cluster = run.config.model.checkpoints, run.config.cluster
     if not settings:
         return ""
-    shelf = shelf_of(run, last, next_hosts)
-    for torn in shelf.torn:
+    inventory = take_inventory(run, last, next_hosts)
+    for torn in inventory.torn:
         log.warning("moving %s aside: %s", torn.path, torn.flaw)
-    shelf.set_aside(f"{run.folder.torn}/{last.number}")
-    best = to_resume_from(everywhere(run, shelf))
+    inventory.set_aside(f"{run.folder.torn}/{last.number}")
+    best = to_resume_from(all_checkpoints(run, inventory))
     if not best:
         return ""
-    hosts, folder = shelf.folder.hosts, checkpoints.search_folder(run.folder, settings)
+    hosts, folder = inventory.folder.hosts, search_folder(run.folder, settings)
     separate = not cluster.has_one_filesystem
     # One with no step is about to be overwritten, so a good copy is put out of the program's reach first.
     if isinstance(best, Candidate) and (separate or best.step is None):
         known = next((stored for stored in run.read().checkpoints if stored.label == best.label), None)
         if not known:
-            known = shelf.fetch(best, run.store, f"{run.path}/checkpoints", live=False)
+            known = inventory.fetch(best, run.store, run.checkpoints, live=False)
             _adopt(run, known, settings.keep)
         best = known if separate else best
     if isinstance(best, Stored):
-        checkpoints.restore(
-            hosts, cluster.root, run.folder, settings, checkpoints.as_source(best, run.store, f"{run.path}/checkpoints")
-        )
+        restore(hosts, cluster.root, run.folder, settings, as_source(best, run.store, run.checkpoints))
         return posixpath.join(folder, best.name).rstrip("/")
     if best.found.pointer:
         hosts[0].write(posixpath.join(folder, best.found.pointer[0]), best.found.pointer[1])

@@ -4,7 +4,7 @@ import contextlib
 import sys
 
 from trainflow.agent.layout import RunFolder
-from trainflow.artifacts.checkpoints import Shelf, oldest_first
+from trainflow.artifacts.checkpoints import Inventory, oldest_first
 from trainflow.spec.results import Checkpoints
 from trainflow.transport.channel import LocalTransport
 from trainflow.transport.host import Host
@@ -17,13 +17,13 @@ class Inspector:
     def close(self):
         self.host.close()
 
-    def shelf(self, folder, world_size=1, format="auto"):
+    def inventory(self, folder, world_size=1, format="auto"):
         settings = Checkpoints(format=format, path=str(folder))
-        return Shelf([self.host], RunFolder(str(folder / "no-run")), settings, world_size)
+        return Inventory([self.host], RunFolder(str(folder / "no-run")), settings, world_size)
 
     def complete(self, folder, world_size=1, format="auto"):
         """The format and path of each complete checkpoint, oldest first."""
-        found = oldest_first(self.shelf(folder, world_size, format).complete)
+        found = oldest_first(self.inventory(folder, world_size, format).complete)
         return [(candidate.found.format, candidate.found.path) for candidate in found]
 
     def assert_needs_every_byte(self, folder, name, world_size=1):

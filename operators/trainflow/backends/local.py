@@ -1,0 +1,28 @@
+"""This machine, as a cluster of one host that needs no SSH."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+
+from trainflow.agent.launch import Placement
+from trainflow.backends.ssh import SshBackend
+from trainflow.launchers.attempt import Attempt
+from trainflow.transport.channel import LocalTransport
+from trainflow.transport.host import Host
+
+
+class LocalBackend(SshBackend):
+    @staticmethod
+    def render(attempt: Attempt, hosts: Sequence[str]) -> tuple[Placement, dict[str, str]]:
+        placement = Placement(
+            hosts=["localhost"],
+            exclusive=bool(attempt.config.model.resources.devices),
+            # So that `python` is the one that trainflow runs in, whether or not its environment is activated.
+            path=os.path.dirname(attempt.config.cluster.python) or None,
+            defaults={"GLOO_SOCKET_IFNAME": "lo"},
+        )
+        return placement, {}
+
+    @cached_property
+    def machines(self) -> dict[str, Host]:
+        return {"localhost": Host(LocalTransport(), self.cluster.python)}

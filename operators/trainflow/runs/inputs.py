@@ -1,0 +1,59 @@
+"""Other runs' checkpoints as a run's inputs. Each is pinned at the start, since `latest` and `best` move."""
+
+from collections.abc import Callable
+
+from trainflow.artifacts.store import Store, open_store
+from trainflow.errors import TrainflowError
+from trainflow.events import log
+from trainflow.runs.pointers import read_pointer
+from trainflow.runs.record import Pinned
+from trainflow.runs.run import Run
+from trainflow.spec.config import Config
+from trainflow.spec.results import StoreAddress
+from trainflow.transport.credentials import Credentials
+
+WARM_START = "start_from:"
+"""The warm start's key among a record's inputs, which no dataset can have as its name."""
+
+StoreOf = Callable[[str], StoreAddress | None]
+"""Where a model keeps its runs, if its file says."""
+
+
+def pin_datasets(config: Config, store_of: StoreOf, credentials: Credentials) -> dict[str, Pinned]:
+    inputs = {}
+    for name, dataset in config.model.data.items():
+        if not dataset.model:
+            continue
+        store = store_of(dataset.model) or config.store
+        if pinned := _pin(open_store(store, credentials), dataset.model, dataset.checkpoint, credentials):
+            inputs[name] = pinned
+        elif not dataset.optional:
+            cure = "train it, with 'promote' in its file" if dataset.checkpoint == "best" else "train it first"
+            raise TrainflowError(
+                f"{config.where(f'data.{name}')}: model '{dataset.model}' has no checkpoint "
+                f"'{dataset.checkpoint}' in {store.url}; {cure}"
+            )
+    return inputs
+
+
+def pin_warm_start(run: Run) -> dict[str, Pinned]:
+    if not (which := run.config.model.start_from):
+        return {}
+    if pinned := _pin(run.store, run.model, which, run.credentials):
+        return {WARM_START: pinned}
+    if which not in ("latest", "best"):
+        raise TrainflowError(
+            f"{run.config.where('start_from')}: '{which}' is not a run of {run.model} with a checkpoint; "
+            f"give latest, best, none or an id from 'trainflow runs {run.model}'"
+        )
+    log.info("there is no %s checkpoint yet, so this run starts from scratch", which)
+    return {}
+
+
+def _pin(store: Store, model: str, which: str, credentials: Credentials) -> Pinned | None:
+    """The checkpoint that `latest`, `best` or a run's id stands for now."""
+    run_id = (read_pointer(store, model, which) or {}).get("run_id") if which in ("latest", "best") else which
+    if not run_id or "/" in run_id or not (run := Run(store, model, run_id, credentials)).exists():
+        return None
+    checkpoint = run.read().checkpoint
+    return Pinned(**run.reference, checkpoint=checkpoint) if checkpoint else None
