@@ -16,7 +16,6 @@ from trainflow.artifacts.sources import Source, SourceFile
 from trainflow.artifacts.store import Store
 from trainflow.artifacts.upload import upload
 from trainflow.errors import TrainflowError
-from trainflow.events import Progress
 from trainflow.spec.results import Checkpoints
 from trainflow.transport.host import Host, in_parallel
 
@@ -152,12 +151,11 @@ class Inventory:
         found, target = candidate.found, f"{folder}/{candidate.label}"
         names = found.files
         base = found.path if found.is_folder else posixpath.commonpath([posixpath.dirname(name) for name in names])
-        progress = Progress(f"checkpoint {found.path}", sum(map(self.folder.size, names)))
         # Only a lone file that says where it ends is known to be whole without watching it for a moment.
         self_evident = len(names) == 1 and not found.is_folder and probe_for(names[0])
         settled = time.monotonic() + (_SETTLE_SECONDS if live and not self_evident else 0)
         with store.folder(target) as work:
-            hashes = {name: self.folder.fetch(name, store, f"{work}/{name}", progress) for name in names}
+            hashes = self.folder.fetch(names, store, work, f"checkpoint {found.path}")
             time.sleep(max(0, settled - time.monotonic()))
             after = self.folder.again().copies
             grew = found.is_folder and any(name.startswith(f"{base}/") and name not in hashes for name in after)
@@ -172,7 +170,7 @@ class Inventory:
             format=found.format,
             directory=store.url(f"{target}/{base}"),
             files={name.removeprefix(f"{base}/"): sha256 for name, sha256 in hashes.items()},
-            bytes=progress.total,
+            bytes=sum(map(self.folder.size, names)),
             written_at=candidate.written_at,
             label=candidate.label,
             name=found.path,

@@ -2,13 +2,18 @@
 
 import hashlib
 import posixpath
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextvars import copy_context
 
 from trainflow.artifacts.formats import Stamp
 from trainflow.artifacts.store import Store
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import Progress
 from trainflow.transport.host import Host, in_parallel
+
+_AT_ONCE = 4
 
 
 class Vanished(Exception):
@@ -34,11 +39,33 @@ class Folder:
     def size(self, name: str) -> int:
         return next(iter(self.copies[name].values())).size
 
-    def fetch(self, name: str, store: Store, target: str, progress: Progress | None = None) -> str:
-        """Copy one file, and return its SHA-256."""
+    def fetch(self, names: Sequence[str], store: Store, target: str, label: str) -> dict[str, str]:
+        """Copy files into the folder `target`, and return the SHA-256 of each.
+
+        Several are under way at once: a host sends one at a time, and need not wait while the store makes that safe.
+        """
+        progress, abandoned = Progress(label, sum(map(self.size, names))), threading.Event()
+
+        def count(size: int) -> None:
+            if abandoned.is_set():
+                raise CancelledError
+            progress.add(size)
+
+        pool = ThreadPoolExecutor(_AT_ONCE)
+        try:
+            copies = {
+                name: pool.submit(copy_context().run, self._fetch, name, store, f"{target}/{name}", count)
+                for name in names
+            }
+            return {name: copy.result() for name, copy in copies.items()}
+        finally:
+            abandoned.set()
+            pool.shutdown(cancel_futures=True)
+
+    def _fetch(self, name: str, store: Store, target: str, count: Callable[[int], None]) -> str:
         path = posixpath.join(self.path, name)
         first, *others = self.copies[name]
-        sha256 = download(first, path, store, target, progress.add if progress else None)
+        sha256 = download(first, path, store, target, count)
         for other in others:
             if other.call("requests.sha256", path=path) != sha256:
                 store.remove(target)

@@ -113,10 +113,9 @@ class DiskStore(Store):
                 with open(temporary, "wb") as file:
 
                     def write(data: bytes) -> None:
-                        start = file.tell()
                         file.write(data)
-                        # Starts the disk now, so that little is left for fsync.
-                        os.posix_fadvise(file.fileno(), start, len(data), os.POSIX_FADV_DONTNEED)
+                        # Starts the disk now, so that little is left for fsync, and frees what it has written.
+                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
                     yield write
                     file.flush()

@@ -21,6 +21,7 @@ from trainflow.transport.host import Host
 from trainflow.transport.kubernetes import Api, Object, PodTransport
 
 _MANIFEST = "job.yaml"
+_MOVER_WATCH_SECONDS = 20
 RIGHTS = {
     ("batch", "jobs"): ("create", "list", "delete"),
     ("", "pods"): ("list", "delete"),
@@ -48,6 +49,7 @@ class KubernetesBackend(Backend):
         # The volume is the namespace's, and its models run as different users who share one cache.
         self._files = Host(mover, cluster.python, umask=0)
         self._first_pods: dict[str, Host] = {}
+        self._mover_watches_until = 0.0
 
     @staticmethod
     def render(attempt: Attempt, hosts: Sequence[str]) -> tuple[Placement, dict[str, str]]:
@@ -73,6 +75,7 @@ class KubernetesBackend(Backend):
         # The API server refuses a second object of a name, which is all the idempotence needed.
         for manifest in (manifests.secret(job.name, secrets), *yaml.safe_load_all(files[_MANIFEST])):
             self.api.create(manifest)
+        self._mover_watches_until = time.monotonic() + _MOVER_WATCH_SECONDS
         return f"{self.api.namespace}/{job.name}"
 
     def observe(self, job: Job, max_age: float = 0) -> Observation:
@@ -89,7 +92,13 @@ class KubernetesBackend(Backend):
         return observation
 
     def log_host(self, job: Job) -> Host | None:
-        """The job's own first pod, so that no other need stay up for the weeks that it may run."""
+        """The job's own first pod, so that no other need stay up for the weeks that it may run.
+
+        Just after submitting, the pod that moved the files is still up, and sees a job start and end seconds before
+        Kubernetes reports it.
+        """
+        if self._mover and time.monotonic() < self._mover_watches_until:
+            return self._files
         return self._first_pods.get(job.name)
 
     def cancel(self, job: Job, gently: bool = False) -> None:

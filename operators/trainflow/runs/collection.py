@@ -143,7 +143,7 @@ def _fetch_outputs(run: Run, hosts: Sequence[Host]) -> None:
         return
     folder, selection = Folder(hosts, run.folder.output), rules(patterns)
     names = [name for name in sorted(folder.copies) if files.selected(name, selection)]
-    run.set(outputs={name: folder.fetch(name, run.store, f"{run.path}/outputs/{name}") for name in names})
+    run.set(outputs=folder.fetch(names, run.store, f"{run.path}/outputs", "outputs"))
     if names:
         log.info("%s in the store", counted(len(names), "output file"))
     else:
