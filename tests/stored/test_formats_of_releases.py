@@ -1,15 +1,19 @@
-"""Stores as each release wrote them. They are never regenerated: every later release must open them whole."""
+"""Stores and cluster roots as each release wrote them. Never regenerated: every later release must open them whole."""
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from trainflow.runs.listing import find_run
 
+HERE = Path(__file__).parent
 
-@pytest.mark.parametrize("written", sorted(Path(__file__).parent.glob("format-*")), ids=lambda path: path.name)
+
+@pytest.mark.parametrize("written", sorted(HERE.glob("format-*")), ids=lambda path: path.name)
 def test_a_stored_run_can_be_listed_shown_and_built_on(lab, written):
     shutil.copytree(written, lab.store)
 
@@ -21,3 +25,23 @@ def test_a_stored_run_can_be_listed_shown_and_built_on(lab, written):
     assert lab.cli("logs", record["run_id"]).stdout == "[rank 0] loss 0.5\n"
     assert "<svg" in Path(lab.cli("report", record["run_id"], "--no-open").stdout.strip()).read_text()
     assert find_run([lab.run.store], record["run_id"], lab.credentials).config.params == {"steps": 3}
+
+
+@pytest.mark.parametrize("written", sorted(HERE.glob("cluster-format-*")), ids=lambda path: path.name)
+def test_a_cluster_keeps_its_cache_and_gives_up_the_run_that_was_left_on_it(lab, written):
+    # An archive, since the cache relies on hard links and exact times. It was written in /srv/ex.
+    subprocess.run(["tar", "--no-same-owner", "-xzf", written, "-C", lab.folder], check=True)
+    (left,) = lab.store.glob("left/runs/*")
+    for path in (left / "run.json", lab.configs / "clusters/box.yaml"):
+        text = path.read_text().replace("/srv/ex", str(lab.folder))
+        path.write_text(text.replace("/usr/bin/python3", sys.executable))
+
+    lab.cli("collect", left.name)
+    (record,) = json.loads(lab.cli("runs", "--json").stdout)
+    again = lab.train("left")
+    lab.cli("gc", "box")
+
+    assert (record["state"], Path(record["checkpoint"]["path"]).read_text()) == ("succeeded", "1 2\n")
+    assert lab.cli("logs", left.name).stdout == "[rank 0] 1 2\n"
+    assert not (lab.folder / "root/runs" / left.name).exists()
+    assert (again.state, again.data["points"].bytes, again.data["points"].bytes_sent) == ("succeeded", 8, 0)
