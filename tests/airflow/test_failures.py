@@ -23,8 +23,9 @@ UNTIL_RELEASED = """
 
 
 class Training:
-    def __init__(self, airflow, name, /, **keys):
-        airflow.lab.model(name, command=UNTIL_RELEASED, checkpoints={"pattern": "step-{step}"}, **keys)
+    def __init__(self, airflow, name, /, collect_every=None, **keys):
+        checkpoints = {"pattern": "step-{step}", "collect_every": collect_every}
+        airflow.lab.model(name, command=UNTIL_RELEASED, checkpoints=checkpoints, **keys)
         self.airflow = airflow
         self.name = name
 
@@ -124,7 +125,8 @@ def test_timeouts_stop_the_job_and_a_failure_notifies(airflow):
         "args": {"path": str(note := airflow.lab.folder / "note")},
     }
     task = Training(airflow, "task_timeout", airflow={"execution_timeout": "8s", "notify": notifier})
-    whole = Training(airflow, "run_timeout", airflow={"dagrun_timeout": "60s"})
+    # Collecting so often keeps the task on its way to a worker, where Airflow would not tell it of the timeout.
+    whole = Training(airflow, "run_timeout", collect_every="1s", airflow={"dagrun_timeout": "60s"})
     task.start(), whole.start()
 
     task.assert_stopped_and_collected()

@@ -18,11 +18,12 @@ from trainflow.runs import ending, staging, training
 from trainflow.runs.prepare import open_run, prepare, recording_failure
 from trainflow.runs.run import Run
 from trainflow.runs.unchanged import skip_if_unchanged
-from trainflow.runs.watch import Watcher
+from trainflow.runs.watch import Watch, Watcher
 from trainflow.spec.model import Model
 
 # The other keys of a model file are about its DAG, or belong to the operators that come before.
 _KEYS = Model.model_fields.keys() - {"description", "schedule", "params", "airflow", "promote", "data", "code"}
+_HAND_OVER_SECONDS = 300
 
 
 class LaunchTrainingOperator(Step):
@@ -78,6 +79,7 @@ class LaunchTrainingOperator(Step):
                     interrupts.release()
                     return run.reference
                 if self.deferrable and run.config.model.airflow.deferrable and not interrupts.requested:
+                    watch = _without_late_wake(watch, context)
                     resume = {"run": run.reference, "owner": owner, "deadline": deadline}
                     self.defer(trigger=TrainingTrigger(watch.model_dump_json(), resume), method_name="execute_complete")
                 Watcher(watch, CREDENTIALS).wait(until=lambda: interrupts.requested)
@@ -116,3 +118,13 @@ class LaunchTrainingOperator(Step):
                 prepare(run, find_project(self.configs).store_of)
                 staging.stage_warm_start(run)
         return run
+
+
+def _without_late_wake(watch: Watch, context: Context) -> Watch:
+    """Stay in the triggerer as `dagrun_timeout` nears: Airflow tells nothing to a task that waits for a worker."""
+    timeout, started = context["dag"].dagrun_timeout, context["dag_run"].start_date
+    if timeout and started and watch.wake_at:
+        last = (started + timeout).timestamp() - min(timeout.total_seconds() / 2, _HAND_OVER_SECONDS)
+        if watch.wake_at > last:
+            return watch.model_copy(update={"wake_at": None})
+    return watch

@@ -12,11 +12,15 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from trainflow.airflow import interrupts
 from trainflow.airflow.credentials import AirflowCredentials
+from trainflow.errors import Unreachable
 from trainflow.runs.watch import Watch, Watcher
 
 T = TypeVar("T")
 
 STOPPED_IN_AIRFLOW = "its task was stopped in Airflow"
+_RETRY_SECONDS = 5
+
+_stopping: set[asyncio.Task[None]] = set()
 
 
 @functools.cache
@@ -53,4 +57,14 @@ class TrainingTrigger(BaseTrigger):
         yield TriggerEvent(self.resume)  # type: ignore[no-untyped-call]
 
     async def on_kill(self) -> None:
-        await self._in_thread(lambda: self._watcher.cancel(STOPPED_IN_AIRFLOW))
+        # Airflow cancels this call too, a second later, so the work is a task that outlives it.
+        _stopping.add(task := asyncio.create_task(self._stop_job()))
+        task.add_done_callback(_stopping.discard)
+        await asyncio.shield(task)
+
+    async def _stop_job(self) -> None:
+        while True:
+            try:
+                return await self._in_thread(lambda: self._watcher.cancel(STOPPED_IN_AIRFLOW))
+            except Unreachable:
+                await asyncio.sleep(_RETRY_SECONDS)

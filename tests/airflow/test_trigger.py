@@ -1,0 +1,32 @@
+"""The trigger in an event loop of its own, where the moment of each cancellation can be chosen."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from tests.beds import eventually
+from trainflow.runs import training
+
+
+@pytest.mark.xdist_group("own-slurm")
+def test_jobs_are_stopped_though_airflow_does_not_wait_and_the_cluster_is_away(lab, breakable, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_HOME", str(lab.home))
+    from trainflow.airflow.trigger import TrainingTrigger
+
+    connection = breakable.connection
+    lab.cluster(breakable.slurm(), replace(connection, extra={**connection.extra, "conn_timeout": 1}))
+    runs = [lab.stage(command="sleep 300") for _ in range(6)]
+    watches = [training.advance(run, training.take_over(run, 0)) for run in runs]
+    assert len(breakable.ssh("squeue -h -o %i").split()) == 6
+    runs[0].backend.close()
+
+    async def mark_all_failed():
+        with breakable.unplugged("client"):
+            for watch in watches:
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(TrainingTrigger(watch.model_dump_json(), {}).on_kill(), 0.1)
+            await asyncio.sleep(3)
+        await asyncio.to_thread(eventually, lambda: not breakable.ssh("squeue -h"), 60, "an empty queue")
+
+    asyncio.run(mark_all_failed())
