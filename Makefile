@@ -36,6 +36,7 @@ constraints:
 $(READY): pyproject.toml constraints.txt
 	python3 -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[examples,dev]"
+	$(BIN)/python -m compileall -q operators
 	touch $@
 
 .tools/frameworks/.installed: tests/frameworks/requirements.txt

@@ -1,5 +1,6 @@
 """The `trainflow` command. Each command imports what it needs when it runs, so that the quick ones stay quick."""
 
+import gc
 import io
 import os
 import sys
@@ -57,3 +58,4 @@ def main() -> None:
     finally:
         if backends := sys.modules.get("trainflow.backends"):
             backends.close_backends()
+        gc.freeze()  # Looking for garbage on the way out would take a tenth of a quick command's time.
