@@ -6,11 +6,12 @@ import multiprocessing
 import os
 import re
 import shutil
+import statistics
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.measure import laboratory, report, timed
-from benchmarks.transfers import write_large, write_small
+from benchmarks.measure import ROUNDS, laboratory, report, timed
+from benchmarks.transfers import rsync, write_large, write_small
 from tests.beds import REPOSITORY, SlurmBed
 from trainflow.backends import close_backends
 from trainflow.events import log
@@ -21,6 +22,10 @@ from trainflow.runs.staging import Stager
 
 def peak_megabytes(pid="self"):
     return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1000
+
+
+def median_time(work):
+    return statistics.median(timed(work) for _ in range(ROUNDS))
 
 
 def in_own_process(function, *arguments):
@@ -34,23 +39,35 @@ def stage(lab, name):
     return timed(lambda: stager.data({})), peak_megabytes() - before
 
 
+def both_ways(lab, bed, root):
+    """The median seconds of trainflow and of rsync, and the most memory that trainflow took."""
+    samples = []
+    for _ in range(ROUNDS):
+        os.sync()
+        seconds, memory = in_own_process(stage, lab, "data")
+        shutil.rmtree(bed.path(root))
+        samples.append((seconds, rsync(f"{lab.folder}/data/", f"n1:{root}/"), memory))
+        shutil.rmtree(bed.path(root))
+    ours, theirs, memory = zip(*samples, strict=True)
+    return statistics.median(ours), statistics.median(theirs), max(memory)
+
+
 def transfers(lab, bed):
+    root = lab.cluster(bed.hosts(shared=True, hosts=["n1"]), bed.connection)["root"]
     for unit, write, sizes in (
         ("MiB in one file", lambda to, n: write_large(to / "file", n), (1024, 10_240)),
         ("files", write_small, (10_000, 100_000)),
     ):
         found = []
         for size in sizes:
-            root = lab.cluster(bed.hosts(shared=True, hosts=["n1"]), bed.connection)["root"]
             write(lab.folder / "data", size)
-            os.sync()
-            found.append(in_own_process(stage, lab, "data"))
+            found.append(both_ways(lab, bed, root))
             shutil.rmtree(lab.folder / "data")
-            shutil.rmtree(bed.path(root))
-        (small, _), (large, memory) = found
+        (small, their_small, _), (large, their_large, memory) = found
         report(
             f"Staging {sizes[1]:,} {unit}",
-            f"{large:.1f} s, {large / small:.1f} times a tenth of it; {memory:.0f} MB more memory",
+            f"{large:.1f} s, {large / small:.1f} times a tenth of it; {memory:.0f} MB more memory; "
+            f"rsync {their_large:.1f} s, {their_large / their_small:.1f} times",
         )
 
 
@@ -62,13 +79,14 @@ def wide_plan(lab, bed):
         code=str(REPOSITORY / "examples/digits"),
     )
     report(
-        "trainflow plan --json, 1,024 nodes of 8 ranks", f"{timed(lambda: lab.cli('plan', 'model', '--json')):.2f} s"
+        "trainflow plan --json, 1,024 nodes of 8 ranks",
+        f"{median_time(lambda: lab.cli('plan', 'model', '--json')):.2f} s",
     )
     shipped = {"TRAINFLOW_CONFIGS": str(REPOSITORY / "configs")}
     for argv in (("validate",), ("plan", "digits")):
         report(
             f"trainflow {' '.join(argv)}, on the shipped files",
-            f"{timed(lambda argv=argv: lab.cli(*argv, **shipped)):.2f} s",
+            f"{median_time(lambda argv=argv: lab.cli(*argv, **shipped)):.2f} s",
         )
 
 

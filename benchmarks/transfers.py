@@ -29,13 +29,13 @@ def write_small(folder, count):
     return paths
 
 
+def rsync(source, target):
+    os.sync()
+    return timed(lambda: output_of("rsync", "-a", "-e", f"ssh -F {SlurmBed().ssh_config}", source, target))
+
+
 def main():
     bed = SlurmBed()
-
-    def rsync(source, target):
-        os.sync()
-        return timed(lambda: output_of("rsync", "-a", "-e", f"ssh -F {bed.ssh_config}", source, target))
-
     with laboratory() as lab:
         root = lab.cluster(bed.hosts(shared=True, hosts=["n1"]), bed.connection)["root"]
         mirror = f"{root}-rsync"
