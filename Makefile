@@ -33,10 +33,11 @@ faults: $(READY)
 constraints:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
+# Compiled on all cores, where pip uses one. Like pip, it passes over files that are meant for another Python.
 $(READY): pyproject.toml constraints.txt
 	python3 -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[examples,dev]"
-	$(BIN)/python -m compileall -q operators
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[examples,dev]"
+	$(BIN)/python -m compileall -qq -j 0 -x /tests/ operators .venv/lib || true
 	touch $@
 
 .tools/frameworks/.installed: tests/frameworks/requirements.txt

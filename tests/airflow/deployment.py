@@ -29,6 +29,8 @@ def deployed(lab, dags=REPOSITORY / "tests/airflow/dags"):
             "AIRFLOW__CORE__DAGS_FOLDER": str(dags),
             "AIRFLOW__CORE__PLUGINS_FOLDER": str(REPOSITORY / "plugins"),
             "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,guest:viewer",
+            "AIRFLOW__DAG_PROCESSOR__STALE_DAG_THRESHOLD": "15",
+            "AIRFLOW__SCHEDULER__PARSING_CLEANUP_INTERVAL": "10",
             "AIRFLOW__TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": "15",
             "PYTHONPATH": str(REPOSITORY),
         }

@@ -29,10 +29,10 @@ exec /usr/bin/sbatch "$@"
 
 def eventually(condition, seconds=90, what=None):
     """The first true value of `condition`."""
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what or condition}"
-        time.sleep(0.1)
+        assert (waited := time.monotonic() - started) < seconds, f"gave up waiting for {what or condition}"
+        time.sleep(min(0.1 + waited / 10, 1))
     return value
 
 

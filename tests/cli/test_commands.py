@@ -194,6 +194,7 @@ def test_the_wheel_works_in_a_clean_environment(lab):
     env = lab.environment() | {
         "PATH": f"{clean}/bin:{os.defpath}",
         "TRAINFLOW_CONFIGS": "",
+        "PYTHONDONTWRITEBYTECODE": "",
         "AIRFLOW_HOME": str(lab.home / "airflow"),
     }
 
