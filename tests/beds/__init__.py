@@ -31,7 +31,8 @@ def eventually(condition, seconds=90, what=None):
     """The first true value of `condition`."""
     started = time.monotonic()
     while not (value := condition()):
-        assert (waited := time.monotonic() - started) < seconds, f"gave up waiting for {what or condition}"
+        waited = time.monotonic() - started
+        assert waited < seconds, f"gave up waiting for {what or condition}"
         time.sleep(min(0.1 + waited / 10, 1))
     return value
 
