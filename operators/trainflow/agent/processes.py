@@ -47,7 +47,13 @@ def named(name: str, pids: Iterable[int]) -> list[int]:
 
 
 def in_session(leader: int) -> list[int]:
-    return [pid for pid in _pids() if _status(pid)[3:4] == [b"%d" % leader]]
+    """Parents first: a shell whose child is signalled before it may exit on that failure, and never run its trap."""
+    statuses = ((pid, _status(pid)) for pid in _pids())
+    parents = {pid: int(fields[1]) for pid, fields in statuses if fields[3:4] == [b"%d" % leader]}
+    found = [pid for pid, parent in parents.items() if parent not in parents]
+    for pid in found:
+        found += [child for child, parent in parents.items() if parent == pid]
+    return found
 
 
 def descendants(*ancestors: int) -> list[int]:
