@@ -9,6 +9,7 @@ import shutil
 from typing import Any
 
 from . import files
+from .layout import LONG_AGO
 
 
 def read_devices(path: str, count: int) -> list[tuple[int, str]]:
@@ -54,6 +55,5 @@ def make_rank_folder(folder: str, code: str, env: dict[str, bytes]) -> None:
 
 
 def _copy_as_old(source: str, target: str) -> None:
-    # The folder lies in output_dir, where a new file could pass for this run's checkpoint.
     shutil.copy(source, target)
-    os.utime(target, (os.stat(target).st_atime, 946684800))
+    os.utime(target, (os.stat(target).st_atime, LONG_AGO))

@@ -10,7 +10,7 @@ import json
 import os
 import re
 import stat
-from typing import Any, Iterator, Sequence, Tuple
+from typing import Any, Callable, Iterator, Sequence, Tuple
 
 CHUNK = 1 << 20
 
@@ -81,7 +81,9 @@ def remove(path: str) -> None:
             os.unlink(path)
 
 
-def walk(top: str, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
+def walk(
+    top: str, prefix: str = "", skip: Callable[[os.DirEntry[str]], bool] | None = None
+) -> Iterator[tuple[str, os.stat_result]]:
     """Each regular file under `top`, by relative path. Files may vanish meanwhile; links to folders are skipped."""
     try:
         entries = list(os.scandir(top))
@@ -89,8 +91,10 @@ def walk(top: str, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
         return
     for entry in entries:
         try:
+            if skip and skip(entry):
+                continue
             if entry.is_dir(follow_symlinks=False):
-                yield from walk(entry.path, f"{prefix}{entry.name}/")
+                yield from walk(entry.path, f"{prefix}{entry.name}/", skip)
             elif stat.S_ISREG((status := entry.stat()).st_mode):
                 yield prefix + entry.name, status
         except OSError as error:

@@ -7,15 +7,17 @@ sources/  partial/                   what each source held last time; interrupte
 runs/<run>/
     run.json  owner  collected  pins/  code-<sha256>/  output/  torn/  _submitted_code/model.zip
     attempts/<n>/
-        agent.pyz  launch.json  secrets/  lock  stop.json  status.json  output.log  logs/  nodes/<i>/
+        agent.pyz  launch.json  secrets/  lock  stop.json  status.json  journal.json  output.log  logs/  nodes/<i>/
 """
 
 from __future__ import annotations
 
-from posixpath import join
+from posixpath import dirname, join
 
 FORMAT = 1
 CODE_ARCHIVE = "_submitted_code/model.zip"
+LONG_AGO = 946684800
+"""The date of copies that trainflow makes among a program's files, so that they do not pass for its output."""
 
 
 class Root:
@@ -51,6 +53,12 @@ class RunFolder:
         self.code_archive = join(path, CODE_ARCHIVE)
         self.attempts = join(path, "attempts")
 
+    @property
+    def bookkeeping(self) -> set[str]:
+        """What the program did not write, although it lies in the run's folder or in output_dir."""
+        packages = dirname(self.code_archive), dirname(join(self.output, CODE_ARCHIVE))
+        return {self.marker, self.owner, self.pins, self.collected, self.torn, self.attempts, *packages}
+
     def code(self, sha256: str | None) -> str:
         return join(self.path, f"code-{sha256[:8]}" if sha256 else "code")
 
@@ -61,6 +69,7 @@ class RunFolder:
 class AttemptFolder:
     def __init__(self, path: str) -> None:
         self.path = path
+        self.run = RunFolder(dirname(dirname(path)))
         self.agent = join(path, "agent.pyz")
         self.shims = join(path, "bin")
         self.launch = join(path, "launch.json")
@@ -69,6 +78,7 @@ class AttemptFolder:
         self.lock = join(path, "lock")
         self.stop = join(path, "stop.json")
         self.status = join(path, "status.json")
+        self.journal = join(path, "journal.json")
         self.diagnosis = join(path, "diagnosis.json")
         self.output = join(path, "output.log")
         self.shown = join(path, "shown")

@@ -4,42 +4,59 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import re
 from typing import Any, Iterator
 
 MAX_POINTS = 2000
 _PREFIX = re.compile(r"\[rank (\d+)\] ")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_NOT_FINITE = re.compile(r"(?<![A-Za-z_])[-+]?(nan|inf(inity)?)(?![A-Za-z_])", re.IGNORECASE)
+_STAND_IN = "0.00000000"
+_NUMBER = re.compile(
+    r"""(?:[\w.]+\(\[?|[\['"(])*"""  # As in tensor(0.5) or '0.5'.
+    r"([-+]?(?:nan|inf(?:inity)?|(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d*)?(?:e[-+]?\d+)?))"
+    r"""(?:$|[\s;)\]}%'"]|[.,](?!\d))""",
+    re.IGNORECASE,
+)
 
 
 class _Series:
-    """Keeps evenly spaced points and the last, in bounded memory."""
+    """Keeps evenly spaced points, the lowest, the highest and the last, in bounded memory."""
 
     def __init__(self) -> None:
-        self.points: list[tuple[float, str]] = []
-        self.last: list[tuple[float, str]] = []
+        self.spaced: list[tuple[int, float, float]] = []
+        self.notable: dict[str, tuple[int, float, float]] = {}
         self.seen = 0
         self.stride = 1
+        self.unread: str | None = None
+        """The last text that stood in a value's place and is no number."""
 
     def add(self, step: object, value: object) -> None:
         number, position = _number(value), _number(step)
         if number is None:
+            self.unread = self.unread if value is None else str(value)[:40]
             return
-        # As text, since JSON has no NaN.
-        self.last = [(self.seen + 1 if position is None else position, repr(number))]
+        point = self.notable["last"] = (self.seen, self.seen + 1 if position is None else position, number)
+        if math.isfinite(number):
+            self.notable["low"] = min(self.notable.get("low", point), point, key=lambda each: each[2])
+            self.notable["high"] = max(self.notable.get("high", point), point, key=lambda each: each[2])
         if self.seen % self.stride == 0:
-            self.points += self.last
-            self.last = []
+            self.spaced.append(point)
         self.seen += 1
-        if len(self.points) > MAX_POINTS:
-            self.points = self.points[::2]
+        if len(self.spaced) > MAX_POINTS:
+            self.spaced = self.spaced[::2]
             self.stride *= 2
+
+    def answer(self) -> dict[str, Any]:
+        points = {index: (step, value) for index, step, value in (*self.spaced, *self.notable.values())}
+        # As text, since JSON has no NaN.
+        return {"points": [(step, repr(value)) for _, (step, value) in sorted(points.items())], "unread": self.unread}
 
 
 def _number(value: object) -> float | None:
-    try:
-        return None if isinstance(value, bool) else float(str(value).strip().rstrip(",;)]}%").rstrip("."))
-    except ValueError:
-        return None
+    match = None if isinstance(value, list) else _NUMBER.match(str(value).strip())
+    return float(match[1].replace(",", "")) if match else None
 
 
 def _lines(path: str) -> Iterator[str]:
@@ -54,21 +71,34 @@ def from_logs(paths: list[str], patterns: dict[str, str]) -> dict[str, Any]:
     for line in (line for path in paths for line in _lines(path)):
         if not (prefix := _PREFIX.match(line)):
             continue
+        text = line[prefix.end() :].rstrip("\n")
         for name, pattern in compiled.items():
-            if match := pattern.search(line[prefix.end() :].rstrip("\n")):
-                groups = pattern.groupindex
-                value = match[groups.get("value", 2 if groups.get("step") == 1 else 1)]
-                found[name].setdefault(int(prefix[1]), _Series()).add(match.groupdict().get("step"), value)
-    lowest = {
-        name: next((ranks[r] for r in sorted(ranks) if ranks[r].seen), _Series()) for name, ranks in found.items()
+            if point := _point(pattern, _COLOUR.sub("", text)) or ("\x1b" in text and _point(pattern, text)):
+                found[name].setdefault(int(prefix[1]), _Series()).add(*point)
+    return {
+        name: min(ranks.items(), key=lambda item: (not item[1].seen, item[0]), default=(0, _Series()))[1].answer()
+        for name, ranks in found.items()
     }
-    return {name: series.points + series.last for name, series in lowest.items()}
 
 
-def from_file(path: str, key: str) -> list[tuple[float, str]]:
+def _point(pattern: re.Pattern[str], text: str) -> tuple[str | None, str] | None:
+    """A line's step and value."""
+    groups = pattern.groupindex
+    value = groups.get("value", 2 if groups.get("step") == 1 else 1)
+    if match := pattern.search(text):
+        return match.groupdict().get("step"), match[value]
+    # A pattern that takes only digits would pass over the very line that says that training has diverged.
+    words = list(_NOT_FINITE.finditer(text))
+    if words and (match := pattern.search(_NOT_FINITE.sub(_STAND_IN, text))):
+        starts = {len(_NOT_FINITE.sub(_STAND_IN, text[: word.start()])): word[0] for word in words}
+        return match.groupdict().get("step"), starts.get(match.start(value), match[value])
+    return None
+
+
+def from_file(path: str, key: str) -> dict[str, Any]:
     series = _Series()
     for line in _lines(path):
         with contextlib.suppress(ValueError):  # The last line may be half written.
             if isinstance(entry := json.loads(line), dict):
                 series.add(entry.get("step", entry.get("epoch")), entry.get(key))
-    return series.points + series.last
+    return series.answer()

@@ -20,6 +20,7 @@ from typing import Any, Callable
 from . import claims, environment, files, link, processes, scratch, shims, verdict
 from .builder import Builder
 from .children import Child, Start
+from .journal import Journal
 from .launch import Launch, Process
 from .layout import FORMAT, AttemptFolder
 from .leader import Leader
@@ -38,6 +39,8 @@ class Node:
         self.hosts = hosts
         self.lease = Lease(attempt.heartbeat(index), launch.limits.lease)
         self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        watches = index == 0 or not launch.placement.shared
+        self.journal = Journal(attempt, index, launch.outputs) if watches else None
         self.claim: claims.Claim | None = None
         self.planned: list[tuple[Process, Start]] = []
         self.children: list[Child] = []
@@ -59,6 +62,8 @@ class Node:
         except files.AgentError as error:
             code, reason = 1, str(error)
         self._kill_all()
+        if self.journal and not self.stopped:
+            self.journal.look()
         if reason:
             print(f"trainflow: node {self.index} stopped: {reason}", file=sys.stderr, flush=True)
         files.write_json(
@@ -179,6 +184,9 @@ class Node:
             if self.launch.shims:
                 shims.install(self.attempt.shims, self.attempt.agent, self.builder.secrets["token"], self.inbox.put)
             self.planned = self.builder.arrange(self.hosts, peers, port)
+            if self.journal:
+                self.journal.start()
+                background(self.journal.keep_up)
             self.link.send("arranged")
 
         background(self._guarded, arrange, {})
@@ -263,6 +271,8 @@ class Node:
             self._kill_all()
             for child in self.children:
                 child.thread.join(5)
+            if self.journal:
+                self.journal.look()
             self.stopped = True
             self.link.send("stopped")
 

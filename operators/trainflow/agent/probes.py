@@ -1,4 +1,4 @@
-"""Reads just enough of a checkpoint file to tell whether it is whole."""
+"""Reads just enough of a file to tell what kind it is, and whether it is whole. Nothing is ever unpickled."""
 
 from __future__ import annotations
 
@@ -9,139 +9,218 @@ import os
 import re
 import struct
 import zipfile
-from typing import IO, Any, Callable, Iterator
+import zlib
+from typing import IO, Any, Callable, NamedTuple
 
+from . import pickles, protobufs
 
-def _zip(file: IO[bytes], size: int) -> bool:
-    # Looked for at the very end: zipfile alone would accept a directory that lies inside cut-off tensor data.
-    file.seek(-22, os.SEEK_END)
-    return file.read(4) == b"PK\x05\x06" and bool(zipfile.ZipFile(file).namelist())
-
-
-def _zips(file: IO[bytes], size: int) -> bool:
-    """A torch.distributed shard is a row of zip files, unless it is empty or was saved in another encoding."""
-    if file.read(4) != b"PK\x03\x04":
-        return True
-    file.seek(-22, os.SEEK_END)
-    return file.read(4) == b"PK\x05\x06"
-
-
-def _shard_names(file: IO[bytes], size: int) -> list[str]:
-    """The files that torch.distributed's metadata names. It is a pickle, which is never run here."""
-    data = file.read()
-    if not data.endswith(b"b."):  # BUILD and STOP. A dot alone would also end a cut through a dotted name.
-        return []
-    return sorted({name.decode() for name in re.findall(rb"__\d+_\d+\.distcp", data)})
-
-
-def _ckpt(file: IO[bytes], size: int) -> str | bool:
-    """Lightning and MindSpore share this suffix."""
-    is_zip = file.read(2) == b"PK"
-    file.seek(0)
-    return (_zip(file, size) and "torch") if is_zip else (_records(file, size) and "mindspore")
-
-
-def _safetensors(file: IO[bytes], size: int) -> bool:
-    (length,) = struct.unpack("<Q", file.read(8))
-    if length > min(size, 100 << 20):
-        return False
-    header = json.loads(file.read(length))
-    end = max((tensor["data_offsets"][1] for name, tensor in header.items() if name != "__metadata__"), default=0)
-    return bool(size == 8 + length + end)
-
-
-def _json(file: IO[bytes], size: int) -> bool:
-    json.load(file)
-    return True
-
-
-def _varint(file: IO[bytes]) -> int:
-    value = shift = 0
-    while (byte := file.read(1)[0]) & 0x80:
-        value |= (byte & 0x7F) << shift
-        shift += 7
-    return value | byte << shift
-
-
-def _table(file: IO[bytes], size: int) -> dict[str, int] | bool:
-    """A TensorFlow index is a LevelDB table, which ends in a fixed number. It says how long each shard must be."""
-    file.seek(-8, os.SEEK_END)
-    if file.read(8) != struct.pack("<Q", 0xDB4775248B80FB57):
-        return False
-    ends: dict[str, int] = {}
-    with contextlib.suppress(OSError, ValueError, LookupError, struct.error):  # Then the sizes are not known.
-        file.seek(-48, os.SEEK_END)
-        _, _, *index = (_varint(file) for _ in range(4))
-        entries = [entry for handle in _block(file, *index) for entry in _block(file, _varint(handle), _varint(handle))]
-        for fields in map(_numbers, entries[1:]):  # The first is a header.
-            shard, offset, length = (fields.get(number, 0) for number in (3, 4, 5))
-            ends[str(shard)] = max(ends.get(str(shard), 0), offset + length)
-    return ends or True
-
-
-def _block(file: IO[bytes], offset: int, size: int) -> Iterator[IO[bytes]]:
-    """The values in one block of a LevelDB table."""
-    file.seek(offset)
-    data = file.read(min(size, 64 << 20))
-    if file.read(1) != b"\0":
-        raise ValueError("compressed")
-    block, end = io.BytesIO(data), size - 4 - 4 * struct.unpack("<I", data[-4:])[0]
-    while block.tell() < end:
-        _, key, value = (_varint(block) for _ in range(3))
-        yield io.BytesIO(block.read(key + value)[key:])
-
-
-def _numbers(message: IO[bytes]) -> dict[int, int]:
-    """A protobuf message's whole numbers, by field."""
-    found = {}
-    while tag := message.read(1):
-        if tag[0] & 7 == 0:
-            found[tag[0] >> 3] = _varint(message)
-        else:
-            message.read(_varint(message) if tag[0] & 7 == 2 else 4)
-    return found
-
-
-def _records(file: IO[bytes], size: int) -> bool:
-    """A MindSpore checkpoint is a row of protobuf records, perhaps followed by a CRC."""
-    while (tag := file.read(1)) == b"\x0a":
-        file.seek(_varint(file), os.SEEK_CUR)
-    return 0 < size == file.tell() if not tag else tag + file.read(6) == b"crc_num" and size == file.tell() + 10
-
-
-def _text(file: IO[bytes], size: int) -> str:
-    return file.read(4096).decode(errors="replace").strip()
-
-
-_UNREADABLE = (
-    OSError,
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    OverflowError,
-    struct.error,
-    zipfile.BadZipFile,
+UNREADABLE = (
+    *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, MemoryError, RuntimeError, EOFError),
+    *(OSError, struct.error, zipfile.BadZipFile, zlib.error),
 )
-_PROBES: dict[str, Callable[[IO[bytes], int], Any]] = {
-    "zip": _zip,
-    "safetensors": _safetensors,
-    "json": _json,
-    "table": _table,
-    "zips": _zips,
-    "shard_names": _shard_names,
-    "ckpt": _ckpt,
-    "text": _text,
-}
+
+_MOST_PARSED = 32 << 20
+_OLD_TORCH = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
+_HDF5 = b"\x89HDF\r\n\x1a\n"
+_BINARY = re.compile(r"\.(bin|pkl|pickle|joblib|h5|hdf5|np[yz]|zip|tar|nemo|msgpack|pdparams|pdopt|pb|onnx|gguf)$")
+_NEVER_FOREIGN = re.compile(r"\.(pt|pth|pth\.tar|ckpt|keras)$")
 
 
-def probe(folder: str, wanted: dict[str, str]) -> dict[str, Any]:
-    """For each path, what the named probe says of it; False if it cannot be read that way."""
-    found: dict[str, Any] = {}
-    for path, kind in wanted.items():
-        try:
-            with open(os.path.join(folder, path), "rb") as file:
-                found[path] = _PROBES[kind](file, os.fstat(file.fileno()).st_size)
-        except _UNREADABLE:
-            found[path] = False
+class Probe(NamedTuple):
+    kind: str = ""
+    """Empty if the file does not show what it is, nor where it ends."""
+    whole: bool = True
+    has_optimizer: bool = False
+    value: Any = None
+    """What a pointer, an index or a commit record says."""
+
+
+_Reader = Callable[[IO[bytes], int], Probe]
+
+
+def probe(folder: str, names: list[str]) -> dict[str, Probe]:
+    found = {}
+    for name in names:
+        with contextlib.suppress(FileNotFoundError, PermissionError), open(os.path.join(folder, name), "rb") as file:
+            found[name] = _probe(name, file)
     return found
+
+
+def _probe(name: str, file: IO[bytes]) -> Probe:
+    head, size = file.read(512), os.fstat(file.fileno()).st_size
+    kind, reader = _by_name(name) or _by_content(name, head)
+    if not reader:
+        # Too short to show its kind, or a name that promises what the content is not.
+        stump = _BINARY.search(name) and (size < 2 or head in (b"PK\x03\x04"[:size], _HDF5[:size], b"\x93NUMPY"[:size]))
+        return Probe(whole=not (stump or _NEVER_FOREIGN.search(name)))
+    file.seek(0)
+    try:
+        return reader(file, size)._replace(kind=kind)
+    except UNREADABLE:
+        return Probe(kind, whole=False)
+
+
+def _by_name(name: str) -> tuple[str, _Reader] | None:
+    return next(((kind, reader) for pattern, kind, reader in _NAMED if re.search(pattern, name)), None)
+
+
+def _by_content(name: str, head: bytes) -> tuple[str, _Reader | None]:
+    if head.startswith(b"PK\x03\x04"):
+        return ("torch", _torch) if b"/data.pkl" in head[:300] else ("zip", _zip)
+    if re.match(b"\x80[\x02-\x05]", head):
+        if _OLD_TORCH in head[:32]:
+            return "torch", _old_torch
+        if _BINARY.search(name) or _NEVER_FOREIGN.search(name):  # Two bytes are too few to go by alone.
+            return "pickle", _pickle
+    if head.startswith(_HDF5):
+        return "hdf5", _hdf5
+    if head.startswith(b"\x93NUMPY"):
+        return "numpy", _numpy
+    if head[257:262] == b"ustar":
+        return "tar", _tar
+    if head.startswith(b"model_checkpoint_path:"):
+        return "pointer", _text
+    if head.startswith(b"\x0a") and name.endswith(".ckpt"):
+        return "mindspore", lambda file, size: Probe(whole=protobufs.mindspore_is_whole(file, size))
+    return "", None
+
+
+def _tail(file: IO[bytes], size: int, length: int) -> bytes:
+    file.seek(max(0, size - length))
+    return file.read()
+
+
+def _open_zip(file: IO[bytes], size: int) -> zipfile.ZipFile:
+    """zipfile alone would accept the directory of another zip that lies inside cut-off tensor data."""
+    archive = zipfile.ZipFile(file)
+    ends_here = _tail(file, size, 22 + len(archive.comment)).startswith(b"PK\x05\x06")
+    if not ends_here or min(entry.header_offset for entry in archive.infolist()):
+        raise ValueError("cut short")
+    return archive
+
+
+def _zip(file: IO[bytes], size: int) -> Probe:
+    names = _open_zip(file, size).namelist()
+    # Keras closes its archive properly even when an error has kept it from adding the weights.
+    from_keras = str(file.name).endswith(".keras") and "metadata.json" in names
+    return Probe(whole=not from_keras or any(name.startswith("model.weights") for name in names))
+
+
+def _torch(file: IO[bytes], size: int) -> Probe:
+    archive = _open_zip(file, size)
+    names = archive.namelist()
+    with archive.open(next((name for name in names if name.endswith("/data.pkl")), "")) as entry:
+        data = entry.read(_MOST_PARSED)
+    # torch.save, too, closes its archive when it is interrupted. Storages are numbered, so look for the next one.
+    following = str(sum(bool(re.fullmatch(r"[^/]+/data/[^/]+", name)) for name in names))
+    mentioned = b"X" + struct.pack("<I", len(following)) + following.encode() in data
+    interrupted = mentioned and len(data) < _MOST_PARSED and following in pickles.read(io.BytesIO(data))[1]
+    return Probe(whole=not interrupted, has_optimizer=b"param_groups" in data)
+
+
+def _old_torch(file: IO[bytes], size: int) -> Probe:
+    """Five pickles, then each storage behind its length."""
+    for _ in range(3):
+        pickles.read(file)
+    storages = pickles.read(file)[1].values()
+    pickles.read(file)
+    end = file.tell()
+    file.seek(0)
+    return Probe(
+        whole=size >= end + sum(8 + storage.length * storage.width for storage in storages),
+        has_optimizer=b"param_groups" in file.read(min(end, _MOST_PARSED)),
+    )
+
+
+def _pickle(file: IO[bytes], size: int) -> Probe:
+    data = file.read(_MOST_PARSED)
+    if size > len(data) or b"joblib" in data:  # joblib puts raw arrays between the opcodes.
+        return Probe(whole=_tail(file, size, 1) == b".")
+    pickles.read(io.BytesIO(data))
+    return Probe()
+
+
+def _hdf5(file: IO[bytes], size: int) -> Probe:
+    """The superblock holds the file's length, which is brought up to date when the file is closed."""
+    block = file.read(64)
+    if block[8] < 2:
+        first, width, is_open = 24 + 4 * block[8], block[13], block[20]
+    else:
+        first, width, is_open = 12, block[9], block[11]
+    length = int.from_bytes(block[first + 2 * width : first + 3 * width], "little")
+    return Probe(whole=size == length and not is_open)
+
+
+def _numpy(file: IO[bytes], size: int) -> Probe:
+    length_format = "<H" if file.read(8)[6] == 1 else "<I"
+    (length,) = struct.unpack(length_format, file.read(struct.calcsize(length_format)))
+    needed, header = file.tell() + length, file.read(min(length, 1 << 16))
+    if plain := re.search(rb"'descr': '[<>|][biufc](\d+)'.*'shape': \(([^)]*)\)", header):
+        data = int(plain[1])
+        for extent in re.findall(rb"\d+", plain[2]):
+            data *= int(extent)
+        needed += data
+    return Probe(whole=size >= needed)
+
+
+def _tar(file: IO[bytes], size: int) -> Probe:
+    return Probe(whole=size % 512 == 0 and _tail(file, size, 1024) == bytes(1024))
+
+
+def _safetensors(file: IO[bytes], size: int) -> Probe:
+    (length,) = struct.unpack("<Q", file.read(8))
+    header = json.loads(file.read(min(length, size, 100 << 20)))
+    end = max((tensor["data_offsets"][1] for name, tensor in header.items() if name != "__metadata__"), default=0)
+    return Probe(whole=size == 8 + length + end)
+
+
+def _json(file: IO[bytes], size: int) -> Probe:
+    """Cut only if it breaks off at its end: programs also put JSON Lines and plain text under this suffix."""
+    if size > _MOST_PARSED:
+        return Probe()
+    text = file.read().decode(errors="replace").strip()
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        at_the_end = error.msg.startswith("Unterminated") or not re.search(r"[\s,:\]}]", text[error.pos :])
+        return Probe(whole=not (text[:1] in "{[" and at_the_end))
+    return Probe()
+
+
+def _distributed_shard(file: IO[bytes], size: int) -> Probe:
+    """A row of zip files, unless it is empty or was saved in another encoding."""
+    return Probe(whole=file.read(4) != b"PK\x03\x04" or _tail(file, size, 22).startswith(b"PK\x05\x06"))
+
+
+def _distributed_metadata(file: IO[bytes], size: int) -> Probe:
+    """Its value is the shards that it names."""
+    data = file.read()
+    shards = sorted({name.decode() for name in re.findall(rb"__\d+_\d+\.distcp", data)})
+    # BUILD and STOP. A dot alone would also end a cut through a dotted name.
+    return Probe(whole=data.endswith(b"b."), value=shards)
+
+
+def _index(file: IO[bytes], size: int) -> Probe:
+    """Other programs have files called *.index too, so one that is not TensorFlow's is not called cut."""
+    return Probe(value=protobufs.tensorflow_index(file) if size >= 48 else None)
+
+
+def _text(file: IO[bytes], size: int) -> Probe:
+    return Probe(value=file.read(4096).decode(errors="replace").strip())
+
+
+def _train_state(file: IO[bytes], size: int) -> Probe:
+    """Megatron-Bridge's pointer. Its value is the step, as text like that of other pointers."""
+    saved = pickles.TorchFile(_open_zip(file, size))
+    return Probe(value=f"{saved.number(saved.entries.get('step')) or 0:.0f}")
+
+
+_NAMED: tuple[tuple[str, str, _Reader], ...] = (
+    (r"\.safetensors$", "safetensors", _safetensors),
+    (r"\.json$", "json", _json),
+    (r"\.distcp$", "distcp", _distributed_shard),
+    (r"(^|/)\.metadata$", "distcp_metadata", _distributed_metadata),
+    (r"\.index$", "index", _index),
+    (r"(^|/)latest_train_state\.pt$", "pointer", _train_state),
+    (r"(^|/)(latest|latest_checkpointed_iteration\.txt|_CHECKPOINT_METADATA)$", "pointer", _text),
+)

@@ -118,8 +118,19 @@ def move(source: str, target: str, paths: list[str]) -> None:
             shutil.move(old, new)
 
 
+def remove_empty_folders(folder: str, pattern: str) -> None:
+    """Those under `folder` whose name matches."""
+    import re
+
+    for parent, folders, _ in os.walk(folder):
+        for name in folders:
+            if re.search(pattern, name):
+                with contextlib.suppress(OSError):
+                    os.rmdir(os.path.join(parent, name))
+
+
 def copy(pairs: list[list[str]], older_than: str | None = None) -> None:
-    """Copies, never links: the target is the program's to overwrite. `older_than` hides them from `survey`."""
+    """Copies, never links: the target is the program's to overwrite. `older_than` hides them from `written.survey`."""
     import shutil
 
     for source, target in pairs:
@@ -130,13 +141,11 @@ def copy(pairs: list[list[str]], older_than: str | None = None) -> None:
         os.replace(temporary, target)
 
 
-def survey(folder: str, since: str | None = None) -> dict[str, list[int]]:
-    """Size, mtime, ctime and mode of each file under `folder`; with `since`, of those not older than that file."""
-    oldest = os.stat(since).st_mtime if since and os.path.exists(since) else float("-inf")
+def survey(folder: str) -> dict[str, list[int]]:
+    """Size, mtime, ctime and mode of each file under `folder`."""
     return {
         name: [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode]
         for name, status in files.walk(folder)
-        if status.st_mtime >= oldest
     }
 
 

@@ -14,7 +14,10 @@ from . import files, wire
 
 IDLE_SECONDS = 60
 _SET_PIPE_SIZE = 1031  # Named in Python from 3.10.
-_MODULES = ("archives", "attempts", "cache", "in_place", "metrics", "probes", "receiving", "requests", "sweeping")
+_MODULES = (
+    "archives", "attempts", "cache", "in_place", "metrics", "probes", "receiving", "requests", "scores", "sweeping",
+    "written",
+)  # fmt: skip
 
 
 class Peer:

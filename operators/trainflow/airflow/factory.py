@@ -31,6 +31,7 @@ from trainflow.airflow.operators import (
 from trainflow.airflow.promote import PromoteOperator, model_asset
 from trainflow.errors import ConfigError
 from trainflow.spec.config import Config
+from trainflow.spec.fields import as_text
 from trainflow.spec.model import AirflowOptions
 from trainflow.spec.params import RESERVED, Param
 from trainflow.spec.project import Project
@@ -38,6 +39,7 @@ from trainflow.spec.schedule import Schedule
 from trainflow.spec.validation import validate
 
 _START = datetime(2025, 1, 1, tzinfo=UTC)
+_NUMBER = r"^\s*[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*$"
 
 
 def build_dags(configs_dir: str | os.PathLike[str]) -> dict[str, DAG]:
@@ -172,9 +174,17 @@ def _form(project: Project, config: Config) -> dict[str, FormField]:
 
 def _field(param: Param, optional: bool = False, **schema: Any) -> FormField:
     schema |= {key: value for key in ("minimum", "maximum", "enum") if (value := getattr(param, key)) is not None}
-    # Airflow's form will not send an empty field unless it may be null.
-    schema["type"] = [param.type, "null"] if optional or param.default in ("", []) else param.type
-    default = {} if param.required and not optional else {"default": param.default}
+    types, value = [str(param.type)], param.default
+    if param.type in ("integer", "number") and not param.enum:
+        # Airflow's number field drops the 'e' of 1e-4 and clamps to the limits. This schema gets a plain text field,
+        # and `prepare` reads the text. Only `examples` keeps Airflow from reformatting a value of two types.
+        types.insert(0, "string")
+        schema |= {"pattern": _NUMBER, "examples": [] if value is None else [as_text(value)]}
+        value = str(value) if isinstance(value, int) and abs(value) > 2**53 else value  # JavaScript would round it.
+    if optional or value in ("", []):  # Airflow's form will not send an empty field unless it may be null.
+        types.append("null")
+    schema["type"] = types if len(types) > 1 else types[0]
+    default = {} if param.required and not optional else {"default": value}
     return FormField(description=param.description or None, **default, **schema)
 
 

@@ -108,7 +108,7 @@ class PackageCodeOperator(Step):
 class CollectCheckpointsOperator(Step):
     """Stops the job if it is still alive, and brings its checkpoints, outputs, logs and metrics into the store.
 
-    It fails whenever the run did, so that a teardown cannot turn a DAG run green. Returns the run's checkpoint.
+    It fails whenever the run did, so that a teardown cannot turn a DAG run green. Returns its checkpoint and result.
 
     :param job: the output of a `LaunchTrainingOperator`.
     """
@@ -135,5 +135,6 @@ class CollectCheckpointsOperator(Step):
                 raise AirflowSkipException(record.error)
             if record.state != "succeeded":
                 raise TrainflowError(record.error or f"the run is {record.state}")
-            checkpoint = record.checkpoint and {"path": record.checkpoint.path, "step": record.checkpoint.step}
-            return {**run.reference, "directory": record.directory, "checkpoint": checkpoint, "metrics": record.metrics}
+            saves = {"checkpoint": record.checkpoint, "result": record.result}
+            named = {key: save and {"path": save.path, "step": save.step} for key, save in saves.items()}
+            return {**run.reference, "directory": record.directory, **named, "metrics": record.metrics}

@@ -1,9 +1,10 @@
-"""Adds the run pages to Airflow's UI."""
+"""Adds the run pages to Airflow's UI, and keeps a DAG run that a person marks failed from ending as a success."""
 
 from typing import Any
 
 from airflow.plugins_manager import AirflowPlugin
 
+from trainflow.airflow import listener
 from trainflow.airflow.links import PREFIX, base_path
 
 
@@ -16,6 +17,7 @@ async def _pages(scope: Any, receive: Any, send: Any) -> None:
 
 class TrainflowPlugin(AirflowPlugin):
     name = "trainflow"
+    listeners = [listener]  # noqa: RUF012
     fastapi_apps = [{"name": "trainflow", "app": _pages, "url_prefix": PREFIX}]  # noqa: RUF012
     external_views = [  # noqa: RUF012
         {"name": "Training runs", "href": f"{base_path()}/runs", "destination": "nav", "url_route": "training-runs"},

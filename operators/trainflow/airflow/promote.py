@@ -57,17 +57,18 @@ class PromoteOperator(Step, HITLOperator):
             self._decline(run, reason)
         store_report(run)
         record = run.read()
-        assert record.checkpoint
+        assert record.result
         self.outlets = [asset := model_asset(run.model)]
         details = {
             "run_id": run.id,
-            "checkpoint": record.checkpoint.path,
-            "step": record.checkpoint.step,
+            "checkpoint": record.result.path,
+            "result": record.result.path,
+            "step": record.result.step,
             "metrics": record.metrics,
         }
         context["outlet_events"][asset].extra = details  # type: ignore[assignment]
         log.info("run %s is now the best of %s", run.id, run.model)
-        return record.checkpoint.path
+        return record.result.path
 
     def _decline(self, run: Run, reason: str) -> None:
         run.set(promotion=(message := f"not promoted: {reason}"))

@@ -6,44 +6,94 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import copy_context
+from dataclasses import dataclass, field
+from typing import Any
 
-from trainflow.artifacts.formats import Stamp
+from trainflow.agent.layout import RunFolder
+from trainflow.agent.written import Stamp
 from trainflow.artifacts.store import Store
 from trainflow.errors import TrainflowError, Unreachable
-from trainflow.events import Progress
+from trainflow.events import Progress, log
 from trainflow.transport.host import Host, in_parallel
 
 _AT_ONCE = 4
+
+Count = Callable[[int], None]
 
 
 class Vanished(Exception):
     """A file was deleted or changed while it was being copied."""
 
 
+@dataclass
 class Folder:
     """One folder as all of a cluster's hosts see it together, at one moment."""
 
-    def __init__(self, hosts: Sequence[Host], path: str, since: str | None = None) -> None:
-        self.path = path
-        self.hosts = hosts
-        self.since = since
-        self.copies: dict[str, dict[Host, Stamp]] = {}
-        surveys = in_parallel(lambda host: host.call("requests.survey", folder=path, since=since), hosts)
-        for host, found in zip(hosts, surveys, strict=True):
-            for name, stamp in found.items():
-                self.copies.setdefault(name, {})[host] = Stamp(*stamp)
+    hosts: Sequence[Host]
+    path: str
+    copies: dict[str, dict[Host, Stamp]]
+    ignored: set[str] = field(default_factory=set)
+    """Files that were taken out of `copies`, since the model wants none of them."""
 
-    def again(self) -> "Folder":
-        return Folder(self.hosts, self.path, self.since)
+    @classmethod
+    def survey(cls, hosts: Sequence[Host], path: str, written_by: RunFolder | None = None) -> "Folder":
+        """All of its files, or only those that a run's program wrote."""
+
+        def on(host: Host) -> Any:
+            if written_by:
+                return host.call("written.survey", run_folder=written_by.path, folder=path)
+            return host.call("requests.survey", folder=path)
+
+        copies: dict[str, dict[Host, Stamp]] = {}
+        for host, found in zip(hosts, in_parallel(on, hosts), strict=True):
+            for name, stamp in found.items():
+                copies.setdefault(name, {})[host] = Stamp(*stamp)
+        return cls(hosts, path, copies)
+
+    def split_off(self, path: str) -> "Folder":
+        """Take the files of an inner folder out of this one."""
+        prefix = posixpath.join(path, "").removeprefix(f"{self.path}/")
+        inside = [name for name in self.copies if name.startswith(prefix)]
+        return Folder(self.hosts, path, {name.removeprefix(prefix): self.copies.pop(name) for name in inside})
+
+    def stamp(self, name: str) -> Stamp:
+        """That of the copy which was written last."""
+        return max(self.copies[name].values(), key=lambda stamp: (stamp.attempt, stamp.seconds))
+
+    def modified(self, name: str) -> float:
+        return max(stamp.modified for stamp in self.copies[name].values()) / 1e9
 
     def size(self, name: str) -> int:
-        return next(iter(self.copies[name].values())).size
+        return self.stamp(name).size
 
     def fetch(self, names: Sequence[str], store: Store, target: str, label: str) -> dict[str, str]:
-        """Copy files into the folder `target`, and return the SHA-256 of each.
+        """Copy files into the folder `target`, and return the SHA-256 of each. Hosts must agree on their contents."""
+        return self._fetch_each(names, label, lambda name, count: self._fetch(name, store, f"{target}/{name}", count))
 
-        Several are under way at once: a host sends one at a time, and need not wait while the store makes that safe.
+    def fetch_as_they_are(self, names: Sequence[str], store: Store, target: str, label: str) -> dict[str, str]:
+        """The same for files that make up no whole. Those that cannot be read are left out.
+
+        Where hosts disagree, as on a log that each writes, the other hosts' copies get the host's name as a suffix.
         """
+
+        def fetch(name: str, count: Count) -> str:
+            path, (first, *others) = posixpath.join(self.path, name), self.copies[name]
+            try:
+                sha256 = download(first, path, store, f"{target}/{name}", count)
+                for other in others:
+                    if other.call("requests.sha256", path=path) != sha256:
+                        download(other, path, store, f"{target}/{name}.{other.name}")
+            except Unreachable:
+                raise
+            except (TrainflowError, Vanished) as error:
+                log.warning("could not collect %s: %s", name, "it is gone" if isinstance(error, Vanished) else error)
+                return ""
+            return sha256
+
+        return {name: sha256 for name, sha256 in self._fetch_each(names, label, fetch).items() if sha256}
+
+    def _fetch_each(self, names: Sequence[str], label: str, fetch: Callable[[str, Count], str]) -> dict[str, str]:
+        """Several at once: a host sends one at a time, and need not wait while the store makes that safe."""
         progress, abandoned = Progress(label, sum(map(self.size, names))), threading.Event()
 
         def count(size: int) -> None:
@@ -53,16 +103,13 @@ class Folder:
 
         pool = ThreadPoolExecutor(_AT_ONCE)
         try:
-            copies = {
-                name: pool.submit(copy_context().run, self._fetch, name, store, f"{target}/{name}", count)
-                for name in names
-            }
+            copies = {name: pool.submit(copy_context().run, fetch, name, count) for name in names}
             return {name: copy.result() for name, copy in copies.items()}
         finally:
             abandoned.set()
             pool.shutdown(cancel_futures=True)
 
-    def _fetch(self, name: str, store: Store, target: str, count: Callable[[int], None]) -> str:
+    def _fetch(self, name: str, store: Store, target: str, count: Count) -> str:
         path = posixpath.join(self.path, name)
         first, *others = self.copies[name]
         sha256 = download(first, path, store, target, count)
@@ -76,7 +123,7 @@ class Folder:
         return sha256
 
 
-def download(host: Host, path: str, store: Store, target: str, count: Callable[[int], None] | None = None) -> str:
+def download(host: Host, path: str, store: Store, target: str, count: Count | None = None) -> str:
     digest = hashlib.sha256()
     with store.writer(target) as write:
 

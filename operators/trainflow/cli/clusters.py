@@ -31,9 +31,10 @@ def gc(
         str, typer.Option(metavar="DURATION", help="Keep cached data that was used this recently.")
     ] = "1h",
     orphans: Annotated[bool, typer.Option("--orphans", help="Also stop and remove runs whose record is gone.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be removed.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be removed, and lost.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Also remove output that is not in the store.")] = False,
 ) -> None:
-    """Free what no live or uncollected run needs. Touches only runs of this project's stores."""
+    """Free what is in the store, or that nothing needs. Touches only runs of this project's stores."""
     from trainflow.backends import open_backend
     from trainflow.runs.housekeeping import collect_garbage
     from trainflow.spec.project import Project
@@ -45,8 +46,11 @@ def gc(
         raise ConfigError(f"--min-age: {error}") from None
     project = Project()
     backend = open_backend(project.cluster(model_name(cluster)).cluster, credentials())
-    for sweep in collect_garbage(backend, stores(), project.has_model, seconds, orphans, dry_run):
+    for sweep in collect_garbage(backend, stores(), project.has_model, seconds, orphans, dry_run, force):
         for run_id, reason in sweep.kept.items():
             print(f"kept {run_id}: {reason}")
+        for run_id, loss in sweep.losses.items():
+            done, lose = ("would remove", "losing") if dry_run else ("removed", "and with it")
+            print(f"{done} {run_id}" + (f", {lose} {loss}" if loss else ": all of its output is in the store"))
         what = f"{counted(len(sweep.runs), 'run folder')} and {counted(sweep.trees, 'cached dataset')}"
         print(f"{sweep.host}: {'would remove' if dry_run else 'removed'} {what}, {human_size(sweep.bytes)}")

@@ -69,7 +69,7 @@ def run_dag(configs: Path, model: str, values: dict[str, Any], display: Display)
 
 
 def summary(record: Record) -> list[tuple[str, str]]:
-    """The checkpoint comes last, where it is easiest to find."""
+    """The model comes last, where it is easiest to find."""
     rows = [("run", f"{record.run_id}, {record.state} after {human_duration(record.seconds)}")]
     if len(record.attempts) > 1:
         rows.append(("attempts", ", ".join(attempt.cause or "running" for attempt in record.attempts)))
@@ -78,4 +78,8 @@ def summary(record: Record) -> list[tuple[str, str]]:
     if record.promotion:
         rows.append(("promotion", record.promotion))
     rows.append(("directory", record.directory))
-    return rows + ([("checkpoint", record.checkpoint.path)] if record.checkpoint else [])
+    if record.checkpoint:
+        rows.append(("checkpoint", record.checkpoint.path))
+    if record.result and record.result != record.checkpoint:
+        rows.append(("result", record.result.path))
+    return rows

@@ -33,7 +33,7 @@ def runs(
     if as_json:
         print_json([record.model_dump(mode="json") for record in records])
     elif records:
-        print_table([("RUN", "STATE", "CLUSTER", "LIVE JOB", "TIME", "METRIC", "CHECKPOINT"), *map(_row, records)])
+        print_table([("RUN", "STATE", "CLUSTER", "LIVE JOB", "TIME", "METRIC", "RESULT"), *map(_row, records)])
     else:
         print("No runs yet.")
     if limit and len(found) > limit:
@@ -43,7 +43,7 @@ def runs(
 def _row(record: "Record") -> tuple[str, ...]:
     from trainflow.report.pages import headline_metric
 
-    outcome = headline_metric(record), record.checkpoint.name if record.checkpoint else ""
+    outcome = headline_metric(record), (record.result.name or "output_dir") if record.result else ""
     return record.run_id, record.state, record.cluster, record.live_job or "", human_duration(record.seconds), *outcome
 
 

@@ -55,8 +55,12 @@ def cancel(run: RunName) -> None:
         print(f"{record.run_id} is cancelled. If no DAG run is left to collect it: trainflow collect {record.run_id}")
 
 
-def collect(run: RunName, as_json: AsJson = False) -> None:
-    """Bring home what a run left on its cluster, when Airflow has given up on it."""
+def collect(
+    run: RunName,
+    as_json: AsJson = False,
+    everything: Annotated[bool, typer.Option("--all", help="Also what is beyond collect.max_size, or torn.")] = False,
+) -> None:
+    """Copy a run's files to the store, when Airflow has given up on it or left some on the cluster."""
     from trainflow.cli.foreground import summary
     from trainflow.report import store_report
     from trainflow.runs import collection, ending
@@ -67,6 +71,8 @@ def collect(run: RunName, as_json: AsJson = False) -> None:
             f"{found.id} is still training; wait for it, or stop it with 'trainflow cancel {found.id}'"
         )
     record = collection.collect(found, "Airflow gave up on it")
+    if everything:
+        record = collection.collect_the_rest(found)
     store_report(found)
     if as_json:
         print_json(record.model_dump(mode="json"))

@@ -10,7 +10,7 @@ from typing import Any
 
 from trainflow.agent.launch import Command, Scratch
 from trainflow.agent.layout import AttemptFolder, Root, RunFolder
-from trainflow.artifacts.checkpoints import search_folder
+from trainflow.artifacts.areas import search_folders
 from trainflow.artifacts.datasets import Staged
 from trainflow.errors import ConfigError
 from trainflow.spec import templates
@@ -64,8 +64,8 @@ class Attempt:
 
     @property
     def output_folders(self) -> list[str]:
-        checkpoints = self.config.model.checkpoints
-        return sorted({self.run.output, search_folder(self.run, checkpoints) if checkpoints else self.run.output})
+        """Those that are made for the program."""
+        return sorted({self.run.output, search_folders(self.run, self.config.model)[0]})
 
     @cached_property
     def scratch(self) -> Scratch | None:

@@ -1,6 +1,7 @@
 """Puts an attempt's launch together."""
 
 from trainflow.agent.launch import Ascend, Container, Launch, Limits, Placement
+from trainflow.artifacts.areas import search_folders
 from trainflow.launchers.attempt import Attempt
 from trainflow.launchers.processes import LAUNCHERS
 from trainflow.spec.config import Config
@@ -28,10 +29,10 @@ def build_launch(attempt: Attempt, placement: Placement) -> Launch:
         slots=model.processes_per_node,
         cores_per_rank=int(resources.cpus_per_process or 0) if resources.bind_cpus else 0,
         placement=placement,
-        limits=Limits(resources.time_limit, **{key: value for key, value in model.recovery if key != "restarts"}),
+        limits=Limits(resources.time_limit, **{key: value for key, value in model.recovery if key in Limits._fields}),
         code=attempt.code,
         workdir=attempt.workdir,
-        outputs=attempt.output_folders,
+        outputs=sorted({attempt.run.output, *search_folders(attempt.run, model, [attempt.code])}),
         hostfile=launcher.hostfile_path,
         env=attempt.environment(),
         setup=attempt.setup(),

@@ -7,19 +7,20 @@ from collections.abc import Sequence
 
 from trainflow.agent import files
 from trainflow.agent.layout import CODE_ARCHIVE
-from trainflow.artifacts.checkpoints import Inventory
 from trainflow.artifacts.download import Folder, Vanished, download
 from trainflow.artifacts.patterns import rules
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.humanize import counted
 from trainflow.runs import ending
-from trainflow.runs.checkpoints import fetch_newest, hosts_after, take_inventory
-from trainflow.runs.metrics import collect_metrics
+from trainflow.runs.checkpoints import hosts_after, take_inventory
+from trainflow.runs.last_checkpoints import collect_checkpoints, unreplaced_torn
+from trainflow.runs.metrics import collect_metrics, divergence, mismatches
 from trainflow.runs.patience import only_warning, patiently
 from trainflow.runs.pointers import mark_latest
-from trainflow.runs.record import AttemptRecord, Record, State, now
+from trainflow.runs.record import Record, State, now
 from trainflow.runs.run import Run, assign
+from trainflow.runs.side_files import collect_side_files
 from trainflow.transport.host import Host
 
 _LOG = re.compile(r"logs/.+|[^/]+\.(log|out|sbatch|yaml)")
@@ -53,9 +54,12 @@ def _gather(run: Run, record: Record) -> Record:
     hosts = hosts_after(run, last)
     warnings: list[str] = []
     try:
-        error = _fetch_checkpoints(run, last, warnings) if run.config.model.checkpoints else None
+        has_checkpoints = run.config.model.checkpoints
+        inventory, error = collect_checkpoints(run, last) if has_checkpoints else (take_inventory(run, last), None)
+        warnings += [f"{save.name} was not collected: {save.flaw}" for save in unreplaced_torn(run, inventory)]
         _fetch_outputs(run, hosts)
-        # `gc` must leave whatever may still be wanted: files in no known layout, and the shards of a silent host.
+        warnings += collect_side_files(run, inventory)
+        # It can be collected again: once the model's file describes its layout, or a silent host is back.
         everyone = run.config.cluster.has_one_filesystem or set(last.hosts) <= {host.name for host in hosts}
         whole = everyone and not (error and last.cause == "completed")
         error = error if last.cause == "completed" else None
@@ -65,12 +69,16 @@ def _gather(run: Run, record: Record) -> Record:
         error, whole = f"training ended, but collecting failed: {problem}", False
     for what, fetch in (("logs", _fetch_logs), ("metrics", collect_metrics), ("code package", _fetch_code)):
         with only_warning(f"could not collect the {what}", unless=(Unreachable,)):
-            fetch(run, hosts)
+            warnings += fetch(run, hosts) or []
     state: State = "cancelled" if last.cause == "cancelled" or record.state == "cancelled" else "failed"
     if last.cause != "completed":
         error = "\n".join(filter(None, (record.error or ending.describe_failure(last), error)))
     else:
+        error = error or divergence(run)
         state = "failed" if error else "succeeded"
+        warnings += [] if error else mismatches(run)
+    for warning in warnings:
+        log.warning("%s", warning)
 
     def finish(current: Record) -> None:
         if (current.owner, len(current.attempts)) != (record.owner, len(record.attempts)):
@@ -84,41 +92,17 @@ def _gather(run: Run, record: Record) -> Record:
     return final
 
 
+def collect_the_rest(run: Run) -> Record:
+    """After `collect`, store what it left on the cluster for its size, or because it was torn."""
+    record = run.read()
+    if record.attempts:
+        patiently(lambda: collect_side_files(run, take_inventory(run, record.attempts[-1]), everything=True))
+    stale = [warning for warning in record.warnings if "--all" in warning and not run.read().left]
+    return run.set(warnings=[warning for warning in record.warnings if warning not in stale])
+
+
 def _restarted(run: Run) -> TrainflowError:
     return TrainflowError(f"run {run.id} was started again meanwhile, so it is not collected now")
-
-
-def _fetch_checkpoints(run: Run, last: AttemptRecord, warnings: list[str]) -> str | None:
-    """Returns why the run has no checkpoint, if it has none."""
-    fetch_newest(run, inventory := take_inventory(run, last))
-    kept = run.read().checkpoints
-    for name in set(run.store.names(run.checkpoints)) - {checkpoint.label for checkpoint in kept}:
-        run.store.remove(f"{run.checkpoints}/{name}")  # What a killed collection left.
-    if not kept:
-        return _no_checkpoint(inventory)
-    furthest = max(checkpoint.step or 0 for checkpoint in kept)
-    warnings += [
-        f"{torn.path} was not collected: {torn.flaw}"
-        for torn in inventory.torn
-        if torn.step is None or torn.step > furthest
-    ]
-    unnumbered = {each.found.path for each in inventory.complete if each.step is None} - {each.name for each in kept}
-    if unnumbered:
-        warnings.append(
-            f"{', '.join(sorted(unnumbered)[:5])} stayed on the cluster; raise checkpoints.keep to have more"
-        )
-    for warning in warnings:
-        log.warning("%s", warning)
-    return None
-
-
-def _no_checkpoint(inventory: Inventory) -> str:
-    start = f"every rank exited 0, but there is no complete checkpoint under {inventory.folder.path}"
-    if inventory.torn:
-        return f"{start}: " + "; ".join(f"{found.path}: {found.flaw}" for found in inventory.torn[-3:])
-    if names := sorted(inventory.folder.copies):
-        return f"{start}. It holds {', '.join(names[:5])}; describe your layout with checkpoints.pattern"
-    return f"{start}; have the program save to {{{{ output_dir }}}}, or set checkpoints.path"
 
 
 def _fetch_code(run: Run, hosts: Sequence[Host]) -> None:
@@ -141,7 +125,7 @@ def _fetch_logs(run: Run, hosts: Sequence[Host]) -> None:
 def _fetch_outputs(run: Run, hosts: Sequence[Host]) -> None:
     if not (patterns := run.config.model.outputs):
         return
-    folder, selection = Folder(hosts, run.folder.output), rules(patterns)
+    folder, selection = Folder.survey(hosts, run.folder.output), rules(patterns)
     names = [name for name in sorted(folder.copies) if files.selected(name, selection)]
     run.set(outputs=folder.fetch(names, run.store, f"{run.path}/outputs", "outputs"))
     if names:

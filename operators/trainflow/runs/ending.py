@@ -4,12 +4,12 @@ import posixpath
 import time
 from typing import Any
 
-from trainflow.artifacts.checkpoints import position
+from trainflow.artifacts.saves import resume_points
 from trainflow.backends.base import Backend, Job, Observation
 from trainflow.errors import Unreachable
 from trainflow.events import log
 from trainflow.runs import policy
-from trainflow.runs.checkpoints import all_checkpoints, take_inventory
+from trainflow.runs.checkpoints import is_offered, take_inventory, trusted
 from trainflow.runs.patience import only_warning
 from trainflow.runs.record import AttemptRecord, Record, now
 from trainflow.runs.run import Run, assign
@@ -95,26 +95,19 @@ def conclude(run: Run, attempt: AttemptRecord, owner: str | None) -> Record:
 def record_end(run: Run, attempt: AttemptRecord, owner: str | None, **found: Any) -> Record:
     ended = attempt.model_copy(update={**found, "ended_at": now()})
     may_go_on = run.config.model.checkpoints and ended.job_id and ended.cause != "completed"
-    saved = all_checkpoints(run, take_inventory(run, ended)) if may_go_on else []
+    saves = trusted(run.read(), take_inventory(run, ended)) if may_go_on else []
+    points = [save for save in resume_points(saves) if is_offered(save)]
 
     def finish(record: Record) -> None:
         before = record.attempts[: attempt.number - 1]
         if record.attempts[attempt.number - 1].cause:
             return
-        furthest = max(filter(None, (earlier.reached for earlier in before)), default=None)
-        reached = max(filter(None, (furthest, *map(position, saved))), default=None)
-        newest = saved[-1].label if saved else None
-        rewritten = bool(saved) and saved[-1].step is None and newest not in (earlier.newest for earlier in before)
-        assign(
-            ended,
-            reached=reached,
-            newest=newest,
-            progress=reached != furthest or (rewritten and ended.cause == "time_limit"),
-        )
-        reason = policy.refusal([*before, ended], run.config.model.recovery.restarts)
+        assign(ended, **policy.achievement(before, ended, points))
+        reason = policy.refusal([*before, ended], run.config.model.recovery)
         # A task that was cleared cancels its job, and the task that replaces it carries on.
         superseded = ended.stopped_by not in (None, owner) and owner is not None
-        final = ended.model_copy(update={"verdict": "relaunch" if reason is None or superseded else "stop"})
+        verdict = {"verdict": "relaunch"} if reason is None or superseded else {"verdict": "stop", "suspect": None}
+        final = ended.model_copy(update=verdict)
         record.attempts[attempt.number - 1] = final
         if final.verdict == "stop" and final.cause != "completed":
             record.error = describe_failure(final, reason)

@@ -1,13 +1,17 @@
-"""`gc`: frees what no live or uncollected run needs, and finds jobs whose run is gone."""
+"""`gc`: frees what is in the store or that nothing needs, and finds jobs whose run is gone."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from trainflow.agent.launch import Launch
-from trainflow.agent.layout import Root
+from trainflow.agent.layout import Root, RunFolder
+from trainflow.artifacts.areas import Area
+from trainflow.artifacts.download import Folder
 from trainflow.artifacts.store import Store
 from trainflow.backends.base import Backend, Job
-from trainflow.runs import ending
+from trainflow.humanize import counted, human_size
+from trainflow.runs import ending, side_files
+from trainflow.runs.checkpoints import inventory_on
 from trainflow.runs.run import Run
 from trainflow.runs.watch import request_cancel
 from trainflow.transport.host import Host
@@ -20,6 +24,13 @@ class Sweep(NamedTuple):
     bytes: int
     kept: dict[str, str]
     """Why each remaining run of ours stays."""
+    losses: dict[str, str]
+    """For each removed run, what goes with it that is not in the store."""
+
+
+class _Fate(NamedTuple):
+    reason_to_keep: str | None = None
+    loss: str = ""
 
 
 def collect_garbage(
@@ -29,27 +40,32 @@ def collect_garbage(
     min_age: int,
     orphans: bool,
     dry_run: bool,
+    force: bool = False,
 ) -> Iterator[Sweep]:
     ours = {identity: store for store in stores if (identity := store.identity(create=False))}
     root = Root(backend.cluster.root)
-    for host in backend.hosts():
+    hosts = backend.hosts()
+    # Judged once, over all hosts: a checkpoint looks torn once the first of them has been swept.
+    fates: dict[str, _Fate] = {}
+    for host in hosts:
         host.call("requests.open_root", path=root.path)
-        doomed, kept = [], {}
+        losses, kept = {}, {}
         for run_id in host.call("requests.names", folder=root.runs):
             marker = host.read_json(root.run(run_id).marker) or {}
             if store := ours.get(marker.get("store_id", "")):
                 run = Run(store, marker["model"], run_id, backend.credentials)
-                reason = (
-                    _reason_to_keep(run, has_model)
-                    if run.exists()
-                    else _orphan(backend, host, run_id, orphans, dry_run)
-                )
-                if reason:
+                if not run.exists():
+                    fates[run_id] = _orphan(backend, host, run_id, orphans, dry_run)
+                elif run_id not in fates:
+                    reason = _reason_to_keep(run, has_model)
+                    fates[run_id] = _Fate(reason) if reason else _by_output(run, hosts, root.run(run_id), force)
+                if reason := fates[run_id].reason_to_keep:
                     kept[run_id] = reason
                 else:
-                    doomed.append(run_id)
+                    losses[run_id] = fates[run_id].loss
+        doomed = list(losses)
         freed = host.call("sweeping.sweep", root=root.path, min_age=min_age, dry_run=dry_run, doomed_runs=doomed)
-        yield Sweep(host.name, doomed, freed["trees"], freed["bytes"], kept)
+        yield Sweep(host.name, doomed, freed["trees"], freed["bytes"], kept, losses)
 
 
 def _reason_to_keep(run: Run, has_model: Callable[[str], bool]) -> str | None:
@@ -65,20 +81,41 @@ def _reason_to_keep(run: Run, has_model: Callable[[str], bool]) -> str | None:
     return f"it has not been collected; if Airflow has given up on it, run 'trainflow collect {run.id}'"
 
 
-def _orphan(backend: Backend, host: Host, run_id: str, remove: bool, dry_run: bool) -> str | None:
+def _by_output(run: Run, hosts: Sequence[Host], folder: RunFolder, force: bool) -> _Fate:
+    """Looks at the cluster and not at what the record says was left, which older releases did not note."""
+    record = run.read()
+    if not record.attempts:
+        return _Fate()
+    inventory = inventory_on(hosts, folder, run, record.attempts[-1])
+    items = side_files.unstored(record, inventory, record.files)
+    only_here = side_files.describe([item for item in items if item.path.startswith(f"{folder.path}/")])
+    if only_here and not force:
+        cure = f"fetch that with 'trainflow collect {run.id} --all', or add --force to lose it"
+        return _Fate(f"the store lacks {only_here}; {cure}")
+    older = [save for save in side_files.replaced(record, inventory) if not (save.area or "").startswith("/")]
+    thinned = f"{counted(len(older), 'superseded checkpoint')} ({human_size(sum(save.bytes for save in older))})"
+    return _Fate(loss=", and ".join(filter(None, (only_here, thinned if older else ""))))
+
+
+def _orphan(backend: Backend, host: Host, run_id: str, remove: bool, dry_run: bool) -> _Fate:
     """For a run whose record has been deleted."""
     folder = Root(backend.cluster.root).run(run_id)
     numbers = sorted(map(int, host.call("requests.names", folder=folder.attempts)))
-    if not numbers or host.exists(folder.collected):
-        return None
+    written = Area(Folder.survey([host], folder.path, folder), run_id, searched=False)
+    loss = side_files.describe([side_files.Item(written, name, [name]) for name in written.folder.copies])
+    was_collected = host.exists(folder.collected)
+    if not numbers or (was_collected and not loss):
+        return _Fate()
     attempt = folder.attempt(numbers[-1])
     alive = False
-    if document := host.read_json(attempt.launch):
+    if not was_collected and (document := host.read_json(attempt.launch)):
         launch = Launch.from_json(document)
         job = Job(name=launch.job, path=attempt.path, nodes=launch.agents, hosts=tuple(launch.placement.hosts))
         alive = not ending.is_over(backend, job)
         if remove and not dry_run:
             request_cancel(backend, job, "its run is gone from the store")
             ending.confirm_gone(backend, job, launch.limits.lease)
-    state = "its job is STILL RUNNING" if alive else "it was never collected"
-    return None if remove else f"its record is gone from the store, and {state}; add --orphans to remove it"
+    state = "its job is STILL RUNNING" if alive else f"only the cluster has {loss or 'its logs'}"
+    return _Fate(
+        None if remove else f"its record is gone from the store, and {state}; add --orphans to remove it", loss
+    )

@@ -51,9 +51,9 @@ def pin_warm_start(run: Run) -> dict[str, Pinned]:
 
 
 def _pin(store: Store, model: str, which: str, credentials: Credentials) -> Pinned | None:
-    """The checkpoint that `latest`, `best` or a run's id stands for now."""
+    """The result that `latest`, `best` or a run's id stands for now."""
     run_id = (read_pointer(store, model, which) or {}).get("run_id") if which in ("latest", "best") else which
     if not run_id or "/" in run_id or not (run := Run(store, model, run_id, credentials)).exists():
         return None
-    checkpoint = run.read().checkpoint
+    checkpoint = run.read().result
     return Pinned(**run.reference, checkpoint=checkpoint) if checkpoint else None

@@ -7,18 +7,21 @@ from collections.abc import Sequence
 
 from trainflow.artifacts.store import FORMAT
 from trainflow.runs.run import Run
+from trainflow.runs.scoring import judged, recorded_for
 from trainflow.transport.host import Host
 
 Curves = dict[str, list[tuple[float, float | None]]]
 
 
-def collect_metrics(run: Run, hosts: Sequence[Host]) -> None:
+def collect_metrics(run: Run, hosts: Sequence[Host]) -> list[str]:
+    """Returns warnings of matches that are no number."""
     metrics, attempts = run.config.model.metrics, run.read().attempts
     if not metrics or not attempts:
-        return
+        return []
     patterns = {name: metric.pattern for name, metric in metrics.items() if metric.pattern}
     logs = [run.folder.attempt(attempt.number).output for attempt in attempts]
     found: dict[str, list[tuple[float, str]]] = {}
+    unread: dict[str, str] = {}
     # The last attempt's first host comes last, since the final value must be its.
     for host in sorted(hosts, key=lambda host: (host.name,) == attempts[-1].hosts[:1]):
         here = host.call("metrics.from_logs", paths=logs, patterns=patterns) if patterns else {}
@@ -27,13 +30,44 @@ def collect_metrics(run: Run, hosts: Sequence[Host]) -> None:
                 here[name] = host.call(
                     "metrics.from_file", path=posixpath.join(run.folder.output, metric.file), key=metric.key or name
                 )
-        found |= {name: points for name, points in here.items() if points}
+        found |= {name: answer["points"] for name, answer in here.items() if answer["points"]}
+        unread |= {name: answer["unread"] for name, answer in here.items() if answer["unread"]}
     curves = read_curves(run) | {
         name: [(step, _finite(value)) for step, value in points] for name, points in found.items()
     }
     lines = (_line(name, *point) for name, points in curves.items() for point in points if math.isfinite(point[0]))
     run.store.write(f"{run.path}/metrics.jsonl", "".join(lines).encode())
-    run.set(metrics={name: points[-1][1] for name, points in curves.items()})
+    run.set(metrics=judged(metrics, curves, run.read().result))
+    return [f"metric {name} matched '{text}', which is no number and was left out" for name, text in unread.items()]
+
+
+def divergence(run: Run) -> str | None:
+    """Why the run has failed although it ran to its end, if a metric with a goal says so."""
+    curves = read_curves(run)
+    for name, metric in run.config.model.metrics.items():
+        if metric.goal and not metric.allow_nan and curves.get(name) and curves[name][-1][1] is None:
+            return (
+                f"every rank exited 0, but {name} ended as NaN or infinite, so training has diverged; "
+                f"if that is expected, set metrics.{name}.allow_nan: true"
+            )
+    return None
+
+
+def mismatches(run: Run) -> list[str]:
+    """Warnings that the goal metric's value may not be that of the result's weights."""
+    goal, record = run.config.model.goal, run.read()
+    values = [value for _, value in read_curves(run).get(goal[0], ()) if value is not None] if goal else []
+    if not (goal and values and (result := record.result)):
+        return []
+    name, metric = goal
+    best, is_best = (min if metric.goal == "min" else max)(values), result.role == "best" or bool(result.score)
+    if best == values[-1] or recorded_for(name, metric, values, result) is not None:
+        return []
+    if metric.use == "best" and not is_best:
+        return [f"{name} is its best value, but the program saved no best model, so the result is {result.name}"]
+    if is_best and not metric.use:
+        return [f"the result is {result.name}, but {name} is its last value; if it chose that model, add 'use: best'"]
+    return []
 
 
 def _line(metric: str, step: float, value: float | None) -> str:

@@ -19,10 +19,9 @@ def read_pointer(store: Store, model: str, name: str) -> Pointer | None:
 def move_pointer(store: Store, record: Record, name: str, replaces: Callable[[Pointer], bool]) -> bool:
     """Point `name` at a run, if there is no such pointer or `replaces` says so of the one there at that moment."""
     path = f"{record.model}/{name}.json"
-    pointer = {
-        "format": FORMAT,
-        **record.model_dump(mode="json", include={"model", "run_id", "directory", "checkpoint", "metrics"}),
-    }
+    fields = record.model_dump(mode="json", include={"model", "run_id", "directory", "result", "metrics"})
+    # Programs load `checkpoint` from here, and the metrics beside it are the result's.
+    pointer = {"format": FORMAT, **fields, "checkpoint": fields["result"]}
     moved = []
 
     def change(data: bytes | None) -> bytes | None:

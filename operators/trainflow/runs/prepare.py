@@ -37,8 +37,9 @@ def open_run(config: Config, credentials: Credentials, airflow: dict[str, Any]) 
         log.info("keeping the configuration that run %s began with", run.id)
         if last.cause == "completed" and record.state == "failed":  # It trained, and only collecting needs a fix.
             record.config["model"] |= config.model.model_dump(
-                mode="json", include={"checkpoints", "outputs", "metrics"}
+                mode="json", include={"checkpoints", "outputs", "collect", "metrics"}
             )
+            record.collected = False
 
     run.update(
         freeze, Record(model=config.name, run_id=run.id, directory=run.store.url(run.path), airflow=airflow, **frozen)

@@ -11,7 +11,7 @@ def objection(run: Run, record: Record, best: Pointer | None) -> str | None:
     assert rule
     lower_is_better = run.config.model.metrics[rule.metric].goal == "min"
     value = record.metrics.get(rule.metric)
-    if record.state != "succeeded" or not record.checkpoint:
+    if record.state != "succeeded" or not record.result:
         return f"the run's state is {record.state}"
     if value is None:
         return f"{rule.metric} is {'not a number' if rule.metric in record.metrics else 'missing'}"

@@ -1,13 +1,13 @@
 """run.json: all that is known of a run. Keys that a later release adds are kept."""
 
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
-from trainflow.artifacts.checkpoints import Stored
 from trainflow.artifacts.code import Packaged
 from trainflow.artifacts.datasets import Staged
+from trainflow.artifacts.saves import Stored
 from trainflow.artifacts.store import FORMAT
 from trainflow.backends.base import Cause
 
@@ -32,17 +32,20 @@ class AttemptRecord(BaseModel, extra="allow"):
     ended_at: datetime | None = None
     code_sha256: str | None = None
     reached: tuple[int, int] | None = None
-    """The epoch and step of the run's furthest complete checkpoint when this attempt ended."""
+    """The furthest epoch and step when this attempt ended, where a pattern or a pointer gives them."""
     newest: str | None = None
-    """The label of the newest one, which is how progress shows where there are no steps."""
+    """The label of the run's newest resume point then."""
+    newest_name: str | None = None
     progress: bool = False
+    suspect: str | None = None
+    """The label of the checkpoint that it resumed from and failed on, which the next attempt passes over."""
     stopped_by: str | None = None
     """The owner that cancelled it, if Airflow did."""
     verdict: Literal["relaunch", "stop", "reopened"] | None = None
 
 
 class Pinned(BaseModel, extra="allow"):
-    """Another run's checkpoint, as it was when this run began."""
+    """Another run's result, as it was when this run began."""
 
     store: dict[str, Any]
     model: str
@@ -73,12 +76,24 @@ class Record(BaseModel, extra="allow"):
     generation: int | None = None
     attempts: list[AttemptRecord] = []
     checkpoint: Stored | None = None
+    """The newest resume point."""
+    result: Stored | None = None
+    """The best or final model where the program left one, else the newest."""
     checkpoints: list[Stored] = []
     checkpoints_sought_at: datetime | None = None
     outputs: dict[str, str] = {}
+    files: dict[str, str] = {}
+    """The SHA-256 of each file under files/: all else that the program wrote."""
+    left: dict[str, int] = {}
+    """The largest of what is on the cluster alone, by path, with its size."""
     metrics: dict[str, float | None] = {}
     collected: bool = False
     promotion: str | None = None
+
+    @model_validator(mode="after")
+    def _result_of_older_records(self) -> Self:
+        self.result = self.result or self.checkpoint
+        return self
 
     @property
     def trained(self) -> bool:

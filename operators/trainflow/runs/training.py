@@ -7,8 +7,7 @@ import uuid
 from trainflow.agent.layout import Root
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
-from trainflow.runs import ending
-from trainflow.runs.checkpoints import fetch_newest, resume_point, take_inventory
+from trainflow.runs import checkpoints, ending
 from trainflow.runs.metrics import collect_metrics
 from trainflow.runs.patience import only_warning, patiently
 from trainflow.runs.prepare import open_folder
@@ -101,7 +100,7 @@ def _open_attempt(run: Run, record: Record, owner: str) -> None:
     if record.attempts:
         last = record.attempts[-1]
         log.warning("%s", ending.describe_failure(last))
-        resumed_from = resume_point(run, last, hosts)
+        resumed_from = checkpoints.resume_point(run, last, hosts)
         start = f"resumes from {resumed_from}" if resumed_from else "starts from the beginning"
         log.info("attempt %d %s", last.number + 1, start)
     attempt = AttemptRecord(
@@ -166,7 +165,8 @@ def _collect_meanwhile(run: Run, attempt: AttemptRecord) -> None:
     if settings and (now() - last).total_seconds() >= _checkpoint_period(run, attempt):
         with only_warning("could not collect checkpoints during training"):
             run.set(checkpoints_sought_at=now())
-            inventory = take_inventory(run, attempt)
-            # A program that numbers no checkpoint overwrites its only good one, so that is copied unasked.
-            if settings.collect_every or all(candidate.step is None for candidate in inventory.complete):
-                fetch_newest(run, inventory, live=True)
+            inventory = checkpoints.take_inventory(run, attempt)
+            saves = checkpoints.worth_storing(run, inventory)
+            # A save with no number is overwritten by the next, so it is copied unasked.
+            wanted = [save for save in saves if settings.collect_every or save.step is None]
+            checkpoints.store(run, inventory, wanted, live=True)

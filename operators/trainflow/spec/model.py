@@ -30,7 +30,7 @@ from trainflow.spec.fields import (
 from trainflow.spec.inputs import Code, Dataset, Secret
 from trainflow.spec.params import Param
 from trainflow.spec.placement import KubernetesOptions, Manifest, NodeResources, Resources, SlurmOptions
-from trainflow.spec.results import Checkpoints, Metric, Promote, StoreAddress
+from trainflow.spec.results import Checkpoints, Collect, Metric, Promote, StoreAddress
 from trainflow.spec.schedule import Schedule
 
 _WORDS = TypeAdapter(tuple[Text, ...])
@@ -93,6 +93,7 @@ class Launcher(Section):
 
 class Recovery(Section):
     restarts: Annotated[int, Field(ge=0)] = 3
+    max_attempts: Count = 100
     stall_timeout: Period | None = None
     signal: Annotated[Line, AfterValidator(_signal)] = "SIGTERM"
     grace: Duration = 30
@@ -138,6 +139,7 @@ class Model(Section):
     start_from: Annotated[Line | None, BeforeValidator(lambda value: None if value in ("", "none") else value)] = None
     checkpoints: Checkpoints | None = None
     outputs: Lines = ()
+    collect: Collect = Field(default_factory=lambda: Collect())
     metrics: Annotated[dict[Line, Metric], NoNulls] = Field(default_factory=dict)
     promote: Promote | None = None
     recovery: Recovery = Field(default_factory=lambda: Recovery())
@@ -156,6 +158,12 @@ class Model(Section):
         return self.resources.processes_per_node or (
             devices.number if devices and self.launcher.type == "ascend" else 1
         )
+
+    @property
+    def goal(self) -> tuple[str, Metric] | None:
+        """The metric that the model is judged by: the one that promotes it, or else the first with a goal."""
+        names = [self.promote.metric] if self.promote else self.metrics
+        return next(((name, self.metrics[name]) for name in names if self.metrics[name].goal), None)
 
     @property
     def world_size(self) -> int:

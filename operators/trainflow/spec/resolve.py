@@ -21,7 +21,7 @@ from trainflow.spec.validation import KeyPath, Problem, at, dotted, validate
 # Rendered now, from params. Those in _AT_LAUNCH need paths on the cluster, and are only checked.
 _EARLY = (
     "code", "data", "resources", "launcher", "image", "workdir", "start_from", "checkpoints", "outputs",
-    "slurm", "kubernetes",
+    "collect", "slurm", "kubernetes",
 )  # fmt: skip
 _AT_LAUNCH = (("command",), ("setup",), ("env",), ("launcher", "worker_command"))
 _IN_OUTPUT_DIR = re.compile(r"^\{\{\s*output_dir\s*\}\}(/|$)")

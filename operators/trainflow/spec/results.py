@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from trainflow.spec.fields import Count, Line, Lines, Period, Section, checked, matching
+from trainflow.spec.fields import Count, Line, Lines, Period, Section, Size, checked, matching
 
 Format = Literal[
     "auto",
@@ -19,6 +19,9 @@ Format = Literal[
     "mindspore",
     "oneflow",
     "orbax",
+    "accelerate",
+    "keras",
+    "nemo",
 ]
 
 
@@ -47,6 +50,11 @@ class Checkpoints(Section):
         return self
 
 
+class Collect(Section):
+    max_size: Size = 10 << 30
+    ignore: Lines = ()
+
+
 def _check_metric_pattern(pattern: str) -> None:
     try:
         compiled = re.compile(pattern)
@@ -63,11 +71,15 @@ class Metric(Section):
     file: Line | None = None
     key: Line | None = None
     goal: Literal["min", "max"] | None = None
+    use: Literal["last", "best"] | None = None
+    allow_nan: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if bool(self.pattern) == bool(self.file):
             raise ValueError("give either 'pattern' or 'file'")
+        if self.use == "best" and not self.goal:
+            raise ValueError("'use: best' must know which way is better; add 'goal: min' or 'goal: max'")
         return self
 
 

@@ -1,45 +1,46 @@
-"""Recognises checkpoints in a listing, and says of each whether it is complete. Pure: the agent reads the files."""
+"""Recognises saves in a listing, and says of each what it is for and whether it is whole.
+
+Pure: the agent lists and reads the files. Files that are part of no save are side files.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
-from trainflow.artifacts.formats.frameworks import FORMATS
-from trainflow.artifacts.formats.listing import Found, Listing, Stamp, probe_for
+from trainflow.agent.probes import Probe
+from trainflow.agent.written import Stamp
+from trainflow.artifacts.formats import roles, wholeness
+from trainflow.artifacts.formats.frameworks import in_folders
+from trainflow.artifacts.formats.listing import Found, Listing, Order
+from trainflow.artifacts.formats.loose import loose
+from trainflow.artifacts.formats.names import Role
 from trainflow.artifacts.formats.own import own_layout
-from trainflow.artifacts.formats.weights import SUFFIXES, weights
+from trainflow.artifacts.formats.prefixes import mindspore, tensorflow
 from trainflow.spec.results import Checkpoints
 
-__all__ = ["Found", "Stamp", "probe_for", "recognise"]
+__all__ = ["Found", "Order", "Role", "recognise"]
 
 
 def recognise(
-    stamps: Mapping[str, Stamp], probed: Mapping[str, Any], settings: Checkpoints, world_size: int | None
-) -> Iterator[Found]:
-    listing = Listing(stamps, probed, world_size, explicit=settings.format != "auto")
+    stamps: Mapping[str, Stamp], probed: Mapping[str, Probe], settings: Checkpoints, world_size: int | None
+) -> list[Found]:
+    listing = Listing(stamps, probed, world_size, settings.format)
+    saves = []
     for found in _candidates(listing, settings):
-        listing.unclaimed -= set(found.files)
-        yield replace(found, flaw=found.flaw or _cut_short(found, probed))
+        judged = wholeness.checked(listing, found)
+        listing.unclaimed -= set(judged.files)
+        asked_for = (
+            found.format == "own" if settings.pattern else settings.format in ("auto", found.format, *found.formats)
+        )
+        saves.append(replace(judged, order=listing.order(found.files), wanted=asked_for))
+    saves += wholeness.only_begun(listing, saves)
+    for correct in (wholeness.compared, roles.following_pointers, roles.with_roles, roles.without_ranks_as_series):
+        saves = list(correct(listing, saves))
+    return saves
 
 
 def _candidates(listing: Listing, settings: Checkpoints) -> Iterator[Found]:
-    """Each format sees only the files that no earlier one has claimed."""
+    """Each finder sees only the files that no earlier one has claimed."""
     if settings.pattern:
-        yield from own_layout(listing, settings)
-        return
-    for name, finder in FORMATS.items():
-        if settings.format in ("auto", name):
-            yield from list(finder(listing))
-    if settings.format == "auto":
-        yield from weights(listing)
-    elif settings.format in SUFFIXES:
-        yield from weights(listing, SUFFIXES[settings.format])
-
-
-def _cut_short(found: Found, probed: Mapping[str, Any]) -> str | None:
-    # Other programs have files called *.index too.
-    beside_the_point = ("text",) if found.format == "tensorflow" else ("text", "table")
-    for path in found.files:
-        if probe_for(path) not in beside_the_point and probed.get(path, True) in (False, []):
-            return f"{path} is cut short, or is not what its name says"
-    return None
+        yield from list(own_layout(listing, settings.pattern, settings.complete_when))
+    for finder in (in_folders, tensorflow, mindspore, loose):
+        yield from list(finder(listing))

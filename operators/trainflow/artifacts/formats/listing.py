@@ -1,42 +1,31 @@
-"""What the formats are judged from, and the checks that several of them share."""
+"""What saves are recognised from, and what is found."""
 
 import posixpath
 import re
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
-_PROBES = (
-    (r"\.(pt|pth|pth\.tar)$", "zip"),
-    (r"\.ckpt$", "ckpt"),
-    (r"\.safetensors$", "safetensors"),
-    (r"\.distcp$", "zips"),
-    (r"(^|/)\.metadata$", "shard_names"),
-    (r"(^|/)trainer_state\.json$", "json"),
-    (r"\.index$", "table"),
-    (r"(^|/)(latest|latest_checkpointed_iteration\.txt|_CHECKPOINT_METADATA)$", "text"),
-)
-SHARD = re.compile(r"-(\d+)-of-(\d+)")
-NAMED_STEP = (
-    r"(?<![a-z])(?:step|iter|iteration|update|batch)s?[-_=]?(\d+)",
-    r"(?<![a-z])(?:epoch|checkpoint|ckpt|snapshot)[-_=]?(\d+)",
-    r"^(\d+)$",
-)
+from trainflow.agent.probes import Probe
+from trainflow.agent.written import BULK, Stamp
+from trainflow.artifacts.formats import names
+from trainflow.artifacts.formats.names import Role
 
+Order = tuple[int, float]
+"""The attempt that made a save, and the seconds from its start."""
 
-class Stamp(NamedTuple):
-    size: int
-    modified: int
-    changed: int
-    mode: int
+_STATE_SUFFIX = re.compile(r"\.(pt|pth|pth\.tar|ckpt|safetensors|keras|distcp|nemo|weights\.h5)$")
+_STATE_NAME = re.compile(r"(^|/)((pytorch|adapter|diffusion|optimizer|scheduler)[^/]*\.bin|flax_model[^/]*\.msgpack)$")
 
 
 @dataclass(frozen=True)
 class Found:
+    """The files that one save wrote."""
+
     format: str
     path: str
-    """What a program is given: a folder, a file, or TensorFlow's prefix. Relative to the search folder, as `files`."""
+    """What a program is given: a folder, a file, or TensorFlow's prefix. Relative to the listed folder, as `files`."""
     files: tuple[str, ...]
     step: int | None = None
     epoch: int | None = None
@@ -46,54 +35,83 @@ class Found:
     """Why it looks half written, which counts as a flaw unless the program ended cleanly."""
     pointer: tuple[str, str] | None = None
     """The file through which the framework finds its newest checkpoint, and what it must say to name this one."""
+    aliases: tuple[tuple[str, str], ...] = ()
+    """Pointers that are copies of one of `files`: the pointer's path, and that file's."""
+    is_folder: bool = False
+    """It is all that lies under `path`."""
+    formats: frozenset[str] = frozenset()
+    """Further values of `checkpoints.format` that take it, as `deepspeed` takes a Trainer's folder that holds one."""
+    committed: bool = False
+    """It has a marker that is written last, so it need not be compared with earlier saves."""
+    role: Role = "state"
+    series: str | None = None
+    """Equal for saves of which a later one replaces an earlier one."""
+    order: Order = (0, 0)
+    wanted: bool = True
+    """It is in the format or layout that the model asks for."""
 
-    @property
-    def is_folder(self) -> bool:
-        return all(name.startswith(f"{self.path}/") for name in self.files)
 
-
-@dataclass
 class Listing:
-    stamps: Mapping[str, Stamp]
-    probed: Mapping[str, Any]
-    world_size: int | None
-    explicit: bool = False
-    unclaimed: set[str] = field(init=False)
+    def __init__(
+        self, stamps: Mapping[str, Stamp], probed: Mapping[str, Probe], world_size: int | None, format: str = "auto"
+    ) -> None:
+        self.stamps = stamps
+        self.probed = dict(probed)
+        self.world_size = world_size
+        self.format = format
+        self.unclaimed = set(stamps)
+        self._sorted = sorted(stamps)
+        self._children: dict[str, set[str]] = defaultdict(set)
+        for path in stamps:
+            below = path
+            while below:
+                below, name = posixpath.split(below)
+                self._children[below].add(name)
 
-    def __post_init__(self) -> None:
-        self.unclaimed = set(self.stamps)
+    def probe(self, path: str) -> Probe:
+        return self.probed.get(path) or Probe()
 
-    def folders(self, pattern: str) -> Iterator[tuple[str, re.Match[str], list[str]]]:
-        """The outermost folders whose name matches, each with its match and the names of the files under it."""
-        found: dict[str, list[str]] = defaultdict(list)
-        for path in sorted(self.unclaimed):
-            parts = path.split("/")
-            if depth := next((n for n, part in enumerate(parts[:-1], 1) if re.fullmatch(pattern, part)), None):
-                found["/".join(parts[:depth])].append("/".join(parts[depth:]))
-        for folder, names in found.items():
-            if match := re.fullmatch(pattern, posixpath.basename(folder)):
-                yield folder, match, names
+    def children(self, folder: str) -> set[str]:
+        """The names of the files and folders directly inside."""
+        return self._children.get(folder, set())
+
+    def under(self, folder: str) -> list[str]:
+        if not folder:
+            return self._sorted
+        # "0" is the character after "/".
+        return self._sorted[bisect_left(self._sorted, f"{folder}/") : bisect_left(self._sorted, f"{folder}0")]
 
     def matching(self, pattern: str) -> list[re.Match[str]]:
         return [match for path in sorted(self.unclaimed) if (match := re.search(pattern, path))]
 
-    def beside(self, folder: str, name: str) -> str:
-        return posixpath.join(posixpath.dirname(folder), name)
+    def holds_state(self, path: str) -> bool:
+        """Whether a file holds weights or other training state."""
+        probe = self.probe(path)
+        if probe.kind == "pointer" or path.endswith("training_args.bin"):
+            return False
+        if re.search(r"\.(h5|hdf5)$", path) and (names.speaks_of_training(path) or names.names_a_purpose(path)):
+            return True
+        return probe.kind == "torch" or bool(_STATE_SUFFIX.search(path) or _STATE_NAME.search(path))
 
-    def number_in(self, path: str) -> int:
-        return int(match[0]) if (match := re.search(r"\d+", str(self.probed.get(path) or ""))) else -1
+    def order(self, files: Iterable[str]) -> Order:
+        """When the last of the files that matter was written. A report added to a save later does not renew it."""
+        stamps = [(self.holds_state(path), not BULK.search(path), self.stamps[path]) for path in files]
+        return max((state, plain, stamp.attempt, stamp.seconds) for state, plain, stamp in stamps)[2:]
+
+    def size(self, files: Iterable[str]) -> int:
+        return sum(self.stamps[path].size for path in files)
+
+    def number_in(self, pointer: str) -> int:
+        """The step that a pointer names, or -1."""
+        return int(match[0]) if (match := re.search(r"\d+", str(self.probe(pointer).value or ""))) else -1
 
 
-def probe_for(path: str) -> str | None:
-    return next((kind for pattern, kind in _PROBES if re.search(pattern, path)), None)
+def beside(path: str, name: str) -> str:
+    return posixpath.join(posixpath.dirname(path), name)
 
 
-def in_folder(format: str, folder: str, names: Iterable[str], step: int | None, flaw: str | None, **more: Any) -> Found:
-    return Found(format, folder, tuple(posixpath.join(folder, name) for name in names), step, flaw=flaw, **more)
-
-
-def lacking(names: Iterable[str], needed: Iterable[str]) -> str | None:
-    absent = sorted(set(needed) - set(names))
+def lacking(present: Iterable[str], needed: Iterable[str]) -> str | None:
+    absent = sorted(set(needed) - set(present))
     return f"{absent[0]} is missing" if absent else None
 
 
@@ -105,17 +123,3 @@ def lacking_rank(ranks: Iterable[int], world_size: int | None) -> str | None:
     seen = set(ranks)
     absent = sorted(set(range(world_size or max(seen, default=-1) + 1)) - seen)
     return f"the shard of rank {absent[0]} is missing" if seen and absent else None
-
-
-def step_in(name: str, *patterns: str) -> int | None:
-    return next((int(match[1]) for pattern in patterns if (match := re.search(pattern, name.lower()))), None)
-
-
-def lacking_part(names: list[str]) -> str | None:
-    """Of files named like model-00001-of-00003, one that is absent."""
-    for name in names:
-        if shard := SHARD.search(name):
-            family = [other for other in names if SHARD.sub("", other) == SHARD.sub("", name)]
-            if len(family) < int(shard[2]):
-                return f"it has {len(family)} of the {int(shard[2])} parts of {SHARD.sub('', name)}"
-    return None

@@ -1,0 +1,123 @@
+"""The checks that hold for every save: its files' ends, its shards, and its likeness to the saves before it."""
+
+import posixpath
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from trainflow.agent.written import BULK
+from trainflow.artifacts.formats import names
+from trainflow.artifacts.formats.listing import Found, Listing, lacking_rank
+
+_COMPARED_WITH = 5
+_MUCH_SMALLER = 0.9
+_STEADY_FROM = 4096
+"""Below this many bytes, files of text have the same size by chance."""
+
+
+def checked(listing: Listing, found: Found) -> Found:
+    """Judge a save by itself."""
+    marker = f"{found.path.removesuffix('.ckpt').removesuffix('-EMA')}-unfinished"
+    if marker in listing.stamps:
+        return replace(found, flaw="NeMo has marked it unfinished", files=(*found.files, marker))
+    cut = (path for path in found.files if not listing.probe(path).whole)
+    flaw = found.flaw or next((f"{path} is cut short, or is not what its name says" for path in cut), None)
+    if not flaw and names.TEMPORARY.search(posixpath.basename(found.path)):
+        flaw = "it still has its temporary name"
+    return replace(found, flaw=flaw) if flaw or found.format == "own" else _with_shards_counted(listing, found)
+
+
+def _with_shards_counted(listing: Listing, found: Found) -> Found:
+    families: dict[str, list[str]] = defaultdict(list)
+    for path in filter(listing.holds_state, found.files):
+        families[names.RANK.sub("", names.SHARD.sub("", path))].append(path)
+    for name, family in families.items():
+        stated = re.search(r"-of-(\d+)|world_size_(\d+)_rank_", posixpath.basename(family[0]))
+        if stated and len(family) < (expected := int(stated[1] or stated[2])):
+            return replace(found, flaw=f"it has {len(family)} of the {expected} parts of {name}")
+    matches = (names.RANK.search(posixpath.basename(path)) for family in families.values() for path in family)
+    ranks = {int(match[1]) for match in matches if match and "world_size_" not in match.string}
+    # A number beyond the job's ranks is some other rank, such as a matrix's.
+    if listing.world_size and max(ranks, default=0) >= listing.world_size:
+        return found
+    absent = lacking_rank(ranks, listing.world_size)
+    # Some programs save on the first rank alone, and still name it. Then earlier saves are the better witness.
+    return replace(found, doubt=found.doubt or absent) if ranks == {0} else replace(found, flaw=absent)
+
+
+def compared(listing: Listing, saves: Sequence[Found]) -> Iterator[Found]:
+    """Judge the last of each kind of save by those before it. Only the last can have been cut off."""
+    kinds: dict[tuple[str, str], list[Found]] = defaultdict(list)
+    for found in sorted(saves, key=lambda found: (found.order, found.step or 0)):
+        kinds[_kind(found)].append(found)
+    for *earlier, last in kinds.values():
+        yield from (replace(found, doubt=None) for found in earlier)
+        whole = [found for found in earlier if not found.flaw][-_COMPARED_WITH:]
+        yield _beside(listing, last, whole) if whole and not (last.flaw or last.committed) else last
+
+
+def _kind(found: Found) -> tuple[str, str]:
+    """Equal for saves that should have the same files."""
+    if found.step is not None or found.role != "state":
+        return "name", names.masked(found.path)
+    # Folders under any names, one of which may so far hold only its first file.
+    folder = found.path if found.is_folder else posixpath.dirname(found.path)
+    first = min(
+        map(posixpath.basename, found.files), key=lambda name: (names.is_companion(name), "." not in name, name)
+    )
+    return ("folder", f"{posixpath.dirname(folder)}/*/{first}") if folder else ("name", names.masked(found.path))
+
+
+def _parts(listing: Listing, found: Found) -> dict[str, list[str]]:
+    """A save's files, by their names without numbers."""
+    parts = defaultdict(list)
+    for path in found.files:
+        inside = path.removeprefix(f"{found.path}/") if found.is_folder else posixpath.basename(path)
+        if not BULK.search(path) and "best" not in inside.lower().removeprefix(posixpath.basename(found.path).lower()):
+            parts[names.masked(inside)].append(path)
+    return parts
+
+
+def _beside(listing: Listing, last: Found, earlier: list[Found]) -> Found:
+    own, before = _parts(listing, last), [_parts(listing, found) for found in earlier]
+    usual = Counter({name: min(len(parts.get(name, ())) for parts in before) for name in before[-1]})
+    doubts = []
+    for name, count in (+usual).items():
+        example, sizes = before[-1][name][0], {listing.size(parts[name]) for parts in before}
+        if name not in own:
+            doubts.append(f"it has nothing like {example}")
+            continue
+        path, size = own[name][0], listing.size(own[name])
+        if len(own[name]) < count and listing.holds_state(example) and not names.SHARD.search(example):
+            return replace(last, flaw=f"it has {len(own[name])} files like {example}, and earlier saves have {count}")
+        if listing.probe(path).kind or size >= min(sizes):
+            continue
+        is_steady = len(before) > 1 and len(sizes) == 1 and min(sizes) >= _STEADY_FROM
+        is_much_smaller = size < _MUCH_SMALLER * min(sizes)
+        if (size == 0 and not path.endswith((".txt", ".out", ".err"))) or (is_steady and is_much_smaller):
+            return replace(last, flaw=f"{path} has {size:,} bytes, and that of earlier saves at least {min(sizes):,}")
+        if is_steady or (is_much_smaller and (min(sizes) >= _STEADY_FROM or len(own) == 1)):
+            doubts.append(f"{path} is smaller than that of every earlier save")
+    # Its own doubts stand only where the earlier saves cannot speak.
+    return replace(last, doubt=doubts[0] if doubts else None)
+
+
+def only_begun(listing: Listing, saves: Sequence[Found]) -> Iterator[Found]:
+    """Folders of a series that hold no weights yet. If several hold none, the program means them so."""
+    newest = {found.series: found for found in sorted(saves, key=lambda found: found.order) if found.is_folder}
+    for series, found in newest.items():
+        parent = posixpath.dirname(found.path)
+        folders = (posixpath.join(parent, name) for name in listing.children(parent))
+        bare = [
+            (folder, files)
+            for folder in folders
+            if series and names.series(folder) == series and (files := listing.under(folder))
+            if listing.unclaimed.issuperset(files) and not all(map(BULK.search, files))
+        ]
+        if len(bare) == 1 and (order := listing.order(bare[0][1])) >= found.order:
+            (folder, files), absent = bare[0], "its weights are missing"
+            begun = Found(found.format, folder, tuple(files), names.step(folder), is_folder=True, order=order)
+            # A loop of the user's own may evaluate at a step and not save.
+            is_plain = found.format in ("torch", "safetensors", "keras")
+            yield replace(begun, doubt=absent, role="other", wanted=False) if is_plain else replace(begun, flaw=absent)

@@ -1,0 +1,177 @@
+"""All that a run has written on a cluster, at one moment: its whole saves, its torn ones, and the other files."""
+
+import hashlib
+import posixpath
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from pydantic import Field
+
+from trainflow.agent import scores
+from trainflow.agent.layout import RunFolder
+from trainflow.agent.probes import Probe
+from trainflow.agent.written import BULK, BY_SETUP
+from trainflow.artifacts.areas import Area, survey_areas
+from trainflow.artifacts.download import Folder
+from trainflow.artifacts.formats import Found, names, recognise
+from trainflow.artifacts.saves import Save, Score, Stored, current, oldest_first
+from trainflow.spec.model import Model
+from trainflow.transport.host import Host, in_parallel
+
+
+class Candidate(Save):
+    """A save on the cluster."""
+
+    files: tuple[str, ...] = Field(repr=False)
+    is_folder: bool
+    flaw: str | None = None
+
+
+class Inventory:
+    def __init__(
+        self,
+        hosts: Sequence[Host],
+        run: RunFolder,
+        model: Model,
+        codes: Sequence[str] = (),
+        stored: Sequence[Stored] = (),
+        finished: bool = False,
+    ) -> None:
+        """`finished` says that the program ended cleanly, so that a save which only looks odd is taken as meant."""
+        self.hosts = hosts
+        self.run = run
+        self.model = model
+        self.areas = {self._key(area.folder.path): area for area in survey_areas(hosts, run, model, codes)}
+        self.first = next(iter(self.areas))
+        self.stored = [save.model_copy(update={"area": save.area or self.first}) for save in stored]
+        found = self._recognise(finished) if model.checkpoints else []
+        self.complete = [save for save in found if not save.flaw]
+        self.torn = [save for save in found if save.flaw]
+        self._add_scores()
+
+    @property
+    def saves(self) -> list[Candidate | Stored]:
+        """The whole ones. Of one that is in both places, the cluster's copy."""
+        known: list[Candidate | Stored] = [*self.stored, *self.complete]
+        return list({save.label: save for save in known}.values())
+
+    @cached_property
+    def aside(self) -> Area:
+        """What was moved out of the program's sight, in a folder for each attempt that left it."""
+        return Area(Folder.survey(self.hosts, self.run.torn), "torn", searched=False)
+
+    def folder_of(self, save: Save) -> Folder:
+        path = posixpath.normpath(posixpath.join(self.run.path, save.area or self.first))
+        area = self.areas.get(self._key(path))
+        return area.folder if area else Folder(self.hosts, path, {})
+
+    def _key(self, path: str) -> str:
+        return "." if path == self.run.path else path.removeprefix(f"{self.run.path}/")
+
+    def _recognise(self, finished: bool) -> list[Candidate]:
+        """Checkpoints under the working directory count only if there are none under output_dir."""
+        candidates: list[Candidate] = []
+        for key, area in self.areas.items():
+            has_its_own = any(save.wanted and save.role == "state" and save.area == self.first for save in candidates)
+            is_guess = key.startswith("code") and "/" not in key
+            for found in self._found_in(area):
+                wanted = found.wanted and area.searched and not has_its_own
+                judged = replace(found, wanted=wanted, flaw=found.flaw or (None if finished else found.doubt))
+                candidates.append(_candidate(_in_workdir(judged) if is_guess else judged, key, area.folder))
+        return candidates
+
+    def _found_in(self, area: Area) -> list[Found]:
+        folder, model = area.folder, self.model
+        assert model.checkpoints
+        stamps = {name: stamp for name in folder.copies if (stamp := folder.stamp(name)).attempt != BY_SETUP}
+        probed: dict[str, Probe] = {}
+        for name, answer in _ask(folder, "probes.probe", [name for name in stamps if not BULK.search(name)]):
+            if name not in probed or probed[name].whole:  # Every host's copy must be whole.
+                probed[name] = Probe(*answer)
+        world_size = None if model.launcher.type in ("script", "nodes") else model.world_size
+        return recognise(stamps, probed, model.checkpoints, world_size)
+
+    def _add_scores(self) -> None:
+        """Each folder's newest save has the framework's latest word on all of them."""
+        saves = current(self.saves)
+        whole = [save for save in oldest_first(self.complete) if any(map(scores.HOLDERS.search, save.files))]
+        newest = {(save.area, posixpath.dirname(save.name), save.role): save for save in whole}
+        for holder in (
+            save for save in whole if save.format == "orbax" or any(save is each for each in newest.values())
+        ):
+            holding = [name for name in holder.files if scores.HOLDERS.search(name)]
+            for _, entries in _ask(self.folder_of(holder), "scores.read", holding):
+                for entry in (scores.Entry(*entry) for entry in entries):
+                    if scored := holder if entry.path is None else _named_by(entry.path, saves, holder):
+                        scored.score = Score(values=entry.scores, monitor=entry.monitor, goal=entry.goal)
+        best = next(
+            (save for save in reversed(saves) if save.score and save.score.monitor and not save.score.goal), None
+        )
+        for export in self.complete if best else ():
+            if best and export.role != "state" and export.order > best.order and self._same_weights(export, best):
+                export.score = best.score
+
+    def _same_weights(self, export: Candidate, best: Candidate | Stored) -> bool:
+        """As after load_best_model_at_end. Read on the cluster, and only if names and sizes agree."""
+        weights = [name for name in export.files if name.endswith((".safetensors", "model.bin"))]
+
+        def sha256(save: Candidate | Stored, name: str) -> str | None:
+            if isinstance(save, Stored):
+                return save.files.get(name)
+            folder, path = self.folder_of(save), posixpath.join(save.name, name)
+            host = next(iter(folder.copies.get(path, ())), None)
+            return str(host.call("requests.sha256", path=posixpath.join(folder.path, path))) if host else None
+
+        inner = map(posixpath.basename, weights)
+        return bool(weights) and all((known := sha256(best, name)) and known == sha256(export, name) for name in inner)
+
+
+def _ask(folder: Folder, request: str, wanted: Sequence[str]) -> Iterable[tuple[str, Any]]:
+    """What each host says of those of the files that it has."""
+
+    def on(host: Host) -> Any:
+        own = [name for name in wanted if host in folder.copies[name]]
+        return host.call(request, folder=folder.path, names=own) if own else {}
+
+    return (pair for answers in in_parallel(on, folder.hosts) for pair in answers.items())
+
+
+def _in_workdir(found: Found) -> Found:
+    """Downloads and caches land here too, so only a name that says so makes a file something to resume from."""
+    if found.format == "own":
+        return found
+    if found.role == "other" or names.is_download(found.path):
+        return replace(found, role="other", wanted=False)
+    is_plain = found.format in ("torch", "safetensors", "keras") and found.role == "state"
+    says_so = names.named_step(found.path) is not None or names.is_for_resuming(found.path)
+    return replace(found, role="export") if is_plain and not says_so else found
+
+
+def _candidate(found: Found, area: str, folder: Folder) -> Candidate:
+    stamps = [max(folder.copies[name].values(), key=lambda stamp: stamp.modified) for name in found.files]
+    versions = [(name, stamp[:2]) for name, stamp in zip(found.files, stamps, strict=True)]
+    version = hashlib.sha256(repr(versions).encode()).hexdigest()[:8]
+    return Candidate(
+        **{key: value for key, value in vars(found).items() if key in Candidate.model_fields},
+        name=found.path,
+        label=version if found.step is None else f"step-{found.step}-{version}",
+        area=area,
+        bytes=sum(stamp.size for stamp in stamps),
+        written_at=max(stamp.modified for stamp in stamps) / 1e9,
+    )
+
+
+def _named_by(path: str, saves: Sequence[Candidate | Stored], holder: Candidate) -> Candidate | Stored | None:
+    """The save that a path means. The program's own idea of where it lies may be relative, or lead through a link."""
+
+    def likeness(save: Save) -> tuple[int, bool]:
+        ours = f"{save.area}/{save.name}".removesuffix(".ckpt").split("/")
+        theirs = posixpath.normpath(path).removesuffix(".ckpt").split("/")
+        common = len(posixpath.commonprefix([ours[::-1], theirs[::-1]]))
+        return common, posixpath.dirname(save.name) == posixpath.dirname(holder.name)
+
+    nearest = max(saves, key=likeness)
+    # One that was written over after the holder is not the one that the holder knew.
+    return nearest if likeness(nearest)[0] and (nearest.order <= holder.order or not nearest.score) else None
