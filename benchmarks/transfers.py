@@ -6,7 +6,8 @@ import shutil
 
 from benchmarks.measure import compare, laboratory, timed
 from tests.beds import SlurmBed, output_of
-from trainflow.artifacts.checkpoints import Inventory
+from trainflow.artifacts.checkpoints import fetch
+from trainflow.artifacts.inventory import Inventory
 from trainflow.backends import close_backends
 from trainflow.runs.staging import Stager
 
@@ -87,8 +88,8 @@ def main():
             write_large(bed.path(f"{run.folder.output}/step-1/shard-{shard}"), 128)
 
         def collect():
-            inventory = Inventory(run.backend.hosts(), run.folder, run.config.model.checkpoints, 8)
-            inventory.fetch(inventory.complete[0], run.store, "collected", live=False)
+            inventory = Inventory(run.backend.hosts(), run.folder, run.config.model)
+            fetch(inventory, inventory.complete[0], run.store, "collected", live=False)
 
         def our_collection():
             run.store.remove("collected")

@@ -129,5 +129,9 @@ class DagRun:
         }
         self.airflow.api("POST", f"dags/{self.dag_id}/clearTaskInstances", request)
 
-    def mark_failed(self, task):
-        self.airflow.api("PATCH", f"{self.path}/taskInstances/{task}", {"new_state": "failed"})
+    def mark_failed(self, task=None):
+        """A task, or the whole DAG run."""
+        if task:
+            self.airflow.api("PATCH", f"{self.path}/taskInstances/{task}", {"new_state": "failed"})
+        else:
+            self.airflow.api("PATCH", self.path, {"state": "failed"})

@@ -82,10 +82,7 @@ def test_each_model_is_a_dag_and_a_broken_one_shows_its_error(lab):
     assert "typo.yaml:4: unknown key 'node'" in typo["about"][0]
     assert good["timetable"] == ["CronTriggerTimetable", "Europe/Berlin", False, 1]
     assert typo["timetable"][0] == "CronTriggerTimetable"
-    assert (good["form"]["rate"], good["form"]["cluster"]["enum"]) == (
-        {"type": "number", "maximum": 1},
-        ["k8s", "local"],
-    )
+    assert (good["form"]["rate"]["maximum"], good["form"]["cluster"]["enum"]) == (1, ["k8s", "local"])
     assert "Runs on **k8s** (kubernetes)" in good["about"][1]
     assert not {"kubernetes", "paramiko", "asyncssh", "s3fs", "botocore"} & set(found["imported"])
 

@@ -83,10 +83,10 @@ def test_the_same_job_outlives_a_killed_triggerer_a_killed_scheduler_and_a_broke
     assert [run.log("train").count(f"[rank 0] {line}") for line in ("started", "finished")] == [1, 1]
 
 
-@pytest.mark.parametrize("mode", ["deferred", "running"])
-def test_marking_failed_stops_the_job_and_clearing_it_resumes(airflow, mode):
+@pytest.mark.parametrize(("mode", "task"), [("deferred", None), ("running", "train")], ids=["dag run", "task"])
+def test_marking_failed_stops_the_job_and_clearing_it_resumes(airflow, mode, task):
     training = Training(airflow, f"marked_{mode}", airflow={"deferrable": mode == "deferred"}).start()
-    training.running(mode).mark_failed("train")
+    training.running(mode).mark_failed(task)
     training.assert_stopped_and_collected()
 
     training.run.clear("train")

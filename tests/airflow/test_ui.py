@@ -55,6 +55,8 @@ def test_someone_triggers_a_model_watches_it_and_sees_why_it_failed(airflow, pag
         touch "$TRAINFLOW_OUTPUT_DIR/step-1"; until [ -e {airflow.lab.folder}/fail ]; do sleep .2; done
         echo {{{{ params.note }}}}; exit 3"""
     params = {"steps": {"default": 5, "minimum": 1, "maximum": 50, "description": "How long to train"}, "note": MARKUP}
+    typed = {"rate": "1e-4", "decay": "2e-5", "shift": "-3", "dropout": "0.105"}
+    params |= dict.fromkeys(typed, 0.5) | {"seed": 2**60 + 1, "layers": {"default": 2, "enum": [2, 4]}}
     keys = {"metrics": {"loss": r"loss (\S+)"}, "checkpoints": {"pattern": "step-{step}"}, "recovery": {"restarts": 0}}
     airflow.lab.model("watched", description="A model to watch", command=command, params=params, **keys)
     eventually(lambda: airflow.http.get("/api/v2/dags/watched").is_success)
@@ -65,7 +67,9 @@ def test_someone_triggers_a_model_watches_it_and_sees_why_it_failed(airflow, pag
     page.keyboard.press("Escape")
     page.get_by_role("button", name="Trigger").first.click()
     expect(page.get_by_text("How long to train")).to_be_visible()
-    page.locator("#element_steps, input[name=element_steps]").last.fill("20")
+    for name, text in {"steps": "20", **typed}.items():
+        (field := page.locator(f"input[name=element_{name}]")).clear()
+        field.press_sequentially(text)
     page.get_by_text("Where and how").click()
     expect(page.get_by_text("Where to train")).to_be_visible()
     screenshot(page, "form")
@@ -73,6 +77,8 @@ def test_someone_triggers_a_model_watches_it_and_sees_why_it_failed(airflow, pag
 
     (run,) = eventually(lambda: airflow.dag_runs("watched"))
     eventually(lambda: run.record and run.record["metrics"], 180)
+    numbers = {name: float(text) for name, text in typed.items()} | {"steps": 20, "seed": 2**60 + 1, "layers": 2}
+    assert run.record["params"].items() >= numbers.items()
     page.goto("/plugin/training-runs")
     frame = page.frame_locator("iframe")
     frame.get_by_title(run.record["run_id"], exact=True).click()
@@ -91,6 +97,18 @@ def test_someone_triggers_a_model_watches_it_and_sees_why_it_failed(airflow, pag
     expect(page.locator("h1")).to_contain_text(run.record["run_id"])
     report = Path(run.record["directory"], "report.html").read_text()
     assert ("<svg" in report, re.findall(r"<script|<link|<img|href=|url\(", report)) == (True, [])
+
+
+@pytest.mark.xdist_group("airflow")
+def test_what_is_no_number_or_out_of_range_is_refused_by_name(airflow):
+    airflow.lab.model("ranged", command="true", params={"rate": {"default": 0.5, "minimum": 0}})
+    as_the_form_sends_it = airflow.trigger("ranged", rate="-3")
+
+    for value in ("1e-4x", -3):
+        answer = airflow.http.post("/api/v2/dags/ranged/dagRuns", json={"logical_date": None, "conf": {"rate": value}})
+        assert (answer.status_code, "param rate" in answer.text) == (400, True)
+    assert (as_the_form_sends_it.wait(), as_the_form_sends_it.record) == ("failed", None)
+    assert "param 'rate': -3 is below the minimum, 0" in as_the_form_sends_it.log("prepare")
 
 
 @pytest.mark.xdist_group("airflow")

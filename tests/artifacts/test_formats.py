@@ -1,7 +1,7 @@
-"""Every checkpoint format: found by itself, ordered by step, and refused when torn.
+"""Every checkpoint format: found by itself, and refused when torn.
 
-torch, safetensors and transformers write their own files here, and tests/frameworks has four more. The rest are
-doubles of the layout. Step 10 is written before step 9, so that neither names nor times give the right order.
+torch, safetensors and transformers write their own files here, and tests/frameworks has more. The rest are doubles
+of the layout.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from tests.workloads.inspector import Inspector, cut, without
 
-STEPS = (10, 9)
+STEPS = (9, 10)
 STATE = {"layer.weight": torch.ones(20, 20), "layer.bias": torch.zeros(20)}
 INDEX_DOUBLE = bytes(40) + struct.pack("<Q", 0xDB4775248B80FB57)
 
@@ -35,7 +35,7 @@ def write(folder, *names, data=b"content", mode=0o644):
 
 
 @pytest.mark.parametrize("name", ["step-{}.pt", "model_{}.pth", "epoch=3-step={}.ckpt", "checkpoint_{}.pth.tar"])
-def test_torch_files_are_ordered_by_step_and_refused_when_cut(tmp_path, inspector, name):
+def test_torch_files_are_found_and_refused_when_cut(tmp_path, inspector, name):
     for step in STEPS:
         torch.save(STATE, tmp_path / name.format(step))
 
@@ -53,7 +53,7 @@ def test_a_zip_inside_a_cut_torch_file_does_not_make_it_whole(tmp_path, inspecto
         assert inspector.complete(tmp_path) == []
 
 
-def test_files_without_a_step_are_ordered_by_time(tmp_path, inspector):
+def test_files_that_no_agent_saw_appear_are_ordered_by_their_time(tmp_path, inspector):
     for age, name in enumerate(("best.pt", "last.pt")):
         write(tmp_path, name)
         os.utime(tmp_path / name, (1e9 - age, 1e9 - age))
@@ -67,7 +67,7 @@ def test_a_step_needs_the_file_of_every_rank(tmp_path, inspector):
     assert inspector.complete(tmp_path, 2) == [("torch", "step-9-rank0.pt")]
 
 
-def test_safetensors_files_are_ordered_by_step_and_refused_when_cut(tmp_path, inspector):
+def test_safetensors_files_are_found_and_refused_when_cut(tmp_path, inspector):
     for step in STEPS:
         save_file(STATE, tmp_path / f"step-{step}.safetensors", metadata={"step": str(step)})
 
@@ -132,12 +132,12 @@ def test_a_model_saved_in_parts_is_one_checkpoint_that_needs_them_all(tmp_path, 
 def deepspeed_double(folder, step):
     shards = [f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in (0, 1)]
     write(folder / f"global_step{step}", "mp_rank_00_model_states.pt", *shards)
-    write(folder, "latest", data=b"global_step10")
+    write(folder, "latest", data=b"global_step%d" % step)
 
 
 def megatron_double(folder, step):
     write(folder / f"iter_{step:07}", "mp_rank_00/model_optim_rng.pt", "mp_rank_01/model_optim_rng.pt")
-    write(folder, "latest_checkpointed_iteration.txt", data=b"10\n")
+    write(folder, "latest_checkpointed_iteration.txt", data=b"%d\n" % step)
 
 
 def tensorflow_double(folder, step):
@@ -232,9 +232,9 @@ def test_oneflows_last_snapshot_comes_after_the_numbered_doubles(tmp_path, inspe
     assert inspector.complete(tmp_path) == [*numbered, ("oneflow", "snapshot_epoch_last")]
 
 
-def test_mindspore_names_are_ordered_by_epoch_before_step(tmp_path, inspector):
+def test_mindspores_safetensors_are_not_taken_for_plain_ones(tmp_path, inspector):
     names = ["net-1_500.safetensors", "net-2_100.safetensors", "net-10_1.safetensors"]
-    for name in reversed(names):
+    for name in names:
         save_file(STATE, tmp_path / name)
 
     assert inspector.complete(tmp_path) == [("mindspore", name) for name in names]

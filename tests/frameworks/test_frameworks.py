@@ -49,7 +49,7 @@ def test_mindspore_trains_through_msrun_on_two_nodes_and_resumes_after_a_crash(l
     assert output_of(FRAMEWORKS / "python", "-c", SAME_WEIGHTS, *files).endswith("True")
 
 
-def test_mindspores_files_are_ordered_by_epoch_and_step_and_refused_when_cut(tmp_path, inspector):
+def test_mindspores_files_are_found_in_order_and_refused_when_cut(tmp_path, inspector):
     folder = written_by("mindspore", tmp_path)
 
     for kind, suffix in (("plain", "ckpt"), ("crc", "ckpt"), ("safetensors", "safetensors")):
@@ -72,7 +72,7 @@ def test_tensorflows_checkpoints_need_the_index_and_every_shard_whole(tmp_path, 
                 assert inspector.complete(folder / kind) == [earlier]
 
 
-def test_lightnings_files_are_ordered_by_step_and_refused_when_cut(tmp_path, inspector):
+def test_lightnings_files_are_found_in_order_and_refused_when_cut(tmp_path, inspector):
     folder = written_by("lightning", tmp_path)
     names = [f"epoch={(step - 1) // 4}-step={step}.ckpt" for step in range(1, 11)]
 

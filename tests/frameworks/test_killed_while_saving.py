@@ -40,7 +40,7 @@ CASES = {
     "transformers_optimizer": Case("transformers", 25_000, "checkpoint-20", "checkpoint-32", ""),
     "accelerate": Case("accelerate", 25_000, "epoch_5", "epoch_8", "epoch_8", 2, {"ACCELERATE_USE_CPU": "true"}),
     "accelerate_deepspeed": Case("accelerate", 25_000, "epoch_5", "epoch_8", "epoch_8", env=UNDER_DEEPSPEED),
-    "lightning": Case("lightning", 30_000, "version_0/checkpoints/*", "version_1/*", "*version_0/*epoch=2-step=12.ckpt"),
+    "lightning": Case("lightning", 30_000, "version_0/checkpoints/*", "version_1/*/*", "version_0/*/epoch=2-step=12.ckpt"),
     "deepspeed": Case("deepspeed", 22_000, "global_step20", "global_step32", "global_step32", ranks=2),
     "keras": Case(
         "keras", 30_000, "05-*.keras", "08-*", "best.keras", env={"KERAS_SUFFIX": ".keras"}, metric={"use": "best"}

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from tests.beds import eventually
-from trainflow.artifacts.checkpoints import Inventory
+from trainflow.artifacts.inventory import Inventory
+from trainflow.artifacts.checkpoints import fetch
 from trainflow.artifacts.download import Vanished
 from trainflow.errors import TrainflowError
 from trainflow.runs import collection, ending, promotion, training
@@ -37,7 +38,7 @@ def test_the_newest_complete_checkpoints_outputs_logs_and_metrics_reach_the_stor
     command = (
         SAVE
         + """
-        save 9; save 10; save 100; save 200; rm DONE; cd ..
+        save 9; save 10; save 200; rm DONE; save 300; cd ..
         mkdir eval; echo 1 >eval/a.json; echo 2 >eval/b.txt
         echo 'loss = 3.5,'; echo 'loss = 1.25'
         printf '{"step": 5, "top1": 0.5}\\n{"step": 9, "top1": 0.75}\\n{"st' >m.jsonl
@@ -49,11 +50,12 @@ def test_the_newest_complete_checkpoints_outputs_logs_and_metrics_reach_the_stor
     )
     kept, path = lab.run.store, lab.run.path
 
-    assert (record.state, record.checkpoint.step, record.metrics) == ("succeeded", 100, {"loss": 1.25, "top1": 0.75})
-    assert [name.split("-")[1] for name in kept.names(f"{path}/checkpoints")] == ["10", "100"]
+    assert (record.state, record.checkpoint.step, record.metrics) == ("succeeded", 300, {"loss": 1.25, "top1": 0.75})
+    assert [name.split("-")[1] for name in kept.names(f"{path}/checkpoints")] == ["10", "300"]
     weights = kept.read(f"{record.checkpoint.path}/w".removeprefix(f"{kept.base}/"))
-    assert (weights, record.checkpoint.files["w"]) == (b"weights 100\n", hashlib.sha256(weights).hexdigest())
+    assert (weights, record.checkpoint.files["w"]) == (b"weights 300\n", hashlib.sha256(weights).hexdigest())
     assert kept.names(f"{path}/outputs/eval") == ["a.json"]
+    assert kept.read(f"{path}/files/output_dir/eval/b.txt") == b"2\n"
     assert b"loss = 1.25" in kept.read(f"{path}/logs/attempt-1/rank-0.log")
     assert json.loads(kept.read(f"{path}/metrics.jsonl").splitlines()[-1]) == {
         "format": 1,
@@ -113,11 +115,11 @@ def test_a_copy_that_the_program_spoils_is_thrown_away(lab):
     (output := Path(run.folder.output)).mkdir()
     with zipfile.ZipFile(output / "last.pt", "w") as archive:
         archive.writestr("data", "good")
-    inventory = Inventory(run.backend.hosts(), run.folder, run.config.model.checkpoints, 1)
+    inventory = Inventory(run.backend.hosts(), run.folder, run.config.model)
     (output / "last.pt").write_bytes(b"PK half")
 
     with pytest.raises(Vanished):
-        inventory.fetch(inventory.complete[0], run.store, run.checkpoints, live=True)
+        fetch(inventory, inventory.complete[0], run.store, run.checkpoints, live=True)
     assert run.store.names(run.checkpoints) == []
 
 
@@ -151,7 +153,7 @@ def test_only_a_better_model_that_passes_the_threshold_is_promoted(lab):
     assert [objection and objection.partition(" of run")[0] for objection in objections] == [
         "loss is 7, which does not pass the threshold of 5",
         "loss is missing",
-        "loss is not a number",
+        "the run's state is failed",
         None,
         "loss is 2, no better than the 2",
         "loss is 3, no better than the 2",
@@ -240,13 +242,12 @@ def test_a_step_that_was_half_saved_when_the_program_died_is_passed_over(lab, wr
     assert lab.train(program=program, checkpoints=checkpoints, recovery={"restarts": 0}).checkpoint.step == 1
 
 
-def test_a_torn_last_checkpoint_is_named_and_strange_files_block_nothing(lab):
-    then = "os.truncate('step-9.pt', 30); os.symlink('loop', 'loop'); os.mkdir('m.jsonl')"
+def test_strange_files_block_nothing(lab):
+    then = "open('test.pt', 'w').write('Bom dia'); os.mkfifo('pipe'); os.symlink('loop', 'loop'); os.mkdir('m.jsonl')"
     record = lab.train(
         program=saving("step-1.pt", "step-9.pt", then=then), checkpoints="auto", metrics={"m": {"file": "m.jsonl"}}
     )
-    assert (record.state, record.checkpoint.step) == ("succeeded", 1)
-    assert record.warnings[0].startswith("step-9.pt was not collected")
+    assert (record.state, record.checkpoint.step, list(record.files)) == ("succeeded", 9, ["output_dir/test.pt"])
 
 
 def test_an_unnumbered_checkpoint_is_brought_home_unasked(lab):

@@ -13,6 +13,7 @@ from trainflow.errors import TrainflowError
 from trainflow.runs import collection, ending, policy, training
 from trainflow.runs.record import AttemptRecord
 from trainflow.runs.watch import Watcher
+from trainflow.spec.model import Recovery
 
 SHARDED = {"pattern": "step-{step}", "complete_when": "done-{rank}"}
 # The first attempt saves step 1, tears step 2 and then does FIRST. Later ones say what they find.
@@ -122,7 +123,7 @@ def test_the_cause_and_progress_decide_on_a_relaunch(history, restarts, relaunch
         AttemptRecord(number=n, cause=word.rstrip("+"), progress="+" in word)
         for n, word in enumerate(history.split(), 1)
     ]
-    assert (policy.refusal(attempts, restarts) is None) == relaunches
+    assert (policy.refusal(attempts, Recovery(restarts=restarts)) is None) == relaunches
 
 
 def test_an_error_is_relaunched_only_while_it_makes_progress(lab):

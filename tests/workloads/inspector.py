@@ -1,11 +1,13 @@
 """Looks at a folder as a run's checkpoints, through the real agent on this machine."""
 
 import contextlib
+import os
 import sys
 
 from trainflow.agent.layout import RunFolder
-from trainflow.artifacts.checkpoints import Inventory, oldest_first
-from trainflow.spec.results import Checkpoints
+from trainflow.artifacts.inventory import Inventory
+from trainflow.artifacts.saves import choose, oldest_first
+from trainflow.spec.model import Model
 from trainflow.transport.channel import LocalTransport
 from trainflow.transport.host import Host
 
@@ -17,14 +19,21 @@ class Inspector:
     def close(self):
         self.host.close()
 
-    def inventory(self, folder, world_size=1, format="auto"):
-        settings = Checkpoints(format=format, path=str(folder))
-        return Inventory([self.host], RunFolder(str(folder / "no-run")), settings, world_size)
+    def inventory(self, folder, world_size=1, format="auto", finished=False, **keys):
+        checkpoints = {"format": format, "path": str(folder), **keys.pop("checkpoints", {})}
+        model = Model(command="true", checkpoints=checkpoints, resources={"processes_per_node": world_size}, **keys)
+        return Inventory([self.host], RunFolder(f"{folder}-no-run"), model, finished=finished)
 
     def complete(self, folder, world_size=1, format="auto"):
         """The format and path of each complete checkpoint, oldest first."""
         found = oldest_first(self.inventory(folder, world_size, format).complete)
-        return [(candidate.found.format, candidate.found.path) for candidate in found]
+        return [(save.format, save.name) for save in found if save.wanted]
+
+    def choice(self, folder, world_size=1, **keys):
+        """The names of the newest resume point and of the result."""
+        inventory = self.inventory(folder, world_size, **keys)
+        choice = choose(inventory.saves, inventory.model.goal)
+        return choice.newest and choice.newest.name, choice.result and choice.result.name
 
     def assert_needs_every_byte(self, folder, name, world_size=1):
         """However the file `name` of the newest checkpoint is cut, that one is no longer complete."""
@@ -38,14 +47,15 @@ class Inspector:
 @contextlib.contextmanager
 def cut(path, length):
     """As a writer that died leaves it: short, and not yet made read-only."""
-    whole, mode = path.read_bytes(), path.stat().st_mode
+    whole, status = path.read_bytes(), path.stat()
     path.chmod(0o644)
     path.write_bytes(whole[:length])
     try:
         yield
     finally:
         path.write_bytes(whole)
-        path.chmod(mode)
+        path.chmod(status.st_mode)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ if args.score:
     print(torch_loss(Model.load_from_checkpoint(args.score).map))
     sys.exit()
 
-best_three = ModelCheckpoint(monitor="val_loss", save_top_k=3, save_last=True)
-trainer = lightning.Trainer(max_epochs=EPOCHS, callbacks=[best_three], num_sanity_val_steps=0, enable_progress_bar=False)
+callbacks = [ModelCheckpoint(monitor="val_loss", save_top_k=3), ModelCheckpoint(filename="latest-{epoch}")]
+trainer = lightning.Trainer(max_epochs=EPOCHS, callbacks=callbacks, num_sanity_val_steps=0, enable_progress_bar=False)
 loader = torch.utils.data.DataLoader(batches(torch.tensor), batch_size=None)
 trainer.fit(Model(), loader, [torch.zeros(1)], ckpt_path=args.resume)
