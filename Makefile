@@ -14,7 +14,7 @@ test: $(READY)
 test-clusters: $(READY)
 	tests/beds/with-beds.sh $(PYTEST) --no-skips -m "(cluster or services) and not frameworks"
 
-# Real MindSpore, TensorFlow, Lightning and Orbax, in an environment of their own: several GB.
+# Real training frameworks, killed while they save, in an environment of their own: several GB.
 test-frameworks: $(READY) .tools/frameworks/.installed
 	tests/beds/with-beds.sh $(BIN)/pytest --no-skips -m frameworks
 

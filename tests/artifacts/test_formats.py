@@ -4,7 +4,6 @@ torch, safetensors and transformers write their own files here, and tests/framew
 of the layout.
 """
 
-import contextlib
 import os
 import struct
 import warnings
@@ -13,17 +12,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.workloads.inspector import Inspector, cut, without
+from tests.workloads.inspector import cut, without
 
 STEPS = (9, 10)
 STATE = {"layer.weight": torch.ones(20, 20), "layer.bias": torch.zeros(20)}
 INDEX_DOUBLE = bytes(40) + struct.pack("<Q", 0xDB4775248B80FB57)
-
-
-@pytest.fixture(scope="module")
-def inspector():
-    with contextlib.closing(Inspector()) as inspector:
-        yield inspector
 
 
 def write(folder, *names, data=b"content", mode=0o644):

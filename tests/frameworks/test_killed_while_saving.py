@@ -18,6 +18,7 @@ from trainflow.runs.metrics import read_curves
 pytestmark = pytest.mark.frameworks
 PROGRAMS = Path(__file__).with_name("programs")
 QUIET = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "TF_CPP_MIN_LOG_LEVEL": "3"}
+ON_THE_CPU = {"ACCELERATE_USE_CPU": "true"}
 UNDER_DEEPSPEED = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "2"}
 
 
@@ -38,9 +39,14 @@ CASES = {
     "torch_distributed": Case("torch_distributed", 8000, "epoch_5", "epoch_8", "epoch_8", ranks=2),
     "transformers_weights": Case("transformers", 9000, "checkpoint-20", "checkpoint-32", ""),
     "transformers_optimizer": Case("transformers", 25_000, "checkpoint-20", "checkpoint-32", ""),
-    "accelerate": Case("accelerate", 25_000, "epoch_5", "epoch_8", "epoch_8", 2, {"ACCELERATE_USE_CPU": "true"}),
+    "accelerate": Case("accelerate", 25_000, "epoch_5", "epoch_8", "epoch_8", 2, ON_THE_CPU),
     "accelerate_deepspeed": Case("accelerate", 25_000, "epoch_5", "epoch_8", "epoch_8", env=UNDER_DEEPSPEED),
-    "lightning": Case("lightning", 30_000, "version_0/checkpoints/*", "version_1/*/*", "version_0/*/epoch=2-step=12.ckpt"),
+    "accelerate_fsdp": Case(
+        "accelerate", 20_000, "epoch_5", "epoch_8", "epoch_8", 2, ON_THE_CPU | {"FSDP_ON_THE_CPU": "1"}
+    ),
+    "lightning": Case(
+        "lightning", 30_000, "version_0/checkpoints/*", "version_1/*/*", "version_0/*/epoch=2-step=12.ckpt"
+    ),
     "deepspeed": Case("deepspeed", 22_000, "global_step20", "global_step32", "global_step32", ranks=2),
     "keras": Case(
         "keras", 30_000, "05-*.keras", "08-*", "best.keras", env={"KERAS_SUFFIX": ".keras"}, metric={"use": "best"}
@@ -98,8 +104,12 @@ def test_a_run_killed_while_saving_resumes_and_its_result_has_the_recorded_score
     assert record.result.name == case.result or Path(record.result.path).match(case.result), record.result.name
     alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     loading = [FRAMEWORKS / "python", PROGRAMS / f"with_{case.program}.py", "--score", record.result.path]
-    printed = output_of(*loading, env=os.environ | env | (alone if case.env == UNDER_DEEPSPEED else {}), cwd=lab.folder)
+    printed = output_of(
+        *loading, env=os.environ | env | (alone if case.program == "accelerate" else {}), cwd=lab.folder
+    )
     assert float(printed.split()[-1]) == pytest.approx(record.metrics["val_loss"], abs=1e-5)
     curve = [value for _, value in read_curves(lab.run)["val_loss"]]
     assert min(curve) < curve[-1] / 10
-    assert record.metrics["val_loss"] == pytest.approx(min(curve) if case.result != case.newest else curve[-1], rel=1e-3)
+    assert record.metrics["val_loss"] == pytest.approx(
+        min(curve) if case.result != case.newest else curve[-1], rel=1e-3
+    )

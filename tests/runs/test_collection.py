@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 from tests.beds import eventually
-from trainflow.artifacts.inventory import Inventory
+from tests.runs.programs import saving
 from trainflow.artifacts.checkpoints import fetch
 from trainflow.artifacts.download import Vanished
+from trainflow.artifacts.inventory import Inventory
 from trainflow.errors import TrainflowError
 from trainflow.runs import collection, ending, promotion, training
 from trainflow.runs.pointers import read_pointer
@@ -199,19 +200,6 @@ def test_a_run_is_skipped_only_if_code_data_and_params_are_unchanged(lab):
         lab.write(name, changed)
         assert not skip_if_unchanged(lab.stage())
         lab.write(name, original)
-
-
-def saving(*names, then=""):
-    """A program that writes each named file as a whole zip, in order."""
-    return f"""
-        import os, time, zipfile
-        os.chdir(os.environ["TRAINFLOW_OUTPUT_DIR"])
-        for name in {names}:
-            os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
-            zipfile.ZipFile(name, "w").writestr("data", name)
-            time.sleep(0.02)
-        {then}
-    """
 
 
 @pytest.mark.parametrize(

@@ -50,14 +50,18 @@ def _probe(name: str, file: IO[bytes]) -> Probe:
     head, size = file.read(512), os.fstat(file.fileno()).st_size
     kind, reader = _by_name(name) or _by_content(name, head)
     if not reader:
-        # Too short to show its kind, or a name that promises what the content is not.
-        stump = _BINARY.search(name) and (size < 2 or head in (b"PK\x03\x04"[:size], _HDF5[:size], b"\x93NUMPY"[:size]))
-        return Probe(whole=not (stump or _NEVER_FOREIGN.search(name)))
+        return Probe(whole=not (_is_stump(name, head) or _NEVER_FOREIGN.search(name)))
     file.seek(0)
     try:
         return reader(file, size)._replace(kind=kind)
     except UNREADABLE:
         return Probe(kind, whole=False)
+
+
+def _is_stump(name: str, head: bytes) -> bool:
+    """Whether a binary file is too short to show its kind."""
+    begins_as_one = any(magic.startswith(head) for magic in (b"PK\x03\x04", b"\x80", _HDF5, b"\x93NUMPY"))
+    return bool(_BINARY.search(name)) and (begins_as_one or (name.endswith(".nemo") and len(head) < 512))
 
 
 def _by_name(name: str) -> tuple[str, _Reader] | None:

@@ -1,4 +1,4 @@
-"""die_while_saving.py TEXT BYTES PROGRAM ARGUMENTS...: runs a program, whose first attempt dies in the middle of a save.
+"""die_while_saving.py TEXT BYTES PROGRAM ARGUMENTS...: runs a program, whose first attempt dies while it saves.
 
 Once the program has printed TEXT, the kernel kills it when any file that it writes passes BYTES.
 """

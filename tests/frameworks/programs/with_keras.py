@@ -20,7 +20,9 @@ if args.score:
 only_weights = {"save_weights_only": suffix == ".weights.h5"}
 so_far = [float(path.name.removesuffix(suffix).partition("-")[2]) for path in Path(args.output).glob(f"0*{suffix}")]
 callbacks = [
-    keras.callbacks.LambdaCallback(on_epoch_end=lambda n, logs: print(f"epoch {n + 1} val_loss {logs['val_loss']:.6f}")),
+    keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda n, logs: print(f"epoch {n + 1} val_loss {logs['val_loss']:.6f}")
+    ),
     keras.callbacks.ModelCheckpoint(f"{args.output}/{{epoch:02d}}-{{val_loss:.4f}}{suffix}", **only_weights),
     keras.callbacks.ModelCheckpoint(
         f"{args.output}/best{suffix}",

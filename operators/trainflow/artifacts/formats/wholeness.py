@@ -49,8 +49,12 @@ def _with_shards_counted(listing: Listing, found: Found) -> Found:
 def compared(listing: Listing, saves: Sequence[Found]) -> Iterator[Found]:
     """Judge the last of each kind of save by those before it. Only the last can have been cut off."""
     kinds: dict[tuple[str, str], list[Found]] = defaultdict(list)
+    kind_of: dict[str, tuple[str, str]] = {}
     for found in sorted(saves, key=lambda found: (found.order, found.step or 0)):
-        kinds[_kind(found)].append(found)
+        # A save that holds only G_300.pth so far is of the kind that is named after D_200.pth.
+        kinds[kind := kind_of.get(names.masked(found.path)) or _kind(found)].append(found)
+        if found.step is not None and not found.is_folder:
+            kind_of |= dict.fromkeys(map(names.masked, found.files), kind)
     for *earlier, last in kinds.values():
         yield from (replace(found, doubt=None) for found in earlier)
         whole = [found for found in earlier if not found.flaw][-_COMPARED_WITH:]
