@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained encoder to classify sentences, with the Hugging Face Trainer. It knows nothing of trainflow."""
+"""Fine-tunes a pretrained encoder to classify sentences, with the Hugging Face Trainer."""
 
 import argparse
 import csv

@@ -90,7 +90,13 @@ def test_gc_keeps_what_an_older_release_left_behind_unless_it_is_forced(lab):
 
     assert "output_dir/model.onnx" in gc(lab).kept[record.run_id]
     assert "output_dir/model.onnx" in gc(lab, force=True).losses[record.run_id]
-    assert not Path(lab.run.folder.path).exists()
+    assert "is gone from the cluster" in lab.cli("collect", record.run_id, "--all", status=1).stderr
+
+
+def test_a_run_whose_last_checkpoint_was_torn_stays_until_gc_is_forced(lab):
+    record = lab.train(program=saving("a.pt", then="os.truncate('a.pt', 30)"), checkpoints="auto")
+    assert "collecting it failed" in gc(lab).kept[record.run_id]
+    assert gc(lab, force=True).losses == {record.run_id: "output_dir/a.pt (torn) (30 B)"}
 
 
 def test_gc_keeps_a_save_that_was_set_aside_if_nothing_has_replaced_it(lab):

@@ -96,6 +96,8 @@ def collect_the_rest(run: Run) -> Record:
     """After `collect`, store what it left on the cluster for its size, or because it was torn."""
     record = run.read()
     if record.attempts:
+        if not any(host.exists(run.folder.marker) for host in hosts_after(run, record.attempts[-1])):
+            raise TrainflowError(f"{run.folder.path} is gone from the cluster, so the store has all that is left")
         patiently(lambda: collect_side_files(run, take_inventory(run, record.attempts[-1]), everything=True))
     stale = [warning for warning in record.warnings if "--all" in warning and not run.read().left]
     return run.set(warnings=[warning for warning in record.warnings if warning not in stale])

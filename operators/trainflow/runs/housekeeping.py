@@ -57,7 +57,7 @@ def collect_garbage(
                 if not run.exists():
                     fates[run_id] = _orphan(backend, host, run_id, orphans, dry_run)
                 elif run_id not in fates:
-                    reason = _reason_to_keep(run, has_model)
+                    reason = _reason_to_keep(run, has_model, force)
                     fates[run_id] = _Fate(reason) if reason else _by_output(run, hosts, root.run(run_id), force)
                 if reason := fates[run_id].reason_to_keep:
                     kept[run_id] = reason
@@ -68,9 +68,9 @@ def collect_garbage(
         yield Sweep(host.name, doomed, freed["trees"], freed["bytes"], kept, losses)
 
 
-def _reason_to_keep(run: Run, has_model: Callable[[str], bool]) -> str | None:
+def _reason_to_keep(run: Run, has_model: Callable[[str], bool], force: bool) -> str | None:
     record = run.read()
-    if record.collected:
+    if record.collected or (force and record.state == "failed" and not record.unfinished):
         return None
     if not record.attempts:
         return "it is running"
@@ -78,6 +78,8 @@ def _reason_to_keep(run: Run, has_model: Callable[[str], bool]) -> str | None:
         if has_model(run.model):
             return "it is running"
         return f"its job is alive, but there is no model file; restore it, or run 'trainflow cancel {run.id}'"
+    if record.state == "failed":
+        return f"collecting it failed; run 'trainflow collect {run.id}' once that is put right, or add --force"
     return f"it has not been collected; if Airflow has given up on it, run 'trainflow collect {run.id}'"
 
 

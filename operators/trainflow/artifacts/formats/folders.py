@@ -1,12 +1,14 @@
 """Finds the folders that saves made. From each file of training state it climbs to the outermost such folder."""
 
+import functools
 import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Callable
 
 from trainflow.agent.written import BULK
 from trainflow.artifacts.formats import names
-from trainflow.artifacts.formats.listing import Listing, beside
+from trainflow.artifacts.formats.listing import Listing
 from trainflow.artifacts.formats.prefixes import is_mindspore
 
 _MARKS = re.compile(
@@ -32,20 +34,21 @@ _PRETRAINED = re.compile(
 
 def save_folders(listing: Listing) -> dict[str, tuple[list[str], bool]]:
     """Each folder's files, and whether they are all that lies under it."""
+    folder_at = functools.cache(functools.partial(_Folder, listing))
     members: dict[str, list[str]] = defaultdict(list)
     loose: list[str] = []
     for path in sorted(listing.unclaimed):
         numbered_orbax = listing.format == "orbax" and re.search(r"(^|/)([a-z]+_)?\d+/", path)
         if (listing.holds_state(path) and not is_mindspore(listing, path)) or _MARKS.search(path) or numbered_orbax:
-            folder = _outermost(listing, path)
-            (loose if folder is None else members[folder]).append(path)
+            save = _outermost(folder_at, path)
+            (loose if save == path else members[save]).append(path)
     others, found = set(loose), {}
-    for folder in sorted(members, key=len, reverse=True):
-        inside = [path for path in listing.under(folder) if path in listing.unclaimed]
-        is_whole = bool(folder) and others.isdisjoint(inside)
-        own = inside if is_whole else [path for path in inside if path not in others and _hosted(listing, folder, path)]
-        found[folder] = sorted({*own, *members[folder]}), is_whole
-        others.update(found[folder][0])
+    for save in sorted(members, key=len, reverse=True):
+        inside = [path for path in listing.under(save) if path in listing.unclaimed]
+        is_whole = bool(save) and others.isdisjoint(inside)
+        own = inside if is_whole else [path for path in inside if path not in others and folder_at(save).hosts(path)]
+        found[save] = sorted({*own, *members[save]}), is_whole
+        others.update(found[save][0])
     return found
 
 
@@ -55,70 +58,80 @@ def is_pretrained(children: set[str]) -> bool:
     return bool(described or children & {"saved_model.pb", "model_index.json", "modules.json"})
 
 
-def _outermost(listing: Listing, path: str) -> str | None:
-    save, below = path, path
-    while below:
-        folder = posixpath.dirname(below)
-        if _made_by_a_framework(listing, folder, below, save) or (
-            folder and _named_as_one(listing, folder, below, save)
-        ):
-            save = folder
-        elif posixpath.basename(folder) in ("checkpoints", "ckpts"):  # What lies above is an experiment's folder.
+def _outermost(folder_at: Callable[[str], "_Folder"], path: str) -> str:
+    """The save that a file is part of, which may be the file itself."""
+    save = child = path
+    while child:
+        folder = folder_at(posixpath.dirname(child))
+        is_one_of_several = _TAG.fullmatch(posixpath.basename(save)) and folder_at(posixpath.dirname(save)).tags > 1
+        if folder.has_signs_of(child, save) or (not is_one_of_several and folder.is_named_for(child, save)):
+            save = folder.path
+        elif folder.name in ("checkpoints", "ckpts"):  # What lies above is an experiment's folder.
             break
-        below = folder
-    return None if save == path else save
+        child = folder.path
+    return save
 
 
-def _made_by_a_framework(listing: Listing, folder: str, child: str, save: str) -> bool:
-    """Whether `folder` holds a framework's signs, and its entry `child` is part of the same save."""
-    children, name = listing.children(folder), posixpath.basename(child)
-    if _OWN_NAME.fullmatch(posixpath.basename(folder)) or _TAG.fullmatch(posixpath.basename(folder)):
-        return True
-    if _PART.fullmatch(name) or (_OPTIMIZER_PART.fullmatch(name) and save == child and child not in listing.stamps):
-        return True
-    if names.named_step(save) is not None and not _TAG.fullmatch(name):
-        return False
-    if names.names_a_purpose(save) and "training_metadata.json" not in children:
-        return False
-    if children & _SIGNS_OF_A_TREE or {"weights", "context"} <= children:
-        return True
-    has_signs = any(map(_SIGNS.fullmatch, children))
-    if child not in listing.stamps:
-        return has_signs and not _TAG.fullmatch(name)
-    return has_signs or (is_pretrained(children) and (bool(_PRETRAINED.fullmatch(name)) or names.is_companion(name)))
+class _Folder:
+    """Its methods ask whether it is one save with `save`, which is or lies in its entry `child`."""
 
+    def __init__(self, listing: Listing, path: str) -> None:
+        self.listing = listing
+        self.path = path
+        self.name = posixpath.basename(path)
+        self.children = children = listing.children(path)
+        self.tags = sum(bool(_TAG.fullmatch(name)) for name in children)
+        self.has_signs = any(map(_SIGNS.fullmatch, children))
+        self.is_pretrained = is_pretrained(children)
 
-def _named_as_one(listing: Listing, folder: str, child: str, save: str) -> bool:
-    """Whether the name of `folder` says that it is one save, and `save` inside it is only a part."""
-    name, inner = posixpath.basename(folder), names.named_step(save)
-    if _TAG.fullmatch(posixpath.basename(save)):
-        is_alone = sum(bool(_TAG.fullmatch(each)) for each in listing.children(posixpath.dirname(save))) == 1
-        return is_alone and names.named_step(folder) is not None
-    if names.names_a_purpose(save) and names.role(save) != names.role(folder):
-        return False
-    if names.named_step(folder) is not None:
-        return inner in (None, *names.numbers(folder)) and not names.names_a_purpose(save)
-    if save != child or inner is not None or names.names_a_purpose(save):
-        return False
-    if listing.format == "orbax" and re.fullmatch(r"([a-z]+_)?\d+", name):
-        return True
-    state = [each for each in listing.children(folder) if listing.holds_state(beside(child, each))]
-    if any(names.step(each) is not None or names.names_a_purpose(each) for each in state):
-        return False
-    if name.isdigit() or names.names_a_purpose(folder):
-        return bool(state)
-    # Any other name: weights with their optimizer, in a folder that the run does not also log to.
-    paired = len({names.is_companion(each) for each in state}) == 2 and not names.RANK.search(name)
-    return paired and not names.is_container(folder) and not any(map(BULK.search, listing.children(folder)))
+    def has_signs_of(self, child: str, save: str) -> bool:
+        name, is_file = posixpath.basename(child), child in self.listing.stamps
+        if _OWN_NAME.fullmatch(self.name) or _TAG.fullmatch(self.name):
+            return True
+        if not is_file and (_PART.fullmatch(name) or (_OPTIMIZER_PART.fullmatch(name) and save == child)):
+            return True
+        if names.named_step(save) is not None and not _TAG.fullmatch(name):
+            return False
+        if names.names_a_purpose(save) and "training_metadata.json" not in self.children:
+            return False
+        if self.children & _SIGNS_OF_A_TREE or {"weights", "context"} <= self.children:
+            return True
+        if not is_file:
+            return self.has_signs and not _TAG.fullmatch(name)
+        return self.has_signs or (self.is_pretrained and bool(_PRETRAINED.fullmatch(name) or names.is_companion(name)))
 
+    def is_named_for(self, child: str, save: str) -> bool:
+        inner, is_numbered = names.named_step(save), names.named_step(self.path) is not None
+        if _TAG.fullmatch(posixpath.basename(save)):
+            return is_numbered
+        if not self.path or names.names_a_purpose(save):
+            return False
+        if is_numbered:
+            return inner in (None, *names.numbers(self.path))
+        return save == child and inner is None and self._holds_one_save
 
-def _hosted(listing: Listing, folder: str, path: str) -> bool:
-    """For a save into a folder that holds other things too, such as output_dir: whether a file is part of it."""
-    top, _, rest = path.removeprefix(posixpath.join(folder, "")).partition("/")
-    if not rest:
-        is_log = BULK.search(top) or top.endswith((".out", ".jsonl")) or top == "log"
-        return not is_log and (listing.probe(path).whole or bool(re.search("config|token|index|args", top)))
-    if _PART.fullmatch(top) or _OPTIMIZER_PART.fullmatch(top):
-        return True
-    described = any(name.endswith("config.json") for name in listing.children(posixpath.join(folder, top)))
-    return bool(listing.children(folder) & _SIGNS_OF_A_TREE) and (described or top in ("variables", "assets", "d"))
+    @functools.cached_property
+    def _holds_one_save(self) -> bool:
+        if self.listing.format == "orbax" and re.fullmatch(r"([a-z]+_)?\d+", self.name):
+            return True
+        state = [name for name in self.children if self.listing.holds_state(f"{self.path}/{name}")]
+        if any(names.step(name) is not None or names.names_a_purpose(name) for name in state):
+            return False
+        if self.name.isdigit() or names.names_a_purpose(self.path):
+            return bool(state)
+        # Any other name: weights with their optimizer, in a folder that the run does not also log to.
+        paired = len(set(map(names.is_companion, state))) == 2 and not names.RANK.search(self.name)
+        return paired and not names.is_container(self.path) and not any(map(BULK.search, self.children))
+
+    def hosts(self, path: str) -> bool:
+        """For a save into a folder that holds other things too, such as output_dir: whether a file is part of it."""
+        top, _, rest = path.removeprefix(posixpath.join(self.path, "")).partition("/")
+        if not rest:
+            is_log = BULK.search(top) or top.endswith((".out", ".jsonl")) or top == "log"
+            return not is_log and (self.listing.probe(path).whole or bool(re.search("config|token|index|args", top)))
+        if _PART.fullmatch(top) or _OPTIMIZER_PART.fullmatch(top):
+            return True
+        return bool(self.children & _SIGNS_OF_A_TREE) and (
+            top in ("variables", "assets", "d")
+            or any(name.endswith("config.json") for name in self.listing.children(posixpath.join(self.path, top)))
+        )

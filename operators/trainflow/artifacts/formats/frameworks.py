@@ -33,11 +33,9 @@ class _Save:
         """The names directly inside."""
         return {path.removeprefix(self.at("")).partition("/")[0] for path in self.files}
 
-    @cached_property
+    @property
     def siblings(self) -> list[str]:
-        """The other folders of the same name but for its numbers."""
-        others = self.listing.children(posixpath.dirname(self.path)) - {self.name}
-        return [beside(self.path, name) for name in others if names.masked(name) == names.masked(self.name)]
+        return self.listing.alike(self.path)
 
     def at(self, name: str) -> str:
         return posixpath.join(self.path, name)
@@ -117,7 +115,7 @@ def _deepspeed_flaw(listing: Listing, tag: str, is_inner: bool) -> str | None:
     def shards(folder: str) -> int:
         return sum("zero_pp_rank_" in name and name.endswith("optim_states.pt") for name in listing.children(folder))
 
-    most = max(shards(beside(tag, name)) for name in listing.children(posixpath.dirname(tag)))
+    most = max(map(shards, (tag, *listing.alike(tag))))
     expected, latest = (listing.world_size or most) if most else 0, beside(tag, "latest")
     if not any(name.endswith("model_states.pt") for name in listing.children(tag)):
         return "its model states are missing"

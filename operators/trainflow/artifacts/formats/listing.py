@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from trainflow.agent.probes import Probe
 from trainflow.agent.written import BULK, Stamp
@@ -15,6 +16,7 @@ from trainflow.artifacts.formats.names import Role
 Order = tuple[int, float]
 """The attempt that made a save, and the seconds from its start."""
 
+_FEW = 6
 _STATE_SUFFIX = re.compile(r"\.(pt|pth|pth\.tar|ckpt|safetensors|keras|distcp|nemo|weights\.h5)$")
 _STATE_NAME = re.compile(r"(^|/)((pytorch|adapter|diffusion|optimizer|scheduler)[^/]*\.bin|flax_model[^/]*\.msgpack)$")
 
@@ -66,6 +68,8 @@ class Listing:
             below = path
             while below:
                 below, name = posixpath.split(below)
+                if name in self._children[below]:
+                    break
                 self._children[below].add(name)
 
     def probe(self, path: str) -> Probe:
@@ -74,6 +78,18 @@ class Listing:
     def children(self, folder: str) -> set[str]:
         """The names of the files and folders directly inside."""
         return self._children.get(folder, set())
+
+    def alike(self, folder: str) -> list[str]:
+        """The folders beside this one whose names differ from its own only in numbers. The highest few."""
+        return [other for other in self._by_name[_masked_name(folder)] if other != folder]
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        groups: dict[str, list[str]] = defaultdict(list)
+        for folder in sorted(self._children, key=names.numbers, reverse=True):
+            if len(group := groups[_masked_name(folder)]) < _FEW:
+                group.append(folder)
+        return groups
 
     def under(self, folder: str) -> list[str]:
         if not folder:
@@ -104,6 +120,10 @@ class Listing:
     def number_in(self, pointer: str) -> int:
         """The step that a pointer names, or -1."""
         return int(match[0]) if (match := re.search(r"\d+", str(self.probe(pointer).value or ""))) else -1
+
+
+def _masked_name(path: str) -> str:
+    return beside(path, names.masked(posixpath.basename(path)))
 
 
 def beside(path: str, name: str) -> str:

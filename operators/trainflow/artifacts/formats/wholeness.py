@@ -111,11 +111,9 @@ def only_begun(listing: Listing, saves: Sequence[Found]) -> Iterator[Found]:
     """Folders of a series that hold no weights yet. If several hold none, the program means them so."""
     newest = {found.series: found for found in sorted(saves, key=lambda found: found.order) if found.is_folder}
     for series, found in newest.items():
-        parent = posixpath.dirname(found.path)
-        folders = (posixpath.join(parent, name) for name in listing.children(parent))
         bare = [
             (folder, files)
-            for folder in folders
+            for folder in listing.alike(found.path)
             if series and names.series(folder) == series and (files := listing.under(folder))
             if listing.unclaimed.issuperset(files) and not all(map(BULK.search, files))
         ]
