@@ -6,6 +6,7 @@ import pickle
 import tarfile
 import zipfile
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -40,6 +41,14 @@ FILES = {
     "weights.npy": written_by(lambda file: np.save(file, np.ones((3, 4)))),
     "weights.npz": written_by(lambda file: np.savez(file, w=np.ones(3))),
     "model.nemo": written_by(tar_of_weights),
+    "flax_model.msgpack": msgspec.msgpack.encode(
+        {
+            "params": {"w": msgspec.msgpack.Ext(1, b"w" * 300)},
+            "step": 70000,
+            "rates": [0.5, -3, None] * 9,
+            "n": "x" * 40,
+        }
+    ),
     "state.json": json.dumps({"a": [1.5, -2e-7, True, None], "b": {"c": "x, y"}, "d": float("-inf")}).encode(),
 }
 

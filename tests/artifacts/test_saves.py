@@ -117,6 +117,17 @@ def test_of_what_a_real_framework_left_when_it_died_the_last_save_is_torn_and_th
         ("step_1/model.pt step_1/state.raw step_2/model.pt step_2/state.raw+empty", "step_1", None),
         ("step-1-rank0.pt step-2-rank0.pt", "step-2-rank0.pt", None),
         (each("config.json model.safetensors", "checkpoint-1", "checkpoint-2"), "checkpoint-2", None),
+        ("step-1.pt final.pt step-2.pt step-3.pt", "step-3.pt", "final.pt"),  # A copy of an earlier one.
+        ("stage1_final.pt step-1.pt", "step-1.pt", None),
+        ("pre/step-1.pt pre/best.pt tune/step-1.pt", "tune/step-1.pt", None),
+        ("ckpt_9.pt+optimizer lora.pt+tiny", "ckpt_9.pt", "lora.pt"),
+        ("learned_embeds.safetensors", "learned_embeds.safetensors", None),
+        ("train_state.pt", "train_state.pt", None),
+        ("opt-125m.pt", "opt-125m.pt", None),
+        ("fold-1-of-5.pt", "fold-1-of-5.pt", None),
+        ("netG.pth netD.pth", "netG.pth", None),
+        ("global_step1/model.pt global_step2/model.pt", "global_step2", None),
+        ("iter_0000010/model.pt iter_0000020/model.pt", "iter_0000020", None),  # With no tracker, it is not Megatron.
         # An in-place save_state that died between two files.
         (each("optimizer.bin random_states_0.pkl model.safetensors", "state"), None, None),
     ],
@@ -133,6 +144,24 @@ def test_the_final_model_is_the_result_unless_the_goal_is_judged_by_its_best(tmp
         return inspector.choice(tmp_path, metrics={"val_loss": {"pattern": "(x)", "goal": "min", **metric}})[1]
 
     assert (result(), result(use="best")) == ("final.pt", "best_loss.pt")
+
+
+@pytest.mark.parametrize("name", ["val_loss", "val/loss"])
+def test_scores_in_lightnings_names_rank_its_files_of_weights_alone(tmp_path, inspector, name):
+    write(tmp_path, [f"epoch={epoch}-{name}={loss}.ckpt" for epoch, loss in enumerate((0.31, 0.12, 0.25))])
+    metrics = {"loss": {"pattern": rf"{name} (\S+)", "goal": "min"}}
+    assert inspector.choice(tmp_path, metrics=metrics) == (f"epoch=2-{name}=0.25.ckpt", f"epoch=1-{name}=0.12.ckpt")
+
+
+def test_the_networks_of_one_model_are_one_save(tmp_path, inspector):
+    write(tmp_path, "best_encoder.pt best_decoder.pt")
+    (save,) = inspector.inventory(tmp_path).complete
+    assert set(save.files) == {"best_encoder.pt", "best_decoder.pt"}
+
+
+def test_a_report_that_is_cut_short_does_not_spoil_a_save_after_exit_zero(tmp_path, inspector):
+    write(tmp_path, ["step-1/model.pt", "step-1/timings.json:=[1,"])
+    assert [bool(inspector.inventory(tmp_path, finished=done).torn) for done in (False, True)] == [True, False]
 
 
 def test_a_pattern_or_a_pointer_gives_the_step_whatever_was_written_last(tmp_path, inspector):
@@ -155,6 +184,9 @@ def test_a_pattern_or_a_pointer_gives_the_step_whatever_was_written_last(tmp_pat
         ("checkpoint_0.pt checkpoint_1.pt", []),  # Of two ranks.
         ("model.pt samples_step1.pt samples_step2.pt", []),
         ("step-1.pt step-2.pt+cut", []),
+        ("model_epochs=5.pt model_epochs=10.pt", []),
+        ("epoch=0-step=5.ckpt epoch=1-step=9.ckpt", []),  # Lightning's best few, with save_weights_only.
+        ("epoch=0-step=5.ckpt+optimizer epoch=1-step=9.ckpt+optimizer", ["epoch=0-step=5.ckpt"]),
     ],
 )
 def test_only_a_later_whole_save_of_the_same_series_supersedes_one(tmp_path, inspector, files, dropped):

@@ -77,7 +77,8 @@ def test_promotion_and_dependent_models_get_the_result_and_not_the_newest(lab):
 
 
 @pytest.mark.parametrize(
-    ("saved", "use", "said"), [("best.pt", None, "is its last value"), ("last.pt", "best", "saved no best model")]
+    ("saved", "use", "said"),
+    [("best.pt", None, "is its last value"), ("last.pt", "best", "no model was saved for that")],
 )
 def test_a_score_that_may_not_be_the_results_gets_a_warning(lab, saved, use, said):
     program = saving(saved, then="print('loss 1'); print('loss 3')")
@@ -96,6 +97,19 @@ def test_a_frameworks_score_is_not_given_to_another_metric():
     metrics = {"acc": Metric(pattern=r"val_loss=\S+ acc=(\S+)", goal="max"), "loss": Metric(pattern="(x)", goal="min")}
     curves = {"acc": [(1, 0.6), (2, 0.5)], "loss": [(1, 0.25), (2, 0.1), (3, 0.2)]}
     assert judged(metrics, curves, result) == {"acc": 0.5, "loss": 0.2}
+
+
+def test_a_test_score_is_not_replaced_by_the_validation_score_that_chose_the_result():
+    score = Score(values={"eval_accuracy": 0.9}, monitor="eval_accuracy", goal="max")
+    result = Save(name="a", label="a", format="torch", bytes=1, written_at=1, score=score)
+    metrics = {"accuracy": Metric(pattern=r"test_accuracy (\S+)", goal="max")}
+    assert judged(metrics, {"accuracy": [(1, 0.86)]}, result) == {"accuracy": 0.86}
+
+
+def test_a_link_called_best_names_the_result(lab):
+    program = saving("step-1/model.pt", "step-2/model.pt", "step-3/model.pt", then="os.symlink('step-2', 'best')")
+    record = lab.train(program=program, checkpoints="auto")
+    assert (record.checkpoint.name, content(f"{record.result.path}/model.pt")) == ("step-3", "step-2/model.pt")
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,31 @@ def test_a_best_model_that_was_torn_by_being_overwritten_is_put_back(lab):
     assert (record.state, record.result.name, "best is b'first'" in lab.output()) == ("succeeded", "best.pt", True)
 
 
+def test_a_folder_that_was_half_overwritten_is_not_resumed_from_though_each_file_is_whole(lab):
+    then = f"""
+        if attempt < 3:
+            save("last/model.pt", str(attempt))
+            attempt == 1 and save("last/optimizer.pt", "1")
+            {KILL}
+        print([zipfile.ZipFile("%s/%s.pt" % (resume_from, name)).read("data") for name in ("model", "optimizer")])
+    """
+    lab.train(program=saving(then=then), checkpoints="auto")
+    assert lab.output(rank=0) == "[b'1', b'1']\n"
+
+
+def test_a_programs_own_note_of_its_last_checkpoint_follows_when_that_one_is_torn(lab):
+    then = f"""
+        if attempt == 1:
+            save("model_1.pth", ""); save("model_2.pth", ""); os.truncate("model_2.pth", 30)
+            with open("last_checkpoint", "w") as note:
+                note.write("model_2.pth")
+            {KILL}
+        print(open("last_checkpoint").read())
+    """
+    lab.train(program=saving(then=then), checkpoints="auto")
+    assert lab.output(rank=0) == "model_1.pth\n"
+
+
 def test_an_empty_folder_of_a_save_that_had_just_begun_is_gone_when_the_program_looks_for_its_latest(lab):
     then = f"print(os.listdir()) if attempt == 2 else (save('step-1/w.pt', ''), os.mkdir('step-2'), {KILL})"
     lab.train(program=saving(then=then), checkpoints="auto")

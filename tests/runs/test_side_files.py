@@ -60,9 +60,29 @@ def test_weights_under_the_working_directory_are_a_result_but_are_not_offered_to
     assert (record.state, record.result.name, lab.output().count("given ['']")) == ("succeeded", "mnist_cnn.pt", 2)
 
 
-def test_a_download_under_the_working_directory_does_not_pass_for_the_runs_model(lab):
-    record = lab.train(program=saving(then="save(workdir + '/pretrained/resnet.pth', '')"), checkpoints="auto")
+@pytest.mark.parametrize("name", ["pretrained/resnet.pth", "resnet18-f37072fd.pth"])
+def test_a_download_under_the_working_directory_does_not_pass_for_the_runs_model(lab, name):
+    record = lab.train(program=saving(then=f"save(workdir + '/{name}', '')"), checkpoints="auto")
     assert (record.state, record.result) == ("failed", None)
+
+
+def test_a_download_beside_the_code_gives_way_to_the_best_model_further_down(lab):
+    names = ["yolov8n.pt", "runs/detect/train/weights/best.pt", "runs/detect/train/weights/last.pt"]
+    record = lab.train(
+        program=saving(then=f"os.chdir(workdir)\nfor name in {names}: save(name, name)"), checkpoints="auto"
+    )
+    assert [record.result.name, record.checkpoint.name] == names[1:]
+
+
+def test_what_is_saved_into_a_folder_from_the_hub_comes_back_without_what_was_downloaded(lab):
+    download = ["base/pytorch_model.bin", "base/.cache/huggingface/download/pytorch_model.bin.metadata"]
+    assert stored(lab.train(program=saving(*download, "base/tuned.pt"), checkpoints="auto")) == ["tuned.pt"]
+
+
+def test_samples_and_reports_in_a_superseded_folder_come_back(lab):
+    program = saving("step-1/model.pt", "step-1/sample.png", "step-1/eval.csv", "step-2/model.pt")
+    record = lab.train(program=program, checkpoints="auto")
+    assert set(record.files) == {"output_dir/step-1/sample.png", "output_dir/step-1/eval.csv"}
 
 
 def test_beyond_the_size_files_are_listed_and_gc_keeps_them_until_they_are_fetched(lab):

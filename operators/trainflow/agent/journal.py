@@ -1,7 +1,8 @@
 """Notes when each file appears while the ranks run. That, and not a name or another host's clock, orders saves.
 
 An attempt's journal holds the seconds from its start at which each file was last written. Files are known in it by
-size and modification time, so one that is renamed or linked keeps its place.
+size and modification time, so one that is renamed or linked keeps its place. For a file that was written over, it also
+holds when the version before was written.
 """
 
 from __future__ import annotations
@@ -12,8 +13,9 @@ import threading
 import time
 from typing import Sequence
 
-from . import files, written
+from . import files
 from .layout import FORMAT, AttemptFolder
+from .written import identity, walk
 
 _SHORTEST_PAUSE = 0.2
 _LONGEST_PAUSE = 15
@@ -32,13 +34,16 @@ class Journal:
         self._lock = threading.Lock()
         self._before: set[str] = set()
         self._seen: dict[str, float] = {}
+        self._finished: dict[str, float] = {}
+        """By path, when the last version that two looks found unchanged was written."""
+        self._replaced: dict[str, float] = {}
         self._zero: float | None = None
         self._last_look = 0.0
         self._times = {"opened": files.touch(self._clock)}
 
     def start(self) -> None:
         """Call between `setup` and the ranks."""
-        self._before = set(self._list())
+        self._before = set(map(identity, self._list().values()))
         self._times["started"] = files.touch(self._clock)
         self._zero = time.monotonic()
         self._save()
@@ -55,20 +60,32 @@ class Journal:
             return
         with self._lock, contextlib.suppress(OSError):  # A file that is missed is ordered by its own time.
             earliest, began = self._last_look, time.monotonic() - self._zero
-            present = {key: status for key, status in self._list().items() if key not in self._before}
+            paths = {path: status for path, status in self._list().items() if identity(status) not in self._before}
+            present = {identity(status): status for status in paths.values()}
             self._last_look = began
+            self._note_overwriting({path: identity(status) for path, status in paths.items()})
             if present.keys() != self._seen.keys():
                 new = {key: status for key, status in present.items() if key not in self._seen}
                 self._seen = {key: self._seen[key] for key in present.keys() - new.keys()}
                 self._seen.update(_placed(new, earliest, time.monotonic() - self._zero))
+                self._replaced = {key: self._replaced[key] for key in self._replaced.keys() & present.keys()}
                 self._save()
 
+    def _note_overwriting(self, keys: dict[str, str]) -> None:
+        self._finished = {path: self._finished[path] for path in self._finished.keys() & keys.keys()}
+        for path, key in keys.items():
+            if key in self._seen:
+                self._finished[path] = self._seen[key]
+            elif path in self._finished:
+                self._replaced[key] = self._finished[path]
+
     def _list(self) -> dict[str, os.stat_result]:
-        found = (written.walk(self._attempt.run, folder, only_saves=True) for folder in self._folders)
-        return {written.identity(status): status for listing in found for _, status in listing}
+        run = self._attempt.run
+        return {f"{top}/{name}": status for top in self._folders for name, status in walk(run, top, only_saves=True)}
 
     def _save(self) -> None:
         document = {"format": FORMAT, **self._times, "looked": self._last_look, "files": self._seen}
+        document["replaced"] = self._replaced
         with contextlib.suppress(OSError):
             files.write_json(self._attempt.journal, document)
 

@@ -22,6 +22,15 @@ UNREADABLE = (
 _MOST_PARSED = 32 << 20
 _OLD_TORCH = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _HDF5 = b"\x89HDF\r\n\x1a\n"
+# For each tag from 0xC4: how many bytes hold its length, and how many more it has in any case.
+_MSGPACK_LENGTHS = dict(
+    enumerate(
+        [(1, 0), (2, 0), (4, 0), (1, 1), (2, 1), (4, 1)]
+        + [(0, fixed) for fixed in (4, 8, 1, 2, 4, 8, 1, 2, 4, 8, 2, 3, 5, 9, 17)]
+        + [(1, 0), (2, 0), (4, 0)],
+        0xC4,
+    )
+)
 _BINARY = re.compile(r"\.(bin|pkl|pickle|joblib|h5|hdf5|np[yz]|zip|tar|nemo|msgpack|pdparams|pdopt|pb|onnx|gguf)$")
 _NEVER_FOREIGN = re.compile(r"\.(pt|pth|pth\.tar|ckpt|keras)$")
 
@@ -60,7 +69,8 @@ def _probe(name: str, file: IO[bytes]) -> Probe:
 
 def _is_stump(name: str, head: bytes) -> bool:
     """Whether a binary file is too short to show its kind."""
-    begins_as_one = any(magic.startswith(head) for magic in (b"PK\x03\x04", b"\x80", _HDF5, b"\x93NUMPY"))
+    begins_as_one = len(head) == 1 and head >= b"\x80"
+    begins_as_one |= any(magic.startswith(head) for magic in (b"PK\x03\x04", _HDF5, b"\x93NUMPY"))
     return bool(_BINARY.search(name)) and (begins_as_one or (name.endswith(".nemo") and len(head) < 512))
 
 
@@ -82,6 +92,8 @@ def _by_content(name: str, head: bytes) -> tuple[str, _Reader | None]:
         return "numpy", _numpy
     if head[257:262] == b"ustar":
         return "tar", _tar
+    if re.match(b"([\x81-\x8f]|\xde..)[\xa1-\xbf]", head, re.DOTALL) and name.endswith((".ckpt", ".msgpack")):
+        return "msgpack", _msgpack
     if head.startswith(b"model_checkpoint_path:"):
         return "pointer", _text
     if head.startswith(b"\x0a") and name.endswith(".ckpt"):
@@ -169,6 +181,23 @@ def _numpy(file: IO[bytes], size: int) -> Probe:
 
 def _tar(file: IO[bytes], size: int) -> Probe:
     return Probe(whole=size % 512 == 0 and _tail(file, size, 1024) == bytes(1024))
+
+
+def _msgpack(file: IO[bytes], size: int) -> Probe:
+    """Flax's encoding. Counts the values that are still to come, and steps over each."""
+    pending = 1
+    while pending:
+        (tag,), pending = file.read(1), pending - 1
+        if 0x80 <= tag < 0xA0:
+            pending += (tag & 15) * (2 if tag < 0x90 else 1)
+        elif 0xDC <= tag < 0xE0:
+            pending += int.from_bytes(file.read(4 if tag & 1 else 2), "big") * (2 if tag >= 0xDE else 1)
+        else:
+            counter, fixed = _MSGPACK_LENGTHS.get(tag, (0, tag & 31 if 0xA0 <= tag < 0xC0 else 0))
+            end = file.tell() + counter + fixed
+            if file.seek(end + int.from_bytes(file.read(counter), "big")) > size:
+                return Probe(whole=False)
+    return Probe()
 
 
 def _safetensors(file: IO[bytes], size: int) -> Probe:

@@ -21,7 +21,8 @@ _LITTER = re.compile(
     r"__pycache__|\.git|\.cache|\.nfs\w+|site-packages|node_modules|.+\.egg-info|(models|datasets)--.+"
     r"|\.env|\.netrc|\.git-credentials|\.ssh|\.aws"
 )
-_SIGNS_OF_INSTALLING = ("pyvenv.cfg", "conda-meta", ".cache/huggingface/download")
+_ENVIRONMENT_SIGNS = ("pyvenv.cfg", "conda-meta")
+_HUB_RECORDS = ".cache/huggingface/download"
 
 
 class Stamp(NamedTuple):
@@ -33,6 +34,8 @@ class Stamp(NamedTuple):
     """Which attempt wrote it: 0 if no journal says, or BY_SETUP."""
     seconds: float = 0
     """From that attempt's start."""
+    replaced: float = 0
+    """The `seconds` of the version that it was written over, or 0."""
 
 
 def identity(status: os.stat_result) -> str:
@@ -40,18 +43,35 @@ def identity(status: os.stat_result) -> str:
 
 
 def walk(run: RunFolder, folder: str, only_saves: bool = False) -> Iterator[tuple[str, os.stat_result]]:
-    """Leaves out trainflow's own files, caches, installed packages and credentials."""
+    """Leaves out trainflow's own files, caches, installed packages, downloads from the Hub and credentials."""
     own = run.bookkeeping
+    downloads: list[str] = []
+    links: list[str] = []
 
     def skip(entry: os.DirEntry[str]) -> bool:
         if entry.path in own or _LITTER.fullmatch(entry.name):
             return True
-        if not entry.is_dir(follow_symlinks=False):
-            return only_saves and (entry.is_symlink() or bool(BULK.search(entry.name)))
-        is_top = os.path.dirname(entry.path) == run.path
-        return not is_top and any(os.path.exists(os.path.join(entry.path, sign)) for sign in _SIGNS_OF_INSTALLING)
+        if entry.is_dir(follow_symlinks=False):
+            if os.path.isdir(os.path.join(entry.path, _HUB_RECORDS)):
+                downloads.append(entry.path)
+            is_top = os.path.dirname(entry.path) == run.path
+            return not is_top and any(os.path.exists(os.path.join(entry.path, sign)) for sign in _ENVIRONMENT_SIGNS)
+        if only_saves:
+            return entry.is_symlink() or bool(BULK.search(entry.name))
+        if re.search("best|final", entry.name, re.IGNORECASE) and entry.is_dir():
+            links.append(entry.path)
+        return any(_is_as_downloaded(entry, top) for top in downloads if entry.path.startswith(f"{top}/"))
 
-    return ((name, status) for name, status in files.walk(folder, skip=skip) if status.st_mtime != LONG_AGO)
+    found = list(files.walk(folder, skip=skip))
+    # A link called best says which folder is, and nothing else does.
+    for link in list(links):
+        found += files.walk(link, f"{os.path.relpath(link, folder)}/", skip)
+    return ((name, status) for name, status in found if status.st_mtime != LONG_AGO)
+
+
+def _is_as_downloaded(entry: os.DirEntry[str], top: str) -> bool:
+    record = os.path.join(top, _HUB_RECORDS, f"{os.path.relpath(entry.path, top)}.metadata")
+    return os.path.exists(record) and os.stat(record).st_mtime >= entry.stat().st_mtime
 
 
 def survey(run_folder: str, folder: str) -> dict[str, Stamp]:
@@ -59,7 +79,11 @@ def survey(run_folder: str, folder: str) -> dict[str, Stamp]:
     run = RunFolder(run_folder)
     began = os.stat(run.marker).st_mtime if os.path.exists(run.marker) else float("-inf")
     journals, packed = _journals(run), _packed(run)
-    seen = {key: (number, at) for number, journal in journals for key, at in journal["files"].items()}
+    seen = {
+        key: (number, seconds, journal["replaced"].get(key, 0))
+        for number, journal in journals
+        for key, seconds in journal["files"].items()
+    }
     found = {}
     for name, status in walk(run, folder):
         path = os.path.join(folder, name)
@@ -67,7 +91,7 @@ def survey(run_folder: str, folder: str) -> dict[str, Stamp]:
             top, _, inside = path[len(run.path) + 1 :].partition("/")
             if status.st_mtime < began or (top.startswith("code-") and packed.get(inside) == status.st_size):
                 continue
-            place = _place_by_time(journals, status.st_mtime)
+            place = (*_place_by_time(journals, status.st_mtime), 0)
         if place[0] != BY_SETUP or path.startswith(f"{run.output}/"):
             found[name] = Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode, *place)
     return found

@@ -2,6 +2,7 @@
 
 import hashlib
 import posixpath
+import re
 import time
 from collections.abc import Iterator, Sequence
 
@@ -17,6 +18,7 @@ from trainflow.transport.host import Host, in_parallel
 
 _SETTLE_SECONDS = 2
 _SHOWS_ITS_END = (".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".keras")
+_NOTE = re.compile(r"(^|/)(last|latest)(_checkpoint)?(\.txt)?$")
 _NUMBERED_FOLDER = r"(step|epoch|iter|checkpoint)[-_=]?\d+$"
 
 
@@ -81,6 +83,19 @@ def point_at(inventory: Inventory, save: Candidate) -> None:
         host.write(posixpath.join(folder, save.pointer[0]), save.pointer[1])
     if save.aliases:
         host.call("requests.copy", pairs=[(f"{folder}/{file}", f"{folder}/{alias}") for alias, file in save.aliases])
+
+
+def redirect(inventory: Inventory, moved: Sequence[Save], save: Save) -> None:
+    """Correct a note such as detectron2's last_checkpoint, if it names a save that was moved aside."""
+    folder, wanted = inventory.folder_of(save), posixpath.basename(save.name)
+    notes = [
+        name for name in folder.copies if _NOTE.search(name) and posixpath.dirname(name) == posixpath.dirname(save.name)
+    ]
+    for note in notes:
+        for host in folder.copies[note]:
+            text = (host.read_tail(path := f"{folder.path}/{note}") or "").strip()
+            if (named := posixpath.basename(text)) in {posixpath.basename(each.name) for each in moved if each.name}:
+                host.write(path, text.removesuffix(named) + wanted)
 
 
 def as_source(stored: Stored, store: Store, folder: str) -> Source:

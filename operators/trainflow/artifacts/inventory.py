@@ -74,12 +74,13 @@ class Inventory:
         """Checkpoints under the working directory count only if there are none under output_dir."""
         candidates: list[Candidate] = []
         for key, area in self.areas.items():
-            has_its_own = any(save.wanted and save.role == "state" and save.area == self.first for save in candidates)
-            is_guess = key.startswith("code") and "/" not in key
+            taken = {save.role for save in candidates if save.wanted and save.area == self.first} - {"other"}
             for found in self._found_in(area):
-                wanted = found.wanted and area.searched and not has_its_own
-                judged = replace(found, wanted=wanted, flaw=found.flaw or (None if finished else found.doubt))
-                candidates.append(_candidate(_in_workdir(judged) if is_guess else judged, key, area.folder))
+                is_needed = "state" not in taken and (found.role == "state" or not taken)
+                flaw = found.flaw or (None if finished else found.doubt)
+                judged = replace(found, wanted=found.wanted and area.searched and is_needed, flaw=flaw)
+                is_workdir = key == "." or (key.startswith("code") and "/" not in key)
+                candidates.append(_candidate(_in_workdir(judged) if is_workdir else judged, key, area.folder))
         return candidates
 
     def _found_in(self, area: Area) -> list[Found]:
@@ -96,6 +97,9 @@ class Inventory:
     def _add_scores(self) -> None:
         """Each folder's newest save has the framework's latest word on all of them."""
         saves = current(self.saves)
+        for save in self.complete:
+            if save.name.endswith(".ckpt") and (values := names.scores(save.name)):
+                save.score = Score(values=values)
         whole = [save for save in oldest_first(self.complete) if any(map(scores.HOLDERS.search, save.files))]
         newest = {(save.area, posixpath.dirname(save.name), save.role): save for save in whole}
         for holder in (
@@ -144,9 +148,13 @@ def _in_workdir(found: Found) -> Found:
         return found
     if found.role == "other" or names.is_download(found.path):
         return replace(found, role="other", wanted=False)
-    is_plain = found.format in ("torch", "safetensors", "keras") and found.role == "state"
-    says_so = names.named_step(found.path) is not None or names.is_for_resuming(found.path)
-    return replace(found, role="export") if is_plain and not says_so else found
+    if not found.wanted and names.home(found.path) and found.role != "state":  # Deep inside something else.
+        return replace(found, role="other")
+    is_plain = found.format in ("torch", "safetensors", "keras") and found.role in ("state", "export")
+    if not is_plain or names.named_step(found.path) is not None or names.is_for_resuming(found.path):
+        return found
+    is_model = found.path not in found.files or names.speaks_of_training(found.path)
+    return replace(found, role="export" if is_model and (found.wanted or not names.home(found.path)) else "other")
 
 
 def _candidate(found: Found, area: str, folder: Folder) -> Candidate:
@@ -165,13 +173,10 @@ def _candidate(found: Found, area: str, folder: Folder) -> Candidate:
 
 def _named_by(path: str, saves: Sequence[Candidate | Stored], holder: Candidate) -> Candidate | Stored | None:
     """The save that a path means. The program's own idea of where it lies may be relative, or lead through a link."""
-
-    def likeness(save: Save) -> tuple[int, bool]:
-        ours = f"{save.area}/{save.name}".removesuffix(".ckpt").split("/")
-        theirs = posixpath.normpath(path).removesuffix(".ckpt").split("/")
-        common = len(posixpath.commonprefix([ours[::-1], theirs[::-1]]))
-        return common, posixpath.dirname(save.name) == posixpath.dirname(holder.name)
-
-    nearest = max(saves, key=likeness)
-    # One that was written over after the holder is not the one that the holder knew.
-    return nearest if likeness(nearest)[0] and (nearest.order <= holder.order or not nearest.score) else None
+    theirs = f"/{posixpath.normpath(path)}".removesuffix(".ckpt")
+    named = [
+        save
+        for save in saves
+        if theirs.endswith(ours := f"/{save.name}".removesuffix(".ckpt")) or ours.endswith(theirs)
+    ]
+    return max(named, key=lambda save: (names.home(save.name) == names.home(holder.name), len(save.name)), default=None)

@@ -1,13 +1,12 @@
 """A save as the record describes it, and the choice among saves: where to resume, the result, what is superseded."""
 
-import posixpath
 import re
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from pydantic import BaseModel, model_validator
 
-from trainflow.artifacts.formats import Order, Role
+from trainflow.artifacts.formats import Order, Role, names
 from trainflow.spec.results import Metric
 
 Goal = tuple[str, Metric] | None
@@ -111,19 +110,34 @@ def resume_points(saves: Sequence[S]) -> list[S]:
 
 def choose(saves: Sequence[S], goal: Goal) -> Choice[S]:
     ordered = current(saves)
-    points = resume_points(ordered)
-    best, final = _named_best(ordered, goal), _final(ordered, points)
+    if not (points := resume_points(ordered)):
+        return Choice([], None)
+    ours = [save for save in ordered if not _is_of_an_earlier_stage(save, points)]
+    best, final = _named_best(ours, goal), _final(ours, points)
     # Where nothing records the best model's score, a metric's last value belongs to the final one.
     by_name = (final or best) if goal and goal[1].use != "best" else (best or final)
-    return Choice(points, (_recorded_best(ordered, goal) or by_name or points[-1]) if points else None)
+    return Choice(points, _recorded_best(ours, goal) or by_name or points[-1])
+
+
+def _is_of_an_earlier_stage(save: S, points: list[S]) -> bool:
+    """Whether training went on in another folder, and not merely because of a restart, as Lightning's does."""
+    newest = points[-1]
+    here, there = names.home(save.name), names.home(newest.name)
+    if here == there or save.area != newest.area or save.order > newest.order or newest.role != "state":
+        return False
+    if names.masked(here) == names.masked(there):
+        return save.order[0] == newest.order[0]
+    if save.score and save.score.goal:  # Lightning may keep its ranking apart from its resume points.
+        return False
+    return save.role == "final" or any(names.home(point.name) == here for point in points)
 
 
 def _recorded_best(ordered: list[S], goal: Goal) -> S | None:
     def ranking(save: S) -> tuple[str, str | None] | None:
         if save.score and save.score.monitor:
             return save.score.monitor, save.score.goal
-        key = goal and (goal[1].key or goal[0])
-        return (key, goal[1].goal) if goal and save.score and key in save.score.values else None
+        keys = [key for key in save.score.values if names_metric(key, *goal)] if goal and save.score else []
+        return (max(keys, key=len), goal[1].goal) if goal and keys else None
 
     ranked = [(save, found) for save in ordered if (found := ranking(save))]
     if not ranked:
@@ -131,13 +145,7 @@ def _recorded_best(ordered: list[S], goal: Goal) -> S | None:
     last, (monitor, direction) = ([pair for pair in ranked if goal and names_metric(pair[1][0], *goal)] or ranked)[-1]
     if not direction:
         return last
-    # Lightning starts its ranking afresh after a restart. Another folder of the same attempt is another training.
-    rivals = [
-        save
-        for save, found in ranked
-        if found == (monitor, direction)
-        if posixpath.dirname(save.name) == posixpath.dirname(last.name) or save.order[0] < last.order[0]
-    ]
+    rivals = [save for save, found in ranked if found == (monitor, direction)]
     return (min if direction == "min" else max)(
         rivals, key=lambda save: save.score.values[monitor] if save.score else 0
     )
@@ -160,11 +168,16 @@ def _named_best(ordered: list[S], goal: Goal) -> S | None:
 
 
 def _final(ordered: list[S], points: list[S]) -> S | None:
-    """An export counts if training did not go on after it. One that is called final may precede a last checkpoint."""
-    for role, may_follow in (("final", 1), ("export", 0)):
+    """An export counts if training did not go on after it.
+
+    One that is called final may be a copy of an earlier checkpoint, or precede a last one. Only a later attempt's
+    checkpoints speak against it, or its own name, as in stage1_final.pt.
+    """
+    for role in ("final", "export"):
         if last := next((save for save in reversed(ordered) if save.role == role), None):
             later = [point for point in points if point.role == "state" and point.order > last.order]
-            if len(later) <= may_follow:
+            is_for_good = role == "final" and not re.search(r"stage|phase|pretrain|warm", last.name.lower())
+            if not later or (is_for_good and later[-1].order[0] == last.order[0]):
                 return last
     return None
 

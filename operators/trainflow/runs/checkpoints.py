@@ -129,6 +129,7 @@ def resume_point(run: Run, last: AttemptRecord, next_hosts: Sequence[str]) -> st
     separate = not cluster.has_one_filesystem
     # One with no step is about to be overwritten, so a good copy is put out of the program's reach first.
     store(run, inventory, [save for save in reversed(needed) if separate or save.step is None])
+    checkpoints.redirect(inventory, [*inventory.torn, *suspects], newest)
     in_store = {save.label: save for save in run.read().checkpoints}
     for save in needed:
         if isinstance(save, Candidate) and not (separate and save.label in in_store):

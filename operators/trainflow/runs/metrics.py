@@ -5,9 +5,11 @@ import math
 import posixpath
 from collections.abc import Sequence
 
+from trainflow.artifacts.formats import names
+from trainflow.artifacts.saves import Save
 from trainflow.artifacts.store import FORMAT
 from trainflow.runs.run import Run
-from trainflow.runs.scoring import judged, recorded_for
+from trainflow.runs.scoring import best_of, judged, recorded_for
 from trainflow.transport.host import Host
 
 Curves = dict[str, list[tuple[float, float | None]]]
@@ -60,14 +62,24 @@ def mismatches(run: Run) -> list[str]:
     if not (goal and values and (result := record.result)):
         return []
     name, metric = goal
-    best, is_best = (min if metric.goal == "min" else max)(values), result.role == "best" or bool(result.score)
-    if best == values[-1] or recorded_for(name, metric, values, result) is not None:
-        return []
-    if metric.use == "best" and not is_best:
-        return [f"{name} is its best value, but the program saved no best model, so the result is {result.name}"]
-    if is_best and not metric.use:
-        return [f"the result is {result.name}, but {name} is its last value; if it chose that model, add 'use: best'"]
+    best, recorded = best_of(metric, values), recorded_for(name, metric, values, result)
+    if metric.use == "best":
+        # A lone ckpt.pt may well be written only when the metric improves.
+        is_another = recorded.value != best if recorded else best != values[-1] and _is_the_last(result)
+        if is_another and not (recorded and recorded.is_ranked_by):
+            return [f"{name} is its best value, but no model was saved for that, so the result is {result.name}"]
+    elif not (metric.use or recorded or best == values[-1]):
+        if result.role == "best" or result.score:
+            return [
+                f"the result is {result.name}, but {name} is its last value; if it chose that model, add 'use: best'"
+            ]
+        if result.name.endswith(".ckpt") and result.step is not None and not result.series:
+            return [f"the result is the newest, {result.name}: with save_weights_only, Lightning records no ranking"]
     return []
+
+
+def _is_the_last(result: Save) -> bool:
+    return result.role != "best" and (result.step is not None or names.names_a_purpose(result.name))
 
 
 def _line(metric: str, step: float, value: float | None) -> str:

@@ -2,9 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from typing import NamedTuple
 
 from trainflow.artifacts.saves import Save, names_metric
 from trainflow.spec.results import Metric
+
+
+class Recorded(NamedTuple):
+    value: float
+    is_ranked_by: bool
+    """The framework chose the result by this metric."""
 
 
 def judged(
@@ -15,33 +22,48 @@ def judged(
     for name, metric in metrics.items():
         values = [value for _, value in curves.get(name, ()) if value is not None]
         recorded = recorded_for(name, metric, values, result) if result and metric.use != "last" else None
-        if metric.use == "best" and (known := values or ([] if recorded is None else [recorded])):
-            found[name] = (min if metric.goal == "min" else max)(known)
-        elif recorded is not None:
-            found[name] = recorded
+        if recorded and (metric.use != "best" or recorded.is_ranked_by):
+            found[name] = recorded.value
+        elif metric.use == "best" and values:
+            found[name] = best_of(metric, values)
     return found
 
 
-def recorded_for(name: str, metric: Metric, values: Sequence[float], result: Save) -> float | None:
-    """The framework's own figure for the result, if one of its scores is this metric under whatever name."""
+def best_of(metric: Metric, values: Sequence[float]) -> float:
+    return min(values) if metric.goal == "min" else max(values)
+
+
+def recorded_for(name: str, metric: Metric, values: Sequence[float], result: Save) -> Recorded | None:
+    """The result's value, if one of the framework's scores for it is this metric under whatever name.
+
+    Unless the names agree in full, it is a value of the metric's own curve, so a chance likeness brings in no other.
+    """
     if not (score := result.score):
         return None
     ranked_by = score.values.get(score.monitor or "")
-    if ranked_by is not None and metric.goal and values:
-        best = (min if metric.goal == "min" else max)(values)
-        for figure in (ranked_by, 100 * ranked_by):
-            if _is_printed_as(figure, best) and abs(figure - best) <= abs(best) / 50:
-                return figure
     # The longest name first, so that eval_loss is tried before loss.
     for key in sorted(score.values, key=len, reverse=True):
-        if names_metric(key, name, metric) or names_metric(key.removeprefix("eval_"), name, metric):
-            for figure in (score.values[key], 100 * score.values[key]):
-                if any(_is_printed_as(figure, value) for value in values):
-                    return figure
+        figure, is_named = score.values[key], names_metric(key, name, metric)
+        if (is_named or names_metric(key.removeprefix("eval_"), name, metric)) and (
+            same := _as_printed(figure, values)
+        ):
+            is_exact = is_named and score.monitor and _agree(figure, same[0])
+            return Recorded(figure if is_exact else same[0], key == score.monitor)
+    if ranked_by is not None and metric.goal and values and _as_printed(ranked_by, [best := best_of(metric, values)]):
+        return Recorded(best, True)
     # A progress bar's values reach the log only now and then.
-    return ranked_by if score.monitor in (name, metric.key) else None
+    return Recorded(ranked_by, True) if ranked_by is not None and score.monitor in (name, metric.key) else None
 
 
-def _is_printed_as(exact: float, printed: float) -> bool:
-    last_digit = 10.0 ** int(Decimal(repr(printed)).as_tuple().exponent)
-    return abs(exact - printed) <= max(0.51 * last_digit, 1e-6 * abs(exact))
+def _as_printed(figure: float, values: Sequence[float]) -> list[float]:
+    """The values that may be this figure, rounded or as a percentage. The nearest first."""
+    for scaled in (figure, 100 * figure):
+        if same := [value for value in values if _agree(scaled, value)]:
+            return sorted(same, key=lambda value: abs(value - scaled))
+    return []
+
+
+def _agree(one: float, other: float) -> bool:
+    """As far as the shorter of the two goes. Trailing zeros are lost, so 0.9 is not allowed to stand for 0.94."""
+    last_digit = 10.0 ** max(int(Decimal(repr(number)).as_tuple().exponent) for number in (one, other))
+    return abs(one - other) <= max(min(0.51 * last_digit, abs(one) / 40), 1e-6 * abs(one))

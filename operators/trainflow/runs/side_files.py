@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from trainflow.agent.written import BULK
 from trainflow.artifacts.areas import Area
+from trainflow.artifacts.formats.names import is_report
 from trainflow.artifacts.inventory import Inventory
 from trainflow.artifacts.saves import Save, Stored, superseded
 from trainflow.events import log
@@ -59,7 +61,17 @@ def unstored(record: Record, inventory: Inventory, side_files: Mapping[str, str]
         for save in saves:
             if save.label not in needless and lacking.intersection(save.files):
                 yield Item(area, save.name, save.files, save, bool(save.flaw))
-        yield from (Item(area, name, [name]) for name in sorted(lacking.difference(*(save.files for save in saves))))
+        # Samples, reports and event files inside a superseded folder are not superseded with it.
+        parts = (
+            name
+            for save in saves
+            for name in save.files
+            if save.label not in needless
+            or save.flaw
+            or name == save.name
+            or not (BULK.search(name) or is_report(name))
+        )
+        yield from (Item(area, name, [name]) for name in sorted(lacking.difference(parts)))
     # What was set aside is needless only once a later attempt has saved something.
     since = max((each.number for each in record.attempts if each.progress or each.cause == "completed"), default=1)
     aside, stored = inventory.aside, _dates(record.checkpoints)

@@ -104,7 +104,8 @@ class _Folder:
         inner, is_numbered = names.named_step(save), names.named_step(self.path) is not None
         if _TAG.fullmatch(posixpath.basename(save)):
             return is_numbered
-        if not self.path or names.names_a_purpose(save):
+        # Lightning turns the slash in a metric's name into a folder: epoch=1-val/loss=0.2.ckpt.
+        if not self.path or names.names_a_purpose(save) or re.search(r"=[^/]*/[^/]*=[^/]*\.ckpt$", save):
             return False
         if is_numbered:
             return inner in (None, *names.numbers(self.path))

@@ -94,8 +94,11 @@ def _megatron(save: _Save) -> Found | None:
     is_megatron = bool(re.fullmatch(r"iter_\d{7,}", save.name))
     if step is None or not (is_megatron or (text in listing.stamps and save.name.startswith("global_step_"))):
         return None
+    if not {text, state} & listing.stamps.keys() and listing.format != "megatron":
+        # Either Megatron's first save, or another program's folder of that name.
+        return replace(save.found(kind_of(save.files)), doubt="latest_checkpointed_iteration.txt is missing")
     reached = max(map(listing.number_in, (text, state)))
-    if reached < 0 and {text, state} & listing.stamps.keys():  # Cut while it was being moved to the last of them.
+    if reached < 0:  # Cut while it was being moved to the last of them.
         reached = max(names.named_step(path) or 0 for path in (save.path, *save.siblings)) - 1
     flaw = "latest_checkpointed_iteration.txt has not reached it" if reached < step else None
     aliases = ((state, save.at("train_state.pt")),) if "train_state.pt" in save.top else ()
@@ -104,7 +107,7 @@ def _megatron(save: _Save) -> Found | None:
 
 def _deepspeed(save: _Save) -> Found | None:
     tags = {posixpath.dirname(path) for path in save.having(r".*_(model|optim)_states\.pt")}
-    if not tags and not re.fullmatch(r"global_step\d+", save.name):
+    if not tags and (not re.fullmatch(r"global_step\d+", save.name) or any(map(save.listing.holds_state, save.files))):
         return None
     flaws = (_deepspeed_flaw(save.listing, tag, is_inner=tag != save.path) for tag in sorted(tags or [save.path]))
     found = save.found("deepspeed", next(filter(None, flaws), None))
@@ -178,7 +181,8 @@ def in_folders(listing: Listing) -> Iterator[Found]:
         layouts = [found for layout in LAYOUTS if (found := layout(save))]
         first = layouts[0] if layouts else save.found(kind_of(files))
         inner = [path.removeprefix(save.at("")) for path in files if listing.holds_state(path)]
-        weightless = inner and all(any(map(names.is_companion, path.split("/"))) for path in inner)
+        weightless = inner and all(any(map(names.is_never_weights, path.split("/"))) for path in inner)
+        weightless = weightless and not any(re.match(r"(model|weights)\.", name) for name in save.top)
         is_export = is_pretrained(save.top) and not any(map(names.is_optimizer, files)) and names.step(folder) is None
         role = names.role(folder)
         yield replace(

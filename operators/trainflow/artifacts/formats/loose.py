@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 
 from trainflow.artifacts.formats import names
 from trainflow.artifacts.formats.listing import Found, Listing
@@ -16,17 +16,21 @@ _KERAS_SHARD = re.compile(r"_\d{5}\.weights\.h5$")
 def loose(listing: Listing) -> Iterator[Found]:
     groups: dict[Hashable, list[str]] = defaultdict(list)
     companions: dict[Hashable, list[str]] = defaultdict(list)
-    for path in sorted(listing.unclaimed):
-        if not listing.holds_state(path):
-            continue
+    state = list(filter(listing.holds_state, sorted(listing.unclaimed)))
+    in_parts = {(_occasion(path), rest) for path in state if (rest := names.without_network(path)) is not None}
+    for path in state:
         if (index := _KERAS_SHARD.sub(".weights.json", path)) != path and index in listing.stamps:
             groups.setdefault(index, [index]).append(path)
         elif names.is_companion(path) and not path.endswith(_SELF_CONTAINED):
             companions[_occasion(path)].append(path)
         else:
-            groups[_group(path)].append(path)
+            groups[_group(path, in_parts)].append(path)
+    with_weights = {_occasion(own[0]) for own in groups.values() if names.role(own[0]) != "other"}
+    for occasion in companions.keys() - with_weights:
+        if own := [path for path in companions[occasion] if not names.is_never_weights(path)]:
+            groups[occasion], companions[occasion] = own, [path for path in companions[occasion] if path not in own]
     for own in groups.values():
-        main = min(own, key=lambda path: names.role(path) == "export")
+        main = min(own, key=_unlikely_to_be_loaded)
         role = names.role(main)
         files = own if role == "other" else own + companions.get(_occasion(main), [])
         from_mindspore = listing.probe(main).kind == "mindspore"
@@ -38,8 +42,20 @@ def loose(listing: Listing) -> Iterator[Found]:
             flaw=still_writable(listing, files) if from_mindspore else None,
             formats=frozenset(kind_of([path]) for path in files),
             role="other" if posixpath.basename(main).startswith((".", "tmp")) else role,
-            series=names.series(main),
+            series=None if _is_weights_only_lightning(listing, main) else names.series(main),
         )
+
+
+def _is_weights_only_lightning(listing: Listing, path: str) -> bool:
+    """With save_weights_only, the few files that Lightning leaves are its best, and none says which is the first."""
+    probe = listing.probe(path)
+    return path.endswith(".ckpt") and probe.kind == "torch" and not probe.has_optimizer
+
+
+def _unlikely_to_be_loaded(path: str) -> tuple[bool, bool, bool]:
+    is_part = names.step(path) is None and names.without_network(path) is not None
+    judges = is_part and bool(re.search(r"disc|critic|(?<![a-z])(net)?d(?![a-z])", names.stem(path)))
+    return names.role(path) == "export", is_part, judges
 
 
 def _occasion(path: str) -> Hashable:
@@ -48,11 +64,16 @@ def _occasion(path: str) -> Hashable:
     return names.RANK.sub("", posixpath.dirname(path)), names.step(path), role if role in ("best", "final") else ""
 
 
-def _group(path: str) -> Hashable:
-    """Files with the same numbers, such as G_100.pth and D_100.pth, were saved together."""
-    if names.step(path) is None or names.role(path) == "other" or path.endswith(_SELF_CONTAINED):
-        return _occasion(path), names.stem(path), posixpath.splitext(path)[1]
-    return _occasion(path), names.numbers(path), names.named_step(path) is None
+def _group(path: str, in_parts: Container[Hashable]) -> Hashable:
+    """Files with the same numbers were saved together, and so were the parts of one model."""
+    occasion = _occasion(path)
+    if names.role(path) != "other" and not path.endswith(_SELF_CONTAINED):
+        if names.step(path) is not None:
+            return occasion, names.numbers(path), names.named_step(path) is None
+        rest = names.without_network(path)
+        if (model := (occasion, names.plain_stem(names.stem(path)) if rest is None else rest)) in in_parts:
+            return model
+    return occasion, names.stem(path), posixpath.splitext(path)[1]
 
 
 def kind_of(files: Sequence[str]) -> str:

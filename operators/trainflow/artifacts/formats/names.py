@@ -1,5 +1,6 @@
 """What the name of a save says. Names group files and tell a save's purpose; they never put saves in order."""
 
+import itertools
 import posixpath
 import re
 from typing import Literal
@@ -7,10 +8,10 @@ from typing import Literal
 Role = Literal["state", "best", "final", "export", "other"]
 """state: to resume from. best, final: called so. export: weights without a training state. other: probably data."""
 
-SHARD = re.compile(r"-(\d+)-of-(\d+)")
+SHARD = re.compile(r"(?<!fold)-(\d+)-of-(\d+)")
 RANK = re.compile(r"(?<!lora)(?<!lora[-_])(?<![emtp]p_)rank[-_=]?(\d+)")
 TEMPORARY = re.compile(
-    r"\.(tmp|temp|partial|incomplete|orbax-checkpoint-tmp)($|[-_.\d].*)|\.part$|^tmp-(?=checkpoint-)"
+    r"\.(tmp|orbax-checkpoint-tmp)($|[-_.\d].*)|\.(temp|part|partial|incomplete)$|^tmp-(?=checkpoint-)"
 )
 
 _NUMBER = r"[-_=.]?(\d+)(?!\d|\.\d)"
@@ -22,15 +23,21 @@ _COUNT = re.compile(rf"(?<![a-z])(?<!hpc_)(?:checkpoint|ckpt|chkpt|snapshot){_NU
 _BARE = re.compile(r"(?:^|^model|[-_])(?<!size[-_])(?<!hpc_ckpt_)(\d+)$")
 _SUFFIX = re.compile(r"(\.(pth|pt|ckpt)\.tar|\.weights\.(h5|json)|\.[a-z][a-z0-9]*)$")
 
-_WEIGHTS = re.compile(r"model|weights|net(work)?(?![a-z])|adapter|policy")
+
+def _words(choices: str) -> re.Pattern[str]:
+    """Whole words, and not the label of a score, as in score_0.91."""
+    return re.compile(rf"(?<![a-z])({choices})(?![a-z])(?![-_=]?\d*\.\d)")
+
+
+_SMALL_WEIGHTS = re.compile(r"lora|adapter|learned_embeds")
+_WEIGHTS = re.compile(rf"model|weights|net(work)?(?![a-z])|policy|{_SMALL_WEIGHTS.pattern}")
 _FOR_RESUMING = re.compile(r"checkpoint|ckpt|chkpt|snapshot|resume|(?<![a-z])(last|latest)")
-_COMPANION = re.compile(
-    r"(?<![a-z])(opt(im|imizers?)?|sched(ulers?)?|rng|scaler|sampler|(random|train\w*|extra)_states?)(?![a-z])"
-)
-_DATA = re.compile(
-    r"(?<![a-z])(pred(iction)?s?|emb(ed|edding)?s?|feat(ure)?s|logits|samples?|buffer|replay|cached?|data(set|loader)?"
-    r"|stats|metrics|history|losses|results?|outputs|labels|vocab|tokenizer|args|config|scores?)(?![a-z])(?![-_=]?\d*\.\d)"
-)
+_NEVER_WEIGHTS = _words(r"opt(?![-_]\d+[mb])|optim(izers?)?|sched(ulers?)?|rng|scaler|sampler|random_states")
+_MAYBE_WEIGHTS = _words(r"(train\w*|extra)_states?")
+_REPORT = _words(r"pred(iction)?s?|prob(abilitie)?s|logits|samples?|stats|metrics|history|losses|results?|outputs")
+_INPUT = _words(r"feat(ure)?s|activations|buffer|replay|cached?|data(set|loader)?|labels|vocab|tokenizer|args|config")
+_MAYBE_DATA = _words(r"emb(ed|edding)?s?|scores?")
+_NETWORK = _words(r"(net)?[gd]([-_][ab])?|gen(erator)?|disc(riminator)?|(en|de)coder|actor|critic|head|backbone")
 _CONTAINER = re.compile(r"(saved_|model_)?(checkpoints?|ckpts?|models?|weights|saves?|outputs?|out|results|runs|logs)")
 _ROLE_FOLDER = re.compile(
     r"((check|ck)\w*[-_])?(best|final|last|latest)([-_]?(model|checkpoint|ckpt|state|weights)s?)?"
@@ -72,6 +79,8 @@ def step(path: str) -> int | None:
 def series(path: str) -> str | None:
     """Equal for paths that differ only in what they call steps or epochs; None if there is no such number."""
     text = original = path.lower()
+    if re.search(r"epochs|steps=", posixpath.basename(text)):  # How long a whole training was.
+        return None
     for pattern in _counters(text):
         text = pattern.sub(lambda match: match[0].removesuffix(match[1]) + "#", text)
     return None if text == original else text
@@ -80,13 +89,54 @@ def series(path: str) -> str | None:
 def role(path: str) -> Role:
     text, parent = stem(path), posixpath.basename(posixpath.dirname(path)).lower()
     said = f"{text} {parent if _ROLE_FOLDER.fullmatch(parent) else ''}"
-    if _DATA.search(text) and not (_WEIGHTS.search(text) or _FOR_RESUMING.search(text)):
+    if _says(text, _REPORT, _INPUT):
         return "other"
     if re.search(r"(?<![a-z])best|(model|checkpoint|ckpt)best", said):
         return "best"
     if re.search(r"(?<![a-z])final", said):
         return "final"
+    if may_be_data(path):
+        return "other"
     return "export" if re.search(r"(?<![a-z])ema(?![a-z])", text) else "state"
+
+
+def _says(text: str, *words: re.Pattern[str]) -> bool:
+    """Whether a name has one of the words, and none that makes it a model or a checkpoint."""
+    return any(each.search(text) for each in words) and not (_WEIGHTS.search(text) or _FOR_RESUMING.search(text))
+
+
+def may_be_data(path: str) -> bool:
+    return _says(stem(path), _MAYBE_DATA)
+
+
+def is_report(path: str) -> bool:
+    """A file that tells of a save, and is not needed to load it."""
+    return path.endswith((".csv", ".tsv", ".jsonl", ".html", ".pdf")) or _says(stem(path), _REPORT)
+
+
+def may_be_small(path: str) -> bool:
+    """Weights that are whole at a hundredth of a checkpoint's size."""
+    return bool(_SMALL_WEIGHTS.search(stem(path)))
+
+
+def without_network(path: str) -> str | None:
+    """Equal for the parts of one model, such as best_encoder and best_decoder. None if it names no part."""
+    return plain_stem(_NETWORK.sub("", text)) if _NETWORK.search(text := stem(path)) else None
+
+
+def plain_stem(text: str) -> str:
+    return "_".join(word for word in re.findall(r"[a-z0-9]+", text) if word not in ("model", "net"))
+
+
+def home(path: str) -> str:
+    """The folder of the training that made a save: without checkpoints/ and the like, or Lightning's epoch=1-val/."""
+    folders = itertools.takewhile(lambda name: not name.startswith(("epoch=", "step=")), path.split("/")[:-1])
+    return "/".join(name for name in folders if not (is_container(name) or _ROLE_FOLDER.fullmatch(name.lower())))
+
+
+def scores(path: str) -> dict[str, float]:
+    """Those that Lightning writes into a name, as in epoch=3-val_loss=0.25.ckpt."""
+    return {key: float(value) for key, value in re.findall(r"-([A-Za-z][\w/]*)=(-?\d+\.\d+)", path)}
 
 
 def is_for_resuming(path: str) -> bool:
@@ -102,13 +152,18 @@ def names_a_purpose(path: str) -> bool:
 
 
 def is_companion(path: str) -> bool:
-    """An optimizer's state or the like, which is of no use without the weights."""
-    text = stem(path)
-    return bool(_COMPANION.search(text)) and not (_WEIGHTS.search(text) or _FOR_RESUMING.search(text))
+    """An optimizer's state or the like, which belongs to the weights beside it."""
+    return _says(stem(path), _NEVER_WEIGHTS, _MAYBE_WEIGHTS)
+
+
+def is_never_weights(path: str) -> bool:
+    """A companion that is of no use alone. A train_state.pt may hold everything."""
+    return _says(stem(path), _NEVER_WEIGHTS)
 
 
 def is_download(path: str) -> bool:
-    return bool(re.search(r"pre-?trained|download|cache|(^|/)(hub|data(sets?)?)/", path.lower()))
+    signs = r"pre-?trained|download|cache|(^|/)(hub|data(sets?)?)/|^artifacts/|-[0-9a-f]{8}\.pth$"
+    return bool(re.search(signs, path.lower()))
 
 
 def is_optimizer(path: str) -> bool:

@@ -29,9 +29,10 @@ def with_roles(listing: Listing, saves: Sequence[Found]) -> Iterator[Found]:
         )
         if is_foreign and found.role == "state" and found.format != "own":
             continue  # Such as test.pt, a text in Portuguese.
+        is_tiny = not found.flaw and (100 * size < largest_named if speaks else 10 * size < largest)
         if found.role != "state" or found.format == "own" or names.masked(found.path) in with_optimizer:
-            yield found
-        elif not found.flaw and (100 * size < largest_named if speaks else 10 * size < largest):
+            yield replace(found, role="other") if is_tiny and names.may_be_data(found.path) else found
+        elif is_tiny and not names.may_be_small(found.path):
             yield replace(found, role="other")
         elif with_optimizer and not found.flaw and not names.is_for_resuming(found.path):
             yield replace(found, role="export")

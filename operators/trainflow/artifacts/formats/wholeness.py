@@ -10,6 +10,8 @@ from trainflow.agent.written import BULK
 from trainflow.artifacts.formats import names
 from trainflow.artifacts.formats.listing import Found, Listing, lacking_rank
 
+_NEEDED_JSON = re.compile(r"config|state|token|index|meta|args|model|weights|step|checkpoint|ckpt")
+"""Other JSON files in a save are reports, which a program may leave empty or unclosed."""
 _COMPARED_WITH = 5
 _MUCH_SMALLER = 0.9
 _STEADY_FROM = 4096
@@ -21,11 +23,30 @@ def checked(listing: Listing, found: Found) -> Found:
     marker = f"{found.path.removesuffix('.ckpt').removesuffix('-EMA')}-unfinished"
     if marker in listing.stamps:
         return replace(found, flaw="NeMo has marked it unfinished", files=(*found.files, marker))
-    cut = (path for path in found.files if not listing.probe(path).whole)
-    flaw = found.flaw or next((f"{path} is cut short, or is not what its name says" for path in cut), None)
+    cut = [path for path in found.files if not listing.probe(path).whole]
+    needed = [path for path in cut if listing.probe(path).kind != "json" or _NEEDED_JSON.search(names.stem(path))]
+    flaw = found.flaw or next((f"{path} is cut short, or is not what its name says" for path in needed), None)
     if not flaw and names.TEMPORARY.search(posixpath.basename(found.path)):
         flaw = "it still has its temporary name"
-    return replace(found, flaw=flaw) if flaw or found.format == "own" else _with_shards_counted(listing, found)
+    found = replace(found, flaw=flaw, doubt=found.doubt or next((f"{path} is cut short" for path in cut), None))
+    return found if flaw or found.format == "own" else _with_shards_counted(listing, found)
+
+
+def _half_overwritten(listing: Listing, found: Found) -> str | None:
+    """A save over an earlier one that stopped between two files. Each is whole, but they do not belong together."""
+    if temporary := next((path for path in found.files if re.search(r"(^|/)\.tmp\w{6}$", path)), None):
+        return f"safetensors was still writing {temporary}"
+    state = [path for path in found.files if listing.holds_state(path)]
+    if len(state) < 2 or not any(names.SHARD.search(path) or names.is_companion(path) for path in state):
+        return None
+    oldest, *_, newest = sorted(state, key=lambda path: listing.order([path]))
+    old, new = listing.stamps[oldest], listing.stamps[newest]
+    is_of_the_last_save = new.replaced and abs(old.seconds - new.replaced) < (new.seconds - new.replaced) / 4
+    return (
+        f"{oldest} is from an earlier save than {newest}"
+        if 0 < old.attempt < new.attempt or is_of_the_last_save
+        else None
+    )
 
 
 def _with_shards_counted(listing: Listing, found: Found) -> Found:
@@ -33,7 +54,7 @@ def _with_shards_counted(listing: Listing, found: Found) -> Found:
     for path in filter(listing.holds_state, found.files):
         families[names.RANK.sub("", names.SHARD.sub("", path))].append(path)
     for name, family in families.items():
-        stated = re.search(r"-of-(\d+)|world_size_(\d+)_rank_", posixpath.basename(family[0]))
+        stated = re.search(r"(?<!fold)-\d+-of-(\d+)|world_size_(\d+)_rank_", posixpath.basename(family[0]))
         if stated and len(family) < (expected := int(stated[1] or stated[2])):
             return replace(found, flaw=f"it has {len(family)} of the {expected} parts of {name}")
     matches = (names.RANK.search(posixpath.basename(path)) for family in families.values() for path in family)
@@ -58,7 +79,8 @@ def compared(listing: Listing, saves: Sequence[Found]) -> Iterator[Found]:
     for *earlier, last in kinds.values():
         yield from (replace(found, doubt=None) for found in earlier)
         whole = [found for found in earlier if not found.flaw][-_COMPARED_WITH:]
-        yield _beside(listing, last, whole) if whole and not (last.flaw or last.committed) else last
+        judged = _beside(listing, last, whole) if whole and not (last.flaw or last.committed) else last
+        yield replace(judged, doubt=judged.doubt or _half_overwritten(listing, judged))
 
 
 def _kind(found: Found) -> tuple[str, str]:
@@ -95,6 +117,8 @@ def _beside(listing: Listing, last: Found, earlier: list[Found]) -> Found:
         path, size = own[name][0], listing.size(own[name])
         if len(own[name]) < count and listing.holds_state(example) and not names.SHARD.search(example):
             return replace(last, flaw=f"it has {len(own[name])} files like {example}, and earlier saves have {count}")
+        if not listing.probe(path).whole and listing.probe(example).whole:
+            doubts.append(f"{path} is cut short")
         if listing.probe(path).kind or size >= min(sizes):
             continue
         is_steady = len(before) > 1 and len(sizes) == 1 and min(sizes) >= _STEADY_FROM
