@@ -100,10 +100,10 @@ def test_a_frameworks_score_is_not_given_to_another_metric():
 
 
 def test_a_test_score_is_not_replaced_by_the_validation_score_that_chose_the_result():
-    score = Score(values={"eval_accuracy": 0.9}, monitor="eval_accuracy", goal="max")
+    score = Score(values={"eval_accuracy": 0.94}, monitor="eval_accuracy", goal="max")
     result = Save(name="a", label="a", format="torch", bytes=1, written_at=1, score=score)
     metrics = {"accuracy": Metric(pattern=r"test_accuracy (\S+)", goal="max")}
-    assert judged(metrics, {"accuracy": [(1, 0.86)]}, result) == {"accuracy": 0.86}
+    assert judged(metrics, {"accuracy": [(1, 0.9)]}, result) == {"accuracy": 0.9}
 
 
 def test_a_link_called_best_names_the_result(lab):
