@@ -1,6 +1,6 @@
 BIN := .venv/bin
 READY := .venv/.installed
-PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup --durations 10
+PYTEST := $(BIN)/pytest --dist loadgroup --durations 10
 
 .PHONY: demo test test-clusters test-frameworks lint bench faults constraints
 
@@ -8,11 +8,12 @@ demo: $(READY)
 	$(BIN)/trainflow run digits
 
 test: $(READY)
-	$(PYTEST) -m "not cluster and not services and not frameworks"
+	$(PYTEST) --numprocesses 3 -m "not cluster and not services and not frameworks"
 
 # As root on Debian: real Slurm, sshd, MPI, Kubernetes, S3, PostgreSQL and a browser. A skipped test fails.
+# One worker for each group of tests that share a bed.
 test-clusters: $(READY)
-	tests/beds/with-beds.sh $(PYTEST) --no-skips -m "(cluster or services) and not frameworks"
+	tests/beds/with-beds.sh $(PYTEST) --numprocesses 4 --no-skips -m "(cluster or services) and not frameworks"
 
 # Real training frameworks, killed while they save, in an environment of their own: several GB.
 test-frameworks: $(READY) .tools/frameworks/.installed
