@@ -60,10 +60,11 @@ class Journal:
             return
         with self._lock, contextlib.suppress(OSError):  # A file that is missed is ordered by its own time.
             earliest, began = self._last_look, time.monotonic() - self._zero
-            paths = {path: status for path, status in self._list().items() if identity(status) not in self._before}
-            present = {identity(status): status for status in paths.values()}
+            listed = self._list()
+            keys = {path: key for path, status in listed.items() if (key := identity(status)) not in self._before}
+            present = {key: listed[path] for path, key in keys.items()}
             self._last_look = began
-            self._note_overwriting({path: identity(status) for path, status in paths.items()})
+            self._note_overwriting(keys)
             if present.keys() != self._seen.keys():
                 new = {key: status for key, status in present.items() if key not in self._seen}
                 self._seen = {key: self._seen[key] for key in present.keys() - new.keys()}

@@ -75,11 +75,11 @@ class Inventory:
         candidates: list[Candidate] = []
         for key, area in self.areas.items():
             taken = {save.role for save in candidates if save.wanted and save.area == self.first} - {"other"}
+            is_workdir = key == "." or (key.startswith("code") and "/" not in key)
             for found in self._found_in(area):
                 is_needed = "state" not in taken and (found.role == "state" or not taken)
                 flaw = found.flaw or (None if finished else found.doubt)
                 judged = replace(found, wanted=found.wanted and area.searched and is_needed, flaw=flaw)
-                is_workdir = key == "." or (key.startswith("code") and "/" not in key)
                 candidates.append(_candidate(_in_workdir(judged) if is_workdir else judged, key, area.folder))
         return candidates
 

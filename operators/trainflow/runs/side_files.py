@@ -8,7 +8,7 @@ from typing import NamedTuple
 from trainflow.agent.written import BULK
 from trainflow.artifacts.areas import Area
 from trainflow.artifacts.formats.names import is_report
-from trainflow.artifacts.inventory import Inventory
+from trainflow.artifacts.inventory import Candidate, Inventory
 from trainflow.artifacts.saves import Save, Stored, superseded
 from trainflow.events import log
 from trainflow.humanize import counted, human_size
@@ -58,20 +58,15 @@ def unstored(record: Record, inventory: Inventory, side_files: Mapping[str, str]
             if f"{area.label}/{name}" not in elsewhere and area.folder.modified(name) > stored.get(name, -1)
         }
         saves = [save for save in (*inventory.complete, *inventory.torn) if save.area == key]
+        parts: set[str] = set()
         for save in saves:
-            if save.label not in needless and lacking.intersection(save.files):
-                yield Item(area, save.name, save.files, save, bool(save.flaw))
-        # Samples, reports and event files inside a superseded folder are not superseded with it.
-        parts = (
-            name
-            for save in saves
-            for name in save.files
-            if save.label not in needless
-            or save.flaw
-            or name == save.name
-            or not (BULK.search(name) or is_report(name))
-        )
-        yield from (Item(area, name, [name]) for name in sorted(lacking.difference(parts)))
+            if save.label in needless:
+                parts.update(name for name in save.files if not _outlives(name, save))
+            else:
+                parts.update(save.files)
+                if lacking.intersection(save.files):
+                    yield Item(area, save.name, save.files, save, bool(save.flaw))
+        yield from (Item(area, name, [name]) for name in sorted(lacking - parts))
     # What was set aside is needless only once a later attempt has saved something.
     since = max((each.number for each in record.attempts if each.progress or each.cause == "completed"), default=1)
     aside, stored = inventory.aside, _dates(record.checkpoints)
@@ -80,6 +75,11 @@ def unstored(record: Record, inventory: Inventory, side_files: Mapping[str, str]
         is_stored = f"{aside.label}/{path}" in elsewhere or aside.folder.modified(path) <= stored.get(name, -1)
         if int(attempt) >= since and not is_stored:
             yield Item(aside, path, [path], is_torn=True)
+
+
+def _outlives(name: str, save: Candidate) -> bool:
+    """Samples, reports and event files inside a whole folder are not superseded with it."""
+    return not save.flaw and name != save.name and bool(BULK.search(name) or is_report(name))
 
 
 def _dates(saves: Sequence[Stored]) -> dict[str, float]:

@@ -54,8 +54,8 @@ def _with_shards_counted(listing: Listing, found: Found) -> Found:
     for path in filter(listing.holds_state, found.files):
         families[names.RANK.sub("", names.SHARD.sub("", path))].append(path)
     for name, family in families.items():
-        stated = re.search(r"(?<!fold)-\d+-of-(\d+)|world_size_(\d+)_rank_", posixpath.basename(family[0]))
-        if stated and len(family) < (expected := int(stated[1] or stated[2])):
+        stated = re.search(rf"{names.SHARD.pattern}|world_size_(\d+)_rank_", posixpath.basename(family[0]))
+        if stated and len(family) < (expected := int(stated[2] or stated[3])):
             return replace(found, flaw=f"it has {len(family)} of the {expected} parts of {name}")
     matches = (names.RANK.search(posixpath.basename(path)) for family in families.values() for path in family)
     ranks = {int(match[1]) for match in matches if match and "world_size_" not in match.string}
