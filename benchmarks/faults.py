@@ -76,7 +76,7 @@ class Trial:
 
     def drop_connections(self):
         if self.run.config.cluster.type == "kubernetes":
-            with self.place.bed.cut_off():
+            with self.place.cut_off():
                 time.sleep(2)
         else:
             processes.send(processes.named("ssh", processes.descendants(self.controller.pid)), signal.SIGKILL)

@@ -47,7 +47,7 @@ def main():
         cases = [
             ("SSH", hosts.unplugged("client"), "cannot reach n1"),
             ("slurmctld", without_slurmctld(slurm), "Slurm does not answer"),
-            ("Kubernetes", namespace.bed.cut_off(), "reach Kubernetes"),
+            ("Kubernetes", namespace.cut_off(), "reach Kubernetes"),
         ]
         command = f"for i in $(seq {LINES}); do echo line $i; sleep 1; done"
         for name, *_ in cases:

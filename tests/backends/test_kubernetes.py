@@ -216,12 +216,13 @@ def test_a_revoked_token_and_a_cut_api_are_outlived_with_no_line_lost(lab, names
     caplog.set_level("INFO", "trainflow")
     namespace.kubectl("create", "secret", "generic", "anchor")
     namespace.issue_token("--bound-object-kind=Secret", "--bound-object-name=anchor")
-    _, result = lab.start(command="for i in $(seq 100); do echo line $i; sleep .2; done")
+    run, result = lab.start(command="for i in $(seq 100); do echo line $i; sleep .2; done")
     eventually(lambda: "line 2" in caplog.text)
     namespace.issue_token()
     namespace.kubectl("delete", "secret", "anchor")
-    with namespace.bed.cut_off():
+    with namespace.cut_off():
         eventually(lambda: "the job's state is unknown, so waiting" in caplog.text)
+        assert namespace.kubectl("get", "job", f"{run.id}-1", "-o", "jsonpath={.status.active}") == "1"
 
     assert [attempt.cause for attempt in result.result(120).attempts] == ["completed"]
     assert re.findall(r"\] line (\d+)", caplog.text) == [str(number) for number in range(1, 101)]

@@ -141,27 +141,33 @@ class KubernetesBed:
 
     @contextlib.contextmanager
     def namespace(self, level="privileged"):
-        namespace = Namespace(self, f"test-{uuid.uuid4().hex[:8]}", level)
-        try:
-            yield namespace
-        finally:
-            self.kubectl("delete", f"namespace/{namespace.name}", f"pv/{namespace.name}", "--wait=false")
+        name = f"test-{uuid.uuid4().hex[:8]}"
+        with self._relay(self.state / name) as server:
+            namespace = Namespace(self, name, level, server)
+            try:
+                yield namespace
+            finally:
+                self.kubectl("delete", f"namespace/{name}", f"pv/{name}", "--wait=false")
 
     @contextlib.contextmanager
-    def cut_off(self):
-        (self.state / "cut").touch()
-        try:
-            yield
-        finally:
-            (self.state / "cut").unlink()
+    def _relay(self, folder):
+        """An address of the API that can be cut without disturbing the tests that run beside this one."""
+        folder.mkdir()
+        port = folder / "port"
+        with subprocess.Popen([HERE / "kubernetes/relay.sh", port]) as relay:
+            try:
+                yield "https://127.0.0.1:" + eventually(lambda: port.exists() and port.read_text())
+            finally:
+                relay.kill()
 
 
 class Namespace:
     """A namespace with a volume claim, and an account that has exactly the Role that trainflow ships."""
 
-    def __init__(self, bed, name, level):
+    def __init__(self, bed, name, level, server):
         self.bed = bed
         self.name = name
+        self.server = server
         self.volume = bed.state / "volumes" / name
         self.volume.mkdir()
         self.volume.chmod(0o777)
@@ -192,8 +198,18 @@ class Namespace:
 
     def issue_token(self, *options):
         config = json.loads((self.bed.state / "admin.conf").read_text())
+        config["clusters"][0]["cluster"]["server"] = self.server
         config["users"][0]["user"] = {"token": self.kubectl("create", "token", "trainflow", "--duration=4h", *options)}
         self.kubeconfig.write_text(json.dumps(config))
+
+    @contextlib.contextmanager
+    def cut_off(self):
+        """Drops every connection that is made with this namespace's kubeconfig."""
+        (cut := self.bed.state / self.name / "cut").touch()
+        try:
+            yield
+        finally:
+            cut.unlink()
 
     def kubectl(self, *argv, **options):
         return self.bed.kubectl("--namespace", self.name, *argv, **options)

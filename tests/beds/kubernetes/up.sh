@@ -30,10 +30,7 @@ kubeconfig 10.200.0.1:6443 >inner.conf
 ) </dev/null >logs/control.log 2>&1 &
 echo $! >pid
 wait_for 20 test -e network-ready
-(
-  while read -r group; do echo 0 >"$group/cgroup.procs"; done <cgroups
-  exec setsid /usr/bin/python3 "$HERE/relay.py" "$STATE/port" "/proc/$(<pid)/ns/net"
-) </dev/null >logs/relay.log 2>&1 &
+setsid "$HERE/relay.sh" "$STATE/port" </dev/null >logs/relay.log 2>&1 &
 wait_for 20 test -s port
 kubeconfig "127.0.0.1:$(<port)" >admin.conf
 
