@@ -27,7 +27,7 @@ from benchmarks.measure import laboratory
 from tests.beds import REPOSITORY, WITH_THIS_PYTHON, KubernetesBed, SlurmBed, eventually
 from tests.lab import Lab, agent_processes, processes_of, rank_processes, variables_of
 from trainflow.agent import processes
-from trainflow.runs.run import Run
+from trainflow.runs.state.run import Run
 
 FAULTS_PER_RUN = 7
 STALL_SECONDS = 40
@@ -97,7 +97,7 @@ class Trial:
 
     def kill_while_saving(self):
         ranks = rank_processes(self.run.id, 0)
-        output = Path(f"/proc/{ranks[0]}/root{self.run.folder.output}")
+        output = Path(f"/proc/{ranks[0]}/root{self.run.workspace().folder.output}")
         self.hit(ranks, signal.SIGSTOP)
         newest = max(output.glob("step-*.pt"), key=step_of)
         torn = output / f"step-{step_of(newest) + SAVE_EVERY}.pt"
@@ -134,7 +134,7 @@ class Trial:
         """The steps that the live attempt has announced, each just before saving it."""
         with contextlib.suppress(IndexError, OSError):
             pid = rank_processes(self.run.id, 0)[0]
-            folder = self.run.folder.attempt(int(variables_of(pid).get("TRAINFLOW_ATTEMPT", 0)))
+            folder = self.run.workspace().folder.attempt(int(variables_of(pid).get("TRAINFLOW_ATTEMPT", 0)))
             return [
                 int(step)
                 for step in re.findall(

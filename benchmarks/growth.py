@@ -13,11 +13,11 @@ from pathlib import Path
 from benchmarks.measure import ROUNDS, laboratory, report, timed
 from benchmarks.transfers import rsync, write_large, write_small
 from tests.beds import REPOSITORY, SlurmBed
+from trainflow.admin.listing import readable, runs_in
 from trainflow.backends import close_backends
 from trainflow.events import log
 from trainflow.report import runs_page
-from trainflow.runs.listing import readable, runs_in
-from trainflow.runs.staging import Stager
+from trainflow.runs.steps.stage import Stager
 
 
 def peak_megabytes(pid="self"):
@@ -95,8 +95,10 @@ def bytes_per_poll(lab):
     for ranks in (2, 200):
         run, result = lab.start(command="echo up; sleep 4", resources={"processes_per_node": ranks})
         lab.await_output("up", run, ranks)
-        answer = run.backend.hosts()[0].call(
-            "attempts.poll", folder=run.folder.attempt(1).path, offset=len(lab.output(run))
+        answer = (
+            run.workspace()
+            .backend.remotes()[0]
+            .call("attempts.poll", folder=run.workspace().folder.attempt(1).path, offset=len(lab.output(run)))
         )
         sizes.append(len(json.dumps(answer)))
         result.result()

@@ -10,8 +10,8 @@ from tests.beds import KubernetesBed, SlurmBed, eventually, output_of
 from tests.lab import BIN
 from tests.servers import free_port
 from trainflow.backends import close_backends
-from trainflow.runs import collection, training
-from trainflow.runs.watch import Watcher
+from trainflow.runs.attempts.watch import Watcher
+from trainflow.runs.steps import collect
 
 THROUGHPUT = """
     import time, torch, torch.distributed as dist
@@ -40,12 +40,12 @@ def no_op(lab, **keys):
     close_backends()
 
     def train():
-        owner = training.take_over(run, 0)
-        while watch := training.advance(run, owner):
+        owner = train.take_over(run, 0)
+        while watch := train.advance(run, owner):
             Watcher(watch, lab.credentials).wait()
 
     seconds = timed(train)
-    assert collection.collect(run).state == "succeeded"
+    assert collect.collect(run).state == "succeeded"
     close_backends()
     return seconds
 

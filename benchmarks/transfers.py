@@ -9,7 +9,7 @@ from tests.beds import SlurmBed, output_of
 from trainflow.artifacts.checkpoints import fetch
 from trainflow.artifacts.inventory import Inventory
 from trainflow.backends import close_backends
-from trainflow.runs.staging import Stager
+from trainflow.runs.steps.stage import Stager
 
 MIB = 1 << 20
 
@@ -85,10 +85,10 @@ def main():
 
         run = lab.stage(command="true", checkpoints={"pattern": "step-{step}"})
         for shard in range(8):
-            write_large(bed.path(f"{run.folder.output}/step-1/shard-{shard}"), 128)
+            write_large(bed.path(f"{run.workspace().folder.output}/step-1/shard-{shard}"), 128)
 
         def collect():
-            inventory = Inventory(run.backend.hosts(), run.folder, run.config.model)
+            inventory = Inventory(run.workspace().backend.remotes(), run.workspace().folder, run.config.model)
             fetch(inventory, inventory.complete[0], run.store, "collected", live=False)
 
         def our_collection():
@@ -99,7 +99,7 @@ def main():
 
         def their_collection():
             shutil.rmtree(lab.folder / "collected", ignore_errors=True)
-            return rsync(f"n1:{run.folder.output}/", lab.folder / "collected")
+            return rsync(f"n1:{run.workspace().folder.output}/", lab.folder / "collected")
 
         compare("Collecting 1 GiB in 8 shards", our_collection, their_collection, 1.0)
         for folder in (root, mirror):

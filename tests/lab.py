@@ -18,11 +18,12 @@ import yaml
 
 from tests.beds import eventually
 from trainflow.errors import TrainflowError
-from trainflow.runs import collection, preflight, staging, training
-from trainflow.runs.logs import LogReader
-from trainflow.runs.prepare import open_run, prepare, recording_failure
-from trainflow.runs.watch import Watcher
-from trainflow.spec.project import Project
+from trainflow.runs import preflight
+from trainflow.runs.attempts.logs import LogReader
+from trainflow.runs.attempts.watch import Watcher
+from trainflow.runs.steps import collect, stage, train
+from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
+from trainflow.spec.loading.project import Project
 
 BIN = Path(sys.executable).parent
 NO_OUTSIDE = {"AWS_EC2_METADATA_DISABLED": "true", "DO_NOT_TRACK": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -108,17 +109,17 @@ class Lab:
         run = open_run(config, self.credentials, {})
         with recording_failure(run):
             prepare(run, self.project.store_of)
-            staging.stage_data(run)
-            staging.package_code(run)
+            stage.stage_data(run)
+            stage.package_code(run)
         return run
 
     def drive(self, run, generation=0):
         """Train and collect. Returns the record, whether or not the run succeeded."""
         with contextlib.suppress(TrainflowError):
-            owner = training.take_over(run, generation)
-            while watch := training.advance(run, owner):
+            owner = train.take_over(run, generation)
+            while watch := train.advance(run, owner):
                 Watcher(watch, self.credentials).wait()
-        return collection.collect(run)
+        return collect.collect(run)
 
     def train(self, name="model", given=None, **keys):
         self.run = self.stage(name, given, **keys)

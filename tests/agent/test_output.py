@@ -4,7 +4,7 @@ import threading
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainflow.agent.output import Mask, Pump
+from trainflow.agent.job.output import Mask, Pump
 
 
 def pumped(data, secrets=()):

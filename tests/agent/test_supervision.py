@@ -12,8 +12,9 @@ import pytest
 
 from tests.beds import eventually, output_of
 from tests.lab import agent_processes, processes_of
-from trainflow.runs import ending, training
-from trainflow.runs.watch import relay
+from trainflow.runs.attempts import ending
+from trainflow.runs.attempts.watch import relay
+from trainflow.runs.steps import train
 
 
 @pytest.fixture(params=["current", "3.8"], autouse=True)
@@ -92,7 +93,7 @@ def test_a_rank_that_ignores_the_signal_is_killed_after_its_grace(lab):
 @pytest.mark.parametrize("victim", ["keeper", "agent"])
 def test_ranks_do_not_outlive_their_agent_even_with_nobody_watching(lab, victim):
     run = lab.stage(command="setsid sleep 600 & echo up; wait")
-    training.advance(run, training.take_over(run, 0))
+    train.advance(run, train.take_over(run, 0))
     lab.await_output("up", run)
     os.kill(agent_processes(run.id, 0)[victim == "agent"], signal.SIGKILL)
     eventually(lambda: not processes_of(run.id), 20)
@@ -100,7 +101,7 @@ def test_ranks_do_not_outlive_their_agent_even_with_nobody_watching(lab, victim)
 
 def test_a_duplicate_agent_exits_without_training(lab):
     lab.train(command="echo trained")
-    folder = lab.run.folder.attempt(1)
+    folder = lab.run.workspace().folder.attempt(1)
     assert subprocess.run([lab.run.config.cluster.python, folder.agent, "node", folder.path]).returncode == 75
     assert Path(folder.output).read_text().count("trained") == 1
 
@@ -124,17 +125,17 @@ def test_a_tool_that_fails_after_every_rank_has_succeeded_undoes_nothing(lab):
 
 def test_an_agent_that_is_told_to_stop_before_it_starts_leaves_by_itself(lab):
     run = lab.stage(command="echo trained")
-    lab.write(run.folder.attempt(1).stop, '{"cause": "cancelled", "message": "too late"}')
-    training.advance(run, training.take_over(run, 0))
-    eventually(Path(run.folder.attempt(1).exit_record(0)).exists, 30)
+    lab.write(run.workspace().folder.attempt(1).stop, '{"cause": "cancelled", "message": "too late"}')
+    train.advance(run, train.take_over(run, 0))
+    eventually(Path(run.workspace().folder.attempt(1).exit_record(0)).exists, 30)
     assert (lab.drive(run).state, lab.output(run)) == ("cancelled", "")
 
 
 def test_a_flood_of_output_is_shown_once_even_by_a_watcher_that_starts_afresh(lab, caplog):
     caplog.set_level("INFO", "trainflow")
     run = lab.stage(command="seq 400000")
-    job = training.advance(run, training.take_over(run, 0)).job
-    eventually(lambda: ending.is_over(run.backend, job))
-    assert relay(run.backend.hosts()[0], job, None)["more"]
+    job = train.advance(run, train.take_over(run, 0)).job
+    eventually(lambda: ending.is_over(run.workspace().backend, job))
+    assert relay(run.workspace().backend.remotes()[0], job, None)["more"]
     lab.drive(run)
     assert re.findall(r"\[rank 0\] (\d+)", caplog.text) == [str(number + 1) for number in range(400_000)]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.beds import eventually
-from trainflow.runs import training
+from trainflow.runs.steps import train
 
 
 @pytest.mark.xdist_group("own-slurm")
@@ -17,7 +17,7 @@ def test_jobs_are_stopped_though_airflow_does_not_wait_and_the_cluster_is_away(l
     connection = breakable.connection
     lab.cluster(breakable.slurm(), replace(connection, extra={**connection.extra, "conn_timeout": 1}))
     runs = [lab.stage(command="sleep 300") for _ in range(6)]
-    watches = [training.advance(run, training.take_over(run, 0)) for run in runs]
+    watches = [train.advance(run, train.take_over(run, 0)) for run in runs]
     assert len(breakable.ssh("squeue -h -o %i").split()) == 6
     runs[0].backend.close()
 

@@ -8,7 +8,7 @@ import pytest
 from tests.beds import output_of
 from trainflow.artifacts.code import build_package
 from trainflow.errors import ConfigError, TrainflowError
-from trainflow.spec.inputs import Code
+from trainflow.spec.keys.inputs import Code
 
 
 def git(folder, *argv):

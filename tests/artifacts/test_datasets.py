@@ -18,11 +18,11 @@ import pytest
 from trainflow.artifacts.sources import open_source
 from trainflow.artifacts.upload import upload
 from trainflow.errors import TrainflowError
-from trainflow.runs.staging import Stager
-from trainflow.spec.inputs import Dataset
+from trainflow.runs.steps.stage import Stager
+from trainflow.spec.keys.inputs import Dataset
 from trainflow.transport.channel import LocalTransport
 from trainflow.transport.credentials import Connection
-from trainflow.transport.host import Host
+from trainflow.transport.remote import Remote
 
 FILES = {"a.txt": b"alpha", "sub/b.csv": b"beta!!", "sub/deep/c é.csv": b"gamma gamma", "empty": b""}
 
@@ -168,7 +168,7 @@ def test_an_interrupted_copy_goes_on_from_where_it_stopped(lab):
                 raise KeyboardInterrupt
             yield chunk
 
-    host = Host(LocalTransport(), "python3")
+    host = Remote(LocalTransport(), "python3")
     with pytest.raises(KeyboardInterrupt):
         upload(host, str(lab.home / "clusters/local"), replace(source, read=cut_short), "d")
     assert trees(lab) == []
@@ -181,7 +181,7 @@ def test_a_file_that_changes_while_it_is_copied_is_an_error(lab, data):
     source = open_source(Dataset(source=str(data)), lab.credentials)
     (data / "a.txt").write_bytes(b"grown meanwhile")
     with pytest.raises(TrainflowError, match=r"a\.txt changed while it was being copied"):
-        upload(Host(LocalTransport(), "python3"), str(lab.folder / "root"), source, "d")
+        upload(Remote(LocalTransport(), "python3"), str(lab.folder / "root"), source, "d")
 
 
 def test_two_runs_may_stage_at_once(lab, data):
@@ -190,7 +190,9 @@ def test_two_runs_may_stage_at_once(lab, data):
     with ThreadPoolExecutor(4) as pool:
         names = set(
             pool.map(
-                lambda _: upload(Host(LocalTransport(), "python3"), str(lab.home / "clusters/local"), source, "d").name,
+                lambda _: (
+                    upload(Remote(LocalTransport(), "python3"), str(lab.home / "clusters/local"), source, "d").name
+                ),
                 range(4),
             )
         )

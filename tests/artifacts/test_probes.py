@@ -12,8 +12,8 @@ import pytest
 import torch
 from safetensors.torch import save as safetensors_bytes
 
-from trainflow.agent import scores
-from trainflow.agent.probes import probe
+from trainflow.agent.checkpoints.reading import scores
+from trainflow.agent.checkpoints.reading.probes import probe
 
 STATE = {"1": torch.ones(3), "half": torch.ones(5, dtype=torch.bfloat16), "count": torch.tensor(7), "note": "a.b."}
 

@@ -17,11 +17,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save as safetensors_bytes
 
-from trainflow.agent.probes import Probe
-from trainflow.agent.written import Stamp
-from trainflow.artifacts.formats import recognise
+from trainflow.agent.checkpoints.formats import recognise
+from trainflow.agent.checkpoints.reading.probes import Probe
+from trainflow.agent.checkpoints.reading.written import Stamp
 from trainflow.artifacts.saves import superseded
-from trainflow.spec.results import Checkpoints
+from trainflow.spec.keys.results import Checkpoints
 
 
 def torch_bytes(value, **options):

@@ -8,9 +8,10 @@ import pytest
 
 from tests.beds import WITH_THIS_PYTHON, eventually
 from tests.lab import processes_of
-from trainflow.runs import collection, ending, training
-from trainflow.runs.submission import submit
-from trainflow.runs.watch import Watcher
+from trainflow.runs.attempts import ending
+from trainflow.runs.attempts.submission import submit
+from trainflow.runs.attempts.watch import Watcher
+from trainflow.runs.steps import collect, train
 
 REPORT = """
     import json, os, socket
@@ -61,26 +62,26 @@ def test_shards_from_every_node_are_collected_as_one_checkpoint(lab, target):
 
 def test_submitting_again_finds_the_same_job_and_cancelling_twice_leaves_nothing(lab, target):
     run = lab.stage(command=FOREVER, resources={"nodes": target})
-    watch = training.advance(run, training.take_over(run, 0))
+    watch = train.advance(run, train.take_over(run, 0))
     record = run.read()
 
     assert submit(run, record, record.attempts[0]) == watch.job.id
     lab.await_output("started", run, count=target)
-    eventually(lambda: run.backend.observe(watch.job).phase == "running")
+    eventually(lambda: run.workspace().backend.observe(watch.job).phase == "running")
     assert submit(run, record, record.attempts[0]) == watch.job.id
 
     assert ending.cancel(run).attempts[0].cause == "cancelled"
-    run.backend.cancel(watch.job)
-    assert run.backend.observe(watch.job).phase == "ended"
-    assert collection.collect(run).state == "cancelled"
+    run.workspace().backend.cancel(watch.job)
+    assert run.workspace().backend.observe(watch.job).phase == "ended"
+    assert collect.collect(run).state == "cancelled"
     assert lab.output(run).count("started") == target
     eventually(lambda: not processes_of(run.id), 10)
 
 
 def test_submitting_after_the_job_has_ended_trains_nothing_twice(lab, target):
     run = lab.stage(command="echo trained")
-    owner = training.take_over(run, 0)
-    Watcher(training.advance(run, owner), lab.credentials).wait()
+    owner = train.take_over(run, 0)
+    Watcher(train.advance(run, owner), lab.credentials).wait()
     record = run.read()
 
     submit(run, record, record.attempts[0])
@@ -122,7 +123,7 @@ def test_secrets_reach_the_ranks_and_are_kept_nowhere(lab, target):
     assert record.state == "succeeded"
     assert lab.output(rank=target - 1).split()[:4] == ["key", "is", "***", hashlib.sha256(secret.encode()).hexdigest()]
     assert not [path for path in lab.store.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
-    for host in lab.run.backend.hosts():
+    for host in lab.run.workspace().backend.remotes():
         assert host.run("grep", "-rlF", secret, lab.run.config.cluster.root).out == ""
 
 

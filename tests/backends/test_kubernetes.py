@@ -10,12 +10,12 @@ import yaml
 
 from tests.beds import REPOSITORY, eventually
 from tests.runs.test_recovery import assert_resumed, start
+from trainflow.admin.doctor import examine
 from trainflow.backends import close_backends
-from trainflow.backends.kubernetes import RIGHTS
+from trainflow.backends.kubernetes.backend import RIGHTS
 from trainflow.errors import TrainflowError
-from trainflow.runs import ending
-from trainflow.runs.doctor import examine
-from trainflow.runs.plan import plan, rehearsal
+from trainflow.runs.attempts import ending
+from trainflow.runs.attempts.plan import plan, rehearsal
 
 SOON = {"start_timeout": "15s"}
 

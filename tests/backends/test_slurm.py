@@ -9,11 +9,12 @@ import pytest
 from tests.beds import TOOLS, WITH_THIS_PYTHON, SlurmBed, eventually, output_of
 from tests.runs.test_recovery import assert_resumed, start
 from tests.servers import program
-from trainflow.backends.slurm import Row, interpret
+from trainflow.backends.slurm.backend import Row, interpret
 from trainflow.errors import TrainflowError
-from trainflow.runs import ending, training
-from trainflow.runs.plan import plan, rehearsal
-from trainflow.runs.watch import Watcher
+from trainflow.runs.attempts import ending
+from trainflow.runs.attempts.plan import plan, rehearsal
+from trainflow.runs.attempts.watch import Watcher
+from trainflow.runs.steps import train
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def test_resources_become_directives_and_a_value_cannot_add_one(lab, bed):
         "time_limit": "26h",
     }
     run = lab.stage(command="true", resources=resources, slurm={"comment": comment, "hold": True, "exclusive": False})
-    watch = training.advance(run, training.take_over(run, 0))
+    watch = train.advance(run, train.take_over(run, 0))
 
     shown = bed.ssh(f"scontrol show job {watch.job.id}")
     ending.cancel(run)
@@ -105,7 +106,7 @@ def test_every_documented_state_is_known_and_no_other_is_guessed_at():
 
 def test_jobs_on_one_cluster_share_a_connection_and_a_poll(lab, bed, monkeypatch):
     runs = [lab.stage(command="true", slurm={"hold": True}) for _ in range(4)]
-    watchers = [Watcher(training.advance(run, training.take_over(run, 0)), lab.credentials) for run in runs]
+    watchers = [Watcher(train.advance(run, train.take_over(run, 0)), lab.credentials) for run in runs]
     backend, polls = runs[0].backend, []
     monkeypatch.setattr(backend, "_read_queue", lambda read=backend._read_queue: polls.append(1) or read())
 
@@ -123,7 +124,7 @@ def test_jobs_on_one_cluster_share_a_connection_and_a_poll(lab, bed, monkeypatch
 def test_a_lost_reply_to_sbatch_does_not_start_a_second_job(lab, bed):
     bed.lose_replies_to_sbatch()
     record = lab.train("lost-reply", command="echo trained")
-    unheard = bed.path(f"{lab.run.folder.attempt(1).path}/lost").read_text().strip()
+    unheard = bed.path(f"{lab.run.workspace().folder.attempt(1).path}/lost").read_text().strip()
     assert (record.state, record.attempts[0].job_id) == ("succeeded", unheard)
     assert bed.ssh(f"squeue -h -t all -n {record.run_id}-1 -o %i") == unheard
 
@@ -253,7 +254,7 @@ def test_the_outcome_is_known_after_slurm_has_forgotten_the_job(lab, slurm_bed, 
     with SlurmBed.temporary(f"slurm-{os.getpid()}", ACCOUNTING=accounting, MIN_JOB_AGE="2") as own:
         lab.cluster(own.slurm(), own.connection)
         runs = [lab.stage(command=command) for command in ("true", "exit 7", "echo up; sleep 600")]
-        jobs = [training.advance(run, training.take_over(run, 0)).job for run in runs]
+        jobs = [train.advance(run, train.take_over(run, 0)).job for run in runs]
         lab.await_output("up", runs[2])
         own.ssh(f"scancel {jobs[2].id}")
         eventually(lambda: own.ssh("squeue -h -t all") == "", 150)
@@ -287,5 +288,5 @@ def test_ranks_on_a_node_that_slurm_gave_up_on_stop_before_the_next_attempt(lab,
 
     record = assert_resumed(lab, result, 1, "node_failure")
 
-    last_beat = breakable.path(f"{run.folder.output}/beats").stat().st_mtime
+    last_beat = breakable.path(f"{run.workspace().folder.output}/beats").stat().st_mtime
     assert last_beat < record.attempts[1].submitted_at.timestamp()

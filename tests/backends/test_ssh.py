@@ -13,9 +13,9 @@ from tests.beds import eventually, output_of
 from tests.lab import processes_of
 from tests.runs.test_recovery import assert_resumed, start
 from trainflow.errors import TrainflowError, Unreachable
-from trainflow.runs import ending
+from trainflow.runs.attempts import ending
 from trainflow.transport.credentials import Connection
-from trainflow.transport.host import Host
+from trainflow.transport.remote import Remote
 from trainflow.transport.ssh import SshTransport
 
 
@@ -27,7 +27,7 @@ def log_in(slurm_bed):
         connection = Connection(
             "c", host, port, login, password, extra={"config_file": str(slurm_bed.state / "ssh_routes"), **extra}
         )
-        remote = Host(SshTransport(lambda: connection), python)
+        remote = Remote(SshTransport(lambda: connection), python)
         try:
             return remote.run(
                 "sh", "-c", "echo $(id -un)@$(hostname) ${SSH_CONNECTION% *}:${SSH_CONNECTION##* }"
@@ -86,7 +86,7 @@ def test_the_users_own_ssh_config_is_read(slurm_bed):
     (slurm_bed.state / "client/root/.ssh").mkdir(exist_ok=True)
     (slurm_bed.state / "client/root/.ssh/config").write_text(settings)
     program = """from trainflow.transport import credentials, host, ssh
-print(host.Host(ssh.SshTransport(credentials.Connection, "gpu-box"), "python3").run("hostname").out)"""
+print(remote.Remote(ssh.SshTransport(credentials.Connection, "gpu-box"), "python3").run("hostname").out)"""
     assert slurm_bed.on("client", sys.executable, "-c", program) == "n2"
 
 
@@ -110,7 +110,7 @@ def test_a_dropped_connection_kills_nothing_and_loses_no_line(lab, slurm_bed, ca
     lab.cluster(slurm_bed.hosts(shared=True), slurm_bed.connection)
     run, result = lab.start(command="for i in $(seq 40); do echo line $i; sleep .1; done", resources={"nodes": 2})
     eventually(lambda: "line 5" in caplog.text)
-    for host in run.backend.machines.values():
+    for host in run.workspace().backend.machines.values():
         if session := host._session:
             session.channel.interrupt()
 
@@ -151,7 +151,7 @@ def test_when_a_host_drops_off_its_ranks_stop_and_the_run_moves_to_a_spare(lab, 
     eventually(lambda: run.read().checkpoint)
 
     with breakable.unplugged(lost):
-        if session := run.backend.machines[lost]._session:
+        if session := run.workspace().backend.machines[lost]._session:
             session.channel.interrupt()  # Sooner than its keep-alive would.
         record = assert_resumed(lab, result, 2, "node_failure")
 
@@ -165,7 +165,7 @@ def test_with_no_spare_a_silent_host_is_waited_for_and_its_shards_are_used(lab, 
     run, result = start(lab, 2, recovery={"lease": "6s"})
 
     with breakable.unplugged("n2"):
-        if session := run.backend.machines["n2"]._session:
+        if session := run.workspace().backend.machines["n2"]._session:
             session.channel.interrupt()
         eventually(lambda: "2 hosts are needed" in caplog.text or run.read().attempts[0].cause, 150)
         time.sleep(3)

@@ -15,7 +15,7 @@ import yaml
 
 from tests.beds import REPOSITORY, WITH_THIS_PYTHON, output_of
 from tests.lab import BIN, processes_of
-from trainflow.runs import training
+from trainflow.runs.steps import train
 
 
 def test_a_starter_project_runs_as_it_is_and_its_run_can_be_found(airflow_lab):
@@ -107,7 +107,7 @@ def test_ctrl_c_stops_the_job_and_collects_what_it_saved(airflow_lab):
 
 def test_a_run_that_airflow_left_can_be_followed_cancelled_and_collected(lab):
     run = lab.stage(command="touch {{ output_dir }}/step-1; echo up; sleep 600", checkpoints={"pattern": "step-{step}"})
-    job = training.advance(run, training.take_over(run, 0)).job
+    job = train.advance(run, train.take_over(run, 0)).job
     lab.await_output("up", run)
 
     assert (job.id in lab.cli("runs").stdout, lab.cli("logs", run.id).stdout) == (True, "[rank 0] up\n")

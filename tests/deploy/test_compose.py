@@ -10,7 +10,7 @@ import pytest
 
 from tests.beds import REPOSITORY, TOOLS, output_of
 from tests.servers import program
-from trainflow.spec.project import Project
+from trainflow.spec.loading.project import Project
 
 pytestmark = pytest.mark.services
 

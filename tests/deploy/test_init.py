@@ -12,7 +12,7 @@ from cryptography.fernet import Fernet
 
 from tests.beds import REPOSITORY
 from tests.servers import program
-from trainflow.spec.project import Project
+from trainflow.spec.loading.project import Project
 
 DOCKER = REPOSITORY / "deploy/docker"
 init = SimpleNamespace(**runpy.run_path(str(DOCKER / "init.py")))

@@ -13,7 +13,7 @@ import pytest
 
 from tests.beds import FRAMEWORKS, REPOSITORY, output_of
 from trainflow.artifacts import inventory
-from trainflow.runs.metrics import read_curves
+from trainflow.runs.results.metrics import read_curves
 
 pytestmark = pytest.mark.frameworks
 PROGRAMS = Path(__file__).with_name("programs")

@@ -8,7 +8,7 @@ from tests.lab import Lab
 from trainflow.errors import ConfigError
 from trainflow.importers import convert
 from trainflow.runs import preflight
-from trainflow.runs.plan import plan, rehearsal
+from trainflow.runs.attempts.plan import plan, rehearsal
 
 SAMPLES = Path(__file__).with_name("samples")
 CLUSTERS = {

@@ -16,10 +16,11 @@ from trainflow.artifacts.checkpoints import fetch
 from trainflow.artifacts.download import Vanished
 from trainflow.artifacts.inventory import Inventory
 from trainflow.errors import TrainflowError
-from trainflow.runs import collection, ending, promotion, training
-from trainflow.runs.pointers import read_pointer
-from trainflow.runs.prepare import open_run
-from trainflow.runs.record import now
+from trainflow.runs.attempts import ending
+from trainflow.runs.state.bookmarks import read_bookmark
+from trainflow.runs.state.record import now
+from trainflow.runs.steps import collect, promote, train
+from trainflow.runs.steps.prepare import open_run
 from trainflow.runs.unchanged import skip_if_unchanged
 
 STEPS = {"pattern": "step-{step}", "complete_when": "DONE"}
@@ -64,7 +65,7 @@ def test_the_newest_complete_checkpoints_outputs_logs_and_metrics_reach_the_stor
         "step": 9,
         "value": 0.75,
     }
-    assert read_pointer(kept, "model", "latest")["run_id"] == record.run_id
+    assert read_bookmark(kept, "model", "latest")["run_id"] == record.run_id
 
 
 def test_updates_at_the_same_moment_are_all_kept(lab, store):
@@ -86,7 +87,7 @@ def test_exit_zero_without_a_complete_checkpoint_is_a_failure(lab, command, said
     record = lab.train(command=command, checkpoints="auto")
     assert (record.state, record.checkpoint, record.attempts[0].cause) == ("failed", None, "completed")
     assert said in record.error
-    assert read_pointer(lab.run.store, "model", "latest") is None
+    assert read_bookmark(lab.run.store, "model", "latest") is None
 
 
 def test_a_checkpoint_from_before_the_run_does_not_count(lab):
@@ -113,10 +114,10 @@ def test_checkpoints_come_home_during_training_and_are_pruned_only_after_a_newer
 
 def test_a_copy_that_the_program_spoils_is_thrown_away(lab):
     run = lab.stage(command="true", checkpoints="auto")
-    (output := Path(run.folder.output)).mkdir()
+    (output := Path(run.workspace().folder.output)).mkdir()
     with zipfile.ZipFile(output / "last.pt", "w") as archive:
         archive.writestr("data", "good")
-    inventory = Inventory(run.backend.hosts(), run.folder, run.config.model)
+    inventory = Inventory(run.workspace().backend.remotes(), run.workspace().folder, run.config.model)
     (output / "last.pt").write_bytes(b"PK half")
 
     with pytest.raises(Vanished):
@@ -148,7 +149,7 @@ def scored(lab, score, **keys):
 
 def test_only_a_better_model_that_passes_the_threshold_is_promoted(lab):
     objections = [
-        promotion.promote(scored(lab, say)) for say in ("loss 7", "nothing", "loss nan", "loss 2", "loss 2", "loss 3")
+        promote.promote(scored(lab, say)) for say in ("loss 7", "nothing", "loss nan", "loss 2", "loss 2", "loss 3")
     ]
 
     assert [objection and objection.partition(" of run")[0] for objection in objections] == [
@@ -159,19 +160,19 @@ def test_only_a_better_model_that_passes_the_threshold_is_promoted(lab):
         "loss is 2, no better than the 2",
         "loss is 3, no better than the 2",
     ]
-    assert [read_pointer(lab.run.store, "model", name)["metrics"]["loss"] for name in ("best", "latest")] == [2, 3]
+    assert [read_bookmark(lab.run.store, "model", name)["metrics"]["loss"] for name in ("best", "latest")] == [2, 3]
 
 
 def test_of_runs_promoted_at_once_the_best_wins(lab, store):
     runs = [scored(lab, f"loss {value}", store=store) for value in (3, 1, 4, 2)]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(promotion.promote, runs))
-    assert read_pointer(runs[0].store, "model", "best")["run_id"] == runs[1].id
+        list(pool.map(promote.promote, runs))
+    assert read_bookmark(runs[0].store, "model", "best")["run_id"] == runs[1].id
 
 
 def test_a_warm_start_and_another_model_get_the_checkpoint_even_on_another_cluster(lab, store):
     assert lab.train(command='test -z "$TRAINFLOW_START_FROM"', start_from="best", store=store).state == "succeeded"
-    promotion.promote(best := scored(lab, "loss 1", store=store))
+    promote.promote(best := scored(lab, "loss 1", store=store))
     lab.cluster({"type": "local"}, name="second")
 
     for which in ("best", "latest", best.id):
@@ -194,7 +195,7 @@ def test_a_run_is_skipped_only_if_code_data_and_params_are_unchanged(lab):
     lab.train(program="pass", data={"d": "../../data.txt"}, params={"n": 1})
 
     assert skip_if_unchanged(same := lab.stage())
-    assert collection.collect(same).state == "skipped"
+    assert collect.collect(same).state == "skipped"
     assert not skip_if_unchanged(lab.stage(given={"n": 2}))
     for name, changed, original in (("data.txt", "two", "one"), ("code/model/train.py", "pass  # edited", "pass")):
         lab.write(name, changed)
@@ -240,10 +241,10 @@ def test_strange_files_block_nothing(lab):
 
 def test_an_unnumbered_checkpoint_is_brought_home_unasked(lab):
     run = lab.stage(program=saving("last.pt", then="print('saved'); time.sleep(600)"), checkpoints="auto")
-    training.advance(run, owner := training.take_over(run, 0))
+    train.advance(run, owner := train.take_over(run, 0))
     lab.await_output("saved", run)
     run.set(checkpoints_sought_at=now() - timedelta(minutes=2))
-    training.advance(run, owner)
+    train.advance(run, owner)
     assert run.read().checkpoint.name == "last.pt"
     ending.cancel(run)
 
@@ -258,7 +259,7 @@ def test_a_run_whose_layout_was_unknown_is_collected_once_the_file_describes_it(
 
 def test_a_slow_collection_does_not_overwrite_a_run_that_was_started_again(lab, monkeypatch):
     run = lab.stage(command="false")
-    monkeypatch.setattr(collection, "_fetch_outputs", lambda *_: training.take_over(run, 1))
+    monkeypatch.setattr(collect, "_fetch_outputs", lambda *_: train.take_over(run, 1))
     with pytest.raises(TrainflowError, match="started again meanwhile"):
         lab.drive(run)
     assert (run.read().state, run.read().collected) == ("running", False)

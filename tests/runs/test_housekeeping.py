@@ -6,13 +6,14 @@ import pytest
 
 from tests.beds import eventually
 from tests.lab import processes_of
-from trainflow.runs import ending, training
-from trainflow.runs.doctor import examine
-from trainflow.runs.housekeeping import collect_garbage
+from trainflow.admin.doctor import examine
+from trainflow.admin.gc import clean_up
+from trainflow.runs.attempts import ending
+from trainflow.runs.steps import train
 
 
 def gc(lab, run, min_age=0, orphans=False, dry_run=False):
-    first, *_ = collect_garbage(run.backend, [run.store], lab.project.has_model, min_age, orphans, dry_run)
+    first, *_ = clean_up(run.workspace().backend, [run.store], lab.project.has_model, min_age, orphans, dry_run)
     return first
 
 
@@ -25,7 +26,7 @@ def test_gc_frees_finished_runs_and_keeps_what_live_and_uncollected_ones_need(la
     lab.drive(done := with_data(lab, "x" * 5000, "true"))
     staged = with_data(lab, "staged", "cat {{ data.d }}")
     live = with_data(lab, "live", "echo up; sleep 600")
-    training.advance(live, training.take_over(live, 0))
+    train.advance(live, train.take_over(live, 0))
     lab.await_output("up", live)
 
     rehearsed, swept = gc(lab, done, dry_run=True), gc(lab, done)
@@ -48,7 +49,7 @@ def test_gc_keeps_recently_used_data_and_the_runs_of_other_stores(lab):
 
 def test_gc_finds_a_job_whose_model_or_run_is_gone_and_stops_it_only_when_asked(lab):
     run = lab.stage(command="echo up; sleep 600")
-    training.advance(run, training.take_over(run, 0))
+    train.advance(run, train.take_over(run, 0))
     lab.await_output("up", run)
 
     (lab.configs / "models/model.yaml").unlink()

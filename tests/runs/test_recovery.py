@@ -10,10 +10,11 @@ import pytest
 from tests.beds import eventually
 from tests.lab import agent_processes, processes_of, rank_processes
 from trainflow.errors import TrainflowError
-from trainflow.runs import collection, ending, policy, training
-from trainflow.runs.record import AttemptRecord
-from trainflow.runs.watch import Watcher
-from trainflow.spec.model import Recovery
+from trainflow.runs.attempts import ending, policy
+from trainflow.runs.attempts.watch import Watcher
+from trainflow.runs.state.record import AttemptRecord
+from trainflow.runs.steps import collect, train
+from trainflow.spec.keys.model import Recovery
 
 SHARDED = {"pattern": "step-{step}", "complete_when": "done-{rank}"}
 # The first attempt saves step 1, tears step 2 and then does FIRST. Later ones say what they find.
@@ -146,21 +147,21 @@ def test_a_retry_leaves_a_failed_run_failed_and_a_clear_resumes_it(lab):
 
 def test_a_cancel_from_an_older_owner_is_void(lab):
     run = lab.stage(command=f"echo up; until [ -e {lab.folder}/go ]; do sleep .1; done")
-    old = training.advance(run, older := training.take_over(run, 0))
-    new = training.advance(run, training.take_over(run, 1))
+    old = train.advance(run, older := train.take_over(run, 0))
+    new = train.advance(run, train.take_over(run, 1))
 
     Watcher(old, lab.credentials).cancel("cleared")
 
     assert new.job == old.job
     with pytest.raises(TrainflowError, match="a newer try of this task has taken over"):
-        training.advance(run, older)
+        train.advance(run, older)
     lab.write("go", "")
     assert [attempt.cause for attempt in lab.drive(run, 1).attempts] == ["completed"]
 
 
 def test_a_cancel_that_comes_before_the_new_owner_is_followed_by_a_new_attempt(lab):
     run = lab.stage(command='echo up; [ "$TRAINFLOW_ATTEMPT" = 2 ] || sleep 600')
-    Watcher(training.advance(run, training.take_over(run, 0)), lab.credentials).cancel("cleared")
+    Watcher(train.advance(run, train.take_over(run, 0)), lab.credentials).cancel("cleared")
     assert [attempt.cause for attempt in lab.drive(run, 1).attempts] == ["cancelled", "completed"]
 
 
@@ -189,9 +190,9 @@ def test_a_cancel_during_staging_holds_until_someone_clears_the_task(lab):
 
 def test_collect_stops_the_job_of_a_retry_that_died_before_reaching_the_cluster(lab):
     run = lab.stage(command="echo up; sleep 600")
-    training.advance(run, training.take_over(run, 0))
+    train.advance(run, train.take_over(run, 0))
     run.set(owner="never published")
-    assert collection.collect(run).state == "cancelled"
+    assert collect.collect(run).state == "cancelled"
     eventually(lambda: not processes_of(run.id), 10)
 
 
@@ -207,9 +208,9 @@ def test_a_job_that_has_filled_the_disk_can_still_be_cancelled(lab, slurm_bed):
     try:
         lab.cluster(slurm_bed.hosts(hosts=["n3"], root="/srv/small"), slurm_bed.connection)
         run = lab.stage(command="echo up; sleep 1; cat /dev/zero >{{ output_dir }}/big || sleep 600")
-        training.advance(run, training.take_over(run, 0))
+        train.advance(run, train.take_over(run, 0))
         eventually(lambda: slurm_bed.on("n3", "stat", "-fc", "%a", "/srv/small") == "0")
         ending.cancel(run)
-        assert (collection.collect(run).state, processes_of(run.id)) == ("cancelled", [])
+        assert (collect.collect(run).state, processes_of(run.id)) == ("cancelled", [])
     finally:
         slurm_bed.on("n3", "umount", "--lazy", "/srv/small")

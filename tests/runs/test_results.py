@@ -10,10 +10,10 @@ import pytest
 from tests.runs.programs import saving
 from trainflow.artifacts import checkpoints
 from trainflow.artifacts.saves import Save, Score
-from trainflow.runs import collection, promotion
-from trainflow.runs.pointers import read_pointer
-from trainflow.runs.scoring import judged
-from trainflow.spec.results import Metric
+from trainflow.runs.results.scoring import judged
+from trainflow.runs.state.bookmarks import read_bookmark
+from trainflow.runs.steps import collect, promote
+from trainflow.spec.keys.results import Metric
 
 LOSS = {"loss": {"pattern": r"loss (\S+)", "goal": "min"}}
 TRAINER_DOUBLE = """
@@ -67,8 +67,8 @@ def test_promotion_and_dependent_models_get_the_result_and_not_the_newest(lab):
     program = saving("best.pt", "last.pt", then="print('loss 1'); print('loss 3')")
     metrics = {"loss": {**LOSS["loss"], "use": "best"}}
     record = lab.train(program=program, checkpoints="auto", metrics=metrics, promote="loss")
-    promotion.promote(lab.run)
-    best = read_pointer(lab.run.store, "model", "best")
+    promote.promote(lab.run)
+    best = read_bookmark(lab.run.store, "model", "best")
 
     assert (record.checkpoint.name, record.warnings, best["metrics"]) == ("last.pt", [], {"loss": 1})
     assert [content(best[key]["path"]) for key in ("result", "checkpoint")] == ["best.pt"] * 2
@@ -122,7 +122,7 @@ def test_a_goal_that_ends_as_no_number_fails_the_run_and_leaves_latest(lab, patt
 
     record = lab.train(**keys, metrics={"loss": metric})
 
-    assert (record.state, record.collected, read_pointer(lab.run.store, "model", "latest")) == ("failed", True, None)
+    assert (record.state, record.collected, read_bookmark(lab.run.store, "model", "latest")) == ("failed", True, None)
     assert "loss ended as NaN or infinite" in record.error
     assert lab.train(**keys, metrics={"loss": {**metric, "allow_nan": True}}).state == "succeeded"
 
@@ -148,7 +148,10 @@ def test_a_last_or_best_save_that_is_torn_after_exit_zero_fails_the_run(lab, tor
 
     assert (record.state, f"{torn} is not whole" in record.error) == ("failed", True)
     assert [content(save.path) for save in record.checkpoints] == [save.name for save in record.checkpoints]
-    assert ([Path(path).name for path in record.left], read_pointer(lab.run.store, "model", "latest")) == ([torn], None)
+    assert ([Path(path).name for path in record.left], read_bookmark(lab.run.store, "model", "latest")) == (
+        [torn],
+        None,
+    )
 
 
 @pytest.mark.parametrize(("meddling", "state"), [("once", "succeeded"), ("always", "failed"), ("delete", "failed")])
@@ -156,7 +159,7 @@ def test_a_newest_save_that_changes_during_the_last_collection_never_gives_way_t
     lab, monkeypatch, meddling, state
 ):
     run, fetch, calls = lab.stage(program=saving("step-1.pt", "step-2.pt"), checkpoints="auto"), checkpoints.fetch, []
-    newest = Path(run.folder.output, "step-2.pt")
+    newest = Path(run.workspace().folder.output, "step-2.pt")
 
     def meddle(*arguments):
         calls.append(arguments)
@@ -228,4 +231,4 @@ def test_a_record_that_names_no_result_has_its_checkpoint_as_one(lab):
     record = lab.train(program=saving("last.pt"), checkpoints="auto")
     document = json.loads((path := Path(record.directory, "run.json")).read_text())
     path.write_text(json.dumps({key: value for key, value in document.items() if key != "result"}))
-    assert collection.collect(lab.run).result.name == "last.pt"
+    assert collect.collect(lab.run).result.name == "last.pt"

@@ -134,5 +134,5 @@ def test_a_megatron_bridge_doubles_pointers_are_put_back_to_the_whole_save_and_s
     record = lab.train(program=saving(then=then), checkpoints="auto")
 
     assert history(record)[-1] == ("completed", "iter_0000010")
-    for folder in (Path(lab.run.folder.output), Path(record.checkpoint.path).parent):
+    for folder in (Path(lab.run.workspace().folder.output), Path(record.checkpoint.path).parent):
         assert torch.load(folder / "latest_train_state.pt")["step"] == 10

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.runs.programs import saving
-from trainflow.runs import collection
-from trainflow.runs.housekeeping import collect_garbage
+from trainflow.admin.gc import clean_up
+from trainflow.runs.steps import collect
 
 
 def stored(record):
@@ -17,7 +17,7 @@ def stored(record):
 
 
 def gc(lab, dry_run=False, force=False):
-    (sweep,) = collect_garbage(lab.run.backend, [lab.run.store], lab.project.has_model, 0, False, dry_run, force)
+    (sweep,) = clean_up(lab.run.workspace().backend, [lab.run.store], lab.project.has_model, 0, False, dry_run, force)
     return sweep
 
 
@@ -88,7 +88,7 @@ def test_samples_and_reports_in_a_superseded_folder_come_back(lab):
 def test_beyond_the_size_files_are_listed_and_gc_keeps_them_until_they_are_fetched(lab):
     program = saving("last.pt", "small.txt", then="save('best.pt', 'w' * 9000); save('big.dat', 'x' * 5000)")
     record = lab.train(program=program, checkpoints="auto", collect={"max_size": "2Ki"})
-    big = Path(lab.run.folder.output, "big.dat")
+    big = Path(lab.run.workspace().folder.output, "big.dat")
 
     assert (record.state, stored(record)) == ("succeeded", ["best.pt", "last.pt", "small.txt"])
     assert record.left == {str(big): big.stat().st_size}
@@ -124,7 +124,7 @@ def test_gc_keeps_a_save_that_was_set_aside_if_nothing_has_replaced_it(lab):
     record = lab.train(program=saving(then=then), checkpoints="auto")
 
     assert "torn/1/step-1.pt (torn)" in gc(lab).kept[record.run_id]
-    assert list(collection.collect_the_rest(lab.run).files) == ["torn/1/step-1.pt"]
+    assert list(collect.collect_the_rest(lab.run).files) == ["torn/1/step-1.pt"]
     assert gc(lab).runs == [record.run_id]
 
 

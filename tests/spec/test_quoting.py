@@ -7,9 +7,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from trainflow.launchers.attempt import Attempt
-from trainflow.spec.shell import render_script
-from trainflow.spec.templates import TemplateError
+from trainflow.backends.attempt import Attempt
+from trainflow.spec.templates.jinja import TemplateError
+from trainflow.spec.templates.shell import render_script
 
 ANY_TEXT = st.text(
     st.sampled_from(" \t\n'\"`$\\(){}[]*?!#;&|<>~=%-a1é") | st.characters(exclude_characters="\0", codec="utf-8")

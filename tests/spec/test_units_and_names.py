@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainflow.launchers.attempt import job_name
+from trainflow.backends.attempt import job_name
 from trainflow.spec.config import RunStamp, minted_at
-from trainflow.spec.units import format_duration, format_size, parse_duration, parse_size
+from trainflow.spec.keys.units import format_duration, format_size, parse_duration, parse_size
 
 
 @given(st.integers(0, 400), st.integers(0, 23), st.integers(0, 59), st.integers(0, 59))

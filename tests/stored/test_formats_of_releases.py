@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from trainflow.runs.listing import find_run
+from trainflow.admin.listing import find_run
 
 HERE = Path(__file__).parent
 

@@ -4,17 +4,17 @@ import contextlib
 import os
 import sys
 
-from trainflow.agent.layout import RunFolder
+from trainflow.agent.protocol.layout import RunFolder
 from trainflow.artifacts.inventory import Inventory
 from trainflow.artifacts.saves import choose, oldest_first
-from trainflow.spec.model import Model
+from trainflow.spec.keys.model import Model
 from trainflow.transport.channel import LocalTransport
-from trainflow.transport.host import Host
+from trainflow.transport.remote import Remote
 
 
 class Inspector:
     def __init__(self):
-        self.host = Host(LocalTransport(), sys.executable)
+        self.host = Remote(LocalTransport(), sys.executable)
 
     def close(self):
         self.host.close()

@@ -99,7 +99,7 @@ def test_resnet_gives_each_of_eight_ranks_what_the_original_did(lab, warm):
     assert (record.state, record.error) == ("succeeded", None)
     for rank, seen in enumerate(recorded(lab, 8)):
         values = {"rank": rank, "dataset": given["dataset"], "table": table_of(seen)}
-        assert_as_expected(RESNET, seen, lab.run.folder.output, more, **values)
+        assert_as_expected(RESNET, seen, lab.run.workspace().folder.output, more, **values)
         assert {"train.py", "src/network.py", "env.log"} <= set(seen["files"])
         assert "RECORDED" in Path(seen["directory"], "log").read_text()
         assert (seen["cpus"], seen["table"]) == (CORES, Path(given["rank_table"]).read_text())
@@ -112,7 +112,7 @@ def test_env_log_holds_the_ranks_variables_and_no_secret(lab):
 
     lab.train(shipped(lab, RESNET, **keys), inputs(lab, RESNET, [5]) | {"processes_per_node": 1})
 
-    text = Path(lab.run.folder.output, "train_parallel0/env.log").read_text()
+    text = Path(lab.run.workspace().folder.output, "train_parallel0/env.log").read_text()
     assert {"DEVICE_ID=5", "RANK_ID=0", "ADDRESS=https://me:***@example.org"} <= set(text.splitlines())
     assert "hunter2" not in text
 
@@ -184,7 +184,7 @@ def test_bert_pins_twelve_cores_a_rank_on_a_96_core_double(lab, count):
     assert (record.state, record.error) == ("succeeded", None)
     for rank, seen in enumerate(recorded(lab, count)):
         values = {"dataset": given["dataset"], "schema": given["schema"], "table": table_of(seen)}
-        assert_as_expected(BERT, seen, lab.run.folder.output, rank=rank, ranks=count, **values)
+        assert_as_expected(BERT, seen, lab.run.workspace().folder.output, rank=rank, ranks=count, **values)
         assert pinned_to(seen) == list(range(12 * rank, 12 * rank + 12))
 
 

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 from tests.beds import REPOSITORY, WITH_THIS_PYTHON, output_of
 from tests.lab import BIN
 from tests.workloads.parity import shipped
-from trainflow.runs.metrics import read_curves
+from trainflow.runs.results.metrics import read_curves
 
 TWO_NODES = {"nodes": 2, "processes_per_node": 1}
 

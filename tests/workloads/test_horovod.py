@@ -75,10 +75,10 @@ def test_each_rank_gets_what_the_original_gave_and_the_checkpoint_comes_home(lab
         slurm_bed,
         record.attempts[0].job_id,
         recorded(lab, 4),
-        code=lab.run.folder.code(record.code.sha256),
+        code=lab.run.workspace().folder.code(record.code.sha256),
         shards=",".join(f"{given['dataset']}/{name}" for name in SHARDS),
         pretrained=given["pretrained"],
-        output=lab.run.folder.output,
+        output=lab.run.workspace().folder.output,
     )
     assert (record.checkpoint.format, record.checkpoint.step, record.metrics) == ("tensorflow", 1000, {"loss": 2.5})
 

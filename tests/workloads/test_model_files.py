@@ -8,7 +8,7 @@ from tests.beds import REPOSITORY
 from tests.workloads.parity import EXPECTED
 from trainflow.errors import ConfigError
 from trainflow.runs import preflight
-from trainflow.spec.project import Project
+from trainflow.spec.loading.project import Project
 
 
 @pytest.mark.parametrize("name", EXPECTED)

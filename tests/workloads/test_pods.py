@@ -11,7 +11,7 @@ import yaml
 from tests.servers import program
 from tests.workloads.parity import EXPECTED, assert_as_expected, fill, recorded, recording_code, shipped
 from trainflow.backends import close_backends
-from trainflow.runs.plan import plan, rehearsal
+from trainflow.runs.attempts.plan import plan, rehearsal
 
 ONEFLOW, FFDL = "oneflow-resnet50", "ffdl-tensorflow"
 IMAGE = "localhost/python:1"
@@ -99,7 +99,7 @@ def test_oneflow_pods_find_and_log_in_to_each_other_with_a_host_path_double_for_
     addresses = [seen["address"] for seen in pods]
     roles = [{"ip": ip, "role": role} for ip, role in zip(addresses, ("master", "slave", "slave"), strict=True)]
     for seen in pods:
-        assert_as_expected(ONEFLOW, seen, output=lab.run.folder.output, addresses=",".join(addresses))
+        assert_as_expected(ONEFLOW, seen, output=lab.run.workspace().folder.output, addresses=",".join(addresses))
         assert [json.loads(line) for line in seen["hostfile"].splitlines()] == [roles]
     assert master["logins"] == [seen["host"] for seen in workers for _ in range(2)]
     assert not namespace.kubectl("get", "jobs", "-o", "name", "-l", f"trainflow/job={record.run_id}-1")
@@ -138,13 +138,20 @@ def test_ffdl_learners_get_their_variables_and_the_archive_is_there_before_any_p
     }
     run = lab.run = lab.stage(shipped(lab, FFDL), given | {"nodes": 2})
     archive = namespace.volume / "runs" / run.id / "output/_submitted_code/model.zip"
-    submit, in_place = run.backend.submit, []
-    monkeypatch.setattr(run.backend, "submit", lambda *job: in_place.append(archive.exists()) or submit(*job))
+    submit, in_place = run.workspace().backend.submit, []
+    monkeypatch.setattr(
+        run.workspace().backend, "submit", lambda *job: in_place.append(archive.exists()) or submit(*job)
+    )
 
     record = lab.drive(run)
 
     assert (record.state, record.error, in_place) == ("succeeded", None, [True])
-    values = {"code": run.folder.code(record.code.sha256), "output": run.folder.output, "run": run.id, "learners": 2}
+    values = {
+        "code": run.workspace().folder.code(record.code.sha256),
+        "output": run.workspace().folder.output,
+        "run": run.id,
+        "learners": 2,
+    }
     for learner, seen in enumerate(recorded(lab, 2), 1):
         assert_as_expected(FFDL, seen, learner=learner, **values)
         assert {f"{name}_DIR" for name in ("DATA", "RESULT", "CHECKPOINT", "MODEL", "LOG", "JOB_STATE")} <= {

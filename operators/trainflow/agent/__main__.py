@@ -2,21 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from importlib import import_module
 
-_COMMANDS = {
-    "node": ("keeper", "main"),
-    "rank": ("shims", "rank"),
-    "rsh": ("shims", "rsh"),
-    "scratch": ("scratch", "main"),
-}
+_COMMANDS = {"node": "keeper:main", "scratch": "scratch:main", "rank": "tools.shims:rank", "rsh": "tools.shims:rsh"}
 
 
 def main(arguments: list[str]) -> int:
-    module, function = _COMMANDS[arguments[0]]
-    return int(getattr(import_module(f".{module}", __package__), function)(arguments[1:]) or 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    module, function = _COMMANDS[arguments[0]].split(":")
+    return int(getattr(import_module(f"trainflow.agent.job.{module}"), function)(arguments[1:]) or 0)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from airflow.sdk import conf
 
-from trainflow.spec.project import Project
+from trainflow.spec.loading.project import Project
 
 
 def find_project(configs: str | os.PathLike[str] | None = None) -> Project:

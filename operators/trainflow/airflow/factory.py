@@ -31,12 +31,12 @@ from trainflow.airflow.operators import (
 from trainflow.airflow.promote import PromoteOperator, model_asset
 from trainflow.errors import ConfigError
 from trainflow.spec.config import Config
-from trainflow.spec.fields import as_text
-from trainflow.spec.model import AirflowOptions
-from trainflow.spec.params import RESERVED, Param
-from trainflow.spec.project import Project
-from trainflow.spec.schedule import Schedule
-from trainflow.spec.validation import validate
+from trainflow.spec.keys.fields import as_text
+from trainflow.spec.keys.model import AirflowOptions
+from trainflow.spec.keys.params import RESERVED, Param
+from trainflow.spec.keys.schedule import Schedule
+from trainflow.spec.loading.project import Project
+from trainflow.spec.loading.validation import validate
 
 _START = datetime(2025, 1, 1, tzinfo=UTC)
 _NUMBER = r"^\s*[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*$"

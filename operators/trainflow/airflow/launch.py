@@ -14,12 +14,13 @@ from trainflow.airflow.trigger import STOPPED_IN_AIRFLOW, TrainingTrigger
 from trainflow.artifacts.code import Packaged
 from trainflow.artifacts.datasets import Staged
 from trainflow.errors import TrainflowError
-from trainflow.runs import ending, staging, training
-from trainflow.runs.prepare import open_run, prepare, recording_failure
-from trainflow.runs.run import Run
+from trainflow.runs.attempts import ending
+from trainflow.runs.attempts.watch import Watch, Watcher
+from trainflow.runs.state.run import Run
+from trainflow.runs.steps import stage, train
+from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
 from trainflow.runs.unchanged import skip_if_unchanged
-from trainflow.runs.watch import Watch, Watcher
-from trainflow.spec.model import Model
+from trainflow.spec.keys.model import Model
 
 # The other keys of a model file are about its DAG, or belong to the operators that come before.
 _KEYS = Model.model_fields.keys() - {"description", "schedule", "params", "airflow", "promote", "data", "code"}
@@ -60,7 +61,7 @@ class LaunchTrainingOperator(Step):
                 raise AirflowSkipException(run.read().error)
             timeout = self.execution_timeout.total_seconds() if self.execution_timeout else options.execution_timeout
             # A clear raises max_tries, and a retry does not.
-            owner = training.take_over(run, generation=context["ti"].max_tries)
+            owner = train.take_over(run, generation=context["ti"].max_tries)
             return self._train(context, run, owner, time.time() + timeout if timeout else None)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> dict[str, Any]:
@@ -75,7 +76,7 @@ class LaunchTrainingOperator(Step):
             interrupts.catch_terminal_signals()
         try:
             while not interrupts.requested:
-                if not (watch := training.advance(run, owner, deadline)):
+                if not (watch := train.advance(run, owner, deadline)):
                     interrupts.release()
                     return run.reference
                 if self.deferrable and run.config.model.airflow.deferrable and not interrupts.requested:
@@ -84,8 +85,8 @@ class LaunchTrainingOperator(Step):
                     self.defer(trigger=TrainingTrigger(watch.model_dump_json(), resume), method_name="execute_complete")
                 Watcher(watch, CREDENTIALS).wait(until=lambda: interrupts.requested)
         except AirflowTaskTimeout:
-            ending.stop(run, training.TIMED_OUT, owner)
-            raise TrainflowError(training.TIMED_OUT) from None
+            ending.stop(run, train.TIMED_OUT, owner)
+            raise TrainflowError(train.TIMED_OUT) from None
         except TrainflowError:
             interrupts.release()
             raise
@@ -112,11 +113,11 @@ class LaunchTrainingOperator(Step):
         config = self.resolve_keys(context, {**self.keys, "data": sources}, self.stamp(context, name), name)
         run = open_run(config, CREDENTIALS, airflow_identity(context))
         context["ti"].xcom_push("return_value", run.reference)  # Now, so that a teardown finds the run after a failure.
-        if not staging.is_fixed(run):
+        if not stage.is_fixed(run):
             with recording_failure(run):
                 run.set(data=data, code=code)
                 prepare(run, find_project(self.configs).store_of)
-                staging.stage_warm_start(run)
+                stage.stage_warm_start(run)
         return run
 
 

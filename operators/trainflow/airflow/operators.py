@@ -13,12 +13,13 @@ from trainflow.backends import close_backends
 from trainflow.errors import ConfigError, TrainflowError
 from trainflow.events import log
 from trainflow.report import store_report
-from trainflow.runs import preflight, staging
-from trainflow.runs.collection import collect
-from trainflow.runs.inputs import pin_datasets
-from trainflow.runs.patience import patiently
-from trainflow.runs.prepare import open_run, prepare, recording_failure
-from trainflow.runs.run import Run
+from trainflow.runs import preflight
+from trainflow.runs.inputs import choose_datasets
+from trainflow.runs.retrying import until_reachable
+from trainflow.runs.state.run import Run
+from trainflow.runs.steps import stage
+from trainflow.runs.steps.collect import collect
+from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
 from trainflow.spec.config import RunStamp
 
 # Nobody is there to start a scheduled run again, so it waits out a short outage.
@@ -50,7 +51,7 @@ class PrepareRunOperator(Step):
             patience = _SCHEDULED_PATIENCE if is_scheduled(context) else 0
             try:
                 with recording_failure(run):
-                    patiently(lambda: prepare(run, project.store_of), patience)
+                    until_reachable(lambda: prepare(run, project.store_of), patience)
             except BaseException:
                 context["ti"].xcom_push("return_value", run.reference)
                 raise
@@ -74,11 +75,11 @@ class StageDatasetOperator(Step):
         with self.working(context):
             if self.prepared_by:
                 with recording_failure(run := self.require_run(context)):
-                    data = staging.stage_data(run)
+                    data = stage.stage_data(run)
             else:
                 config = self.resolve_keys(context, self.keys, RunStamp.mint(self.dag_id))
-                inputs = pin_datasets(config, find_project(self.configs).store_of, CREDENTIALS)
-                data = staging.Stager(config, CREDENTIALS).data(inputs)
+                inputs = choose_datasets(config, find_project(self.configs).store_of, CREDENTIALS)
+                data = stage.Stager(config, CREDENTIALS).data(inputs)
             return {name: staged.model_dump(mode="json") for name, staged in data.items()}
 
 
@@ -98,10 +99,10 @@ class PackageCodeOperator(Step):
         with self.working(context):
             if self.prepared_by:
                 with recording_failure(run := self.require_run(context)):
-                    code = staging.package_code(run)
+                    code = stage.package_code(run)
             else:
                 config = self.resolve_keys(context, self.keys, RunStamp.mint(self.dag_id))
-                code = staging.Stager(config, CREDENTIALS).code()
+                code = stage.Stager(config, CREDENTIALS).code()
             return code.model_dump(mode="json") if code else None
 
 

@@ -11,8 +11,8 @@ from trainflow.airflow.links import base_path
 from trainflow.airflow.step import Step, is_dags_test
 from trainflow.events import log
 from trainflow.report import store_report
-from trainflow.runs import promotion
-from trainflow.runs.run import Run
+from trainflow.runs.state.run import Run
+from trainflow.runs.steps import promote
 
 APPROVE, REJECT = "Approve", "Reject"
 
@@ -35,7 +35,7 @@ class PromoteOperator(Step, HITLOperator):
             if not (rule := run.config.model.promote):
                 self.outlets = []
                 return None
-            if rule.approval and not promotion.review(run):
+            if rule.approval and not promote.review(run):
                 if is_dags_test(context):
                     self._decline(run, "it needs a person's approval, which only Airflow's UI can ask for")
                 value = run.read().metrics[rule.metric]
@@ -53,7 +53,7 @@ class PromoteOperator(Step, HITLOperator):
             return self._promote(context, run)
 
     def _promote(self, context: Context, run: Run) -> str:
-        if reason := promotion.promote(run):
+        if reason := promote.promote(run):
             self._decline(run, reason)
         store_report(run)
         record = run.read()

@@ -13,14 +13,14 @@ from airflow.models.dag import DagModel
 from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 
+from trainflow.admin.listing import readable, runs_in
 from trainflow.airflow.configs import find_project
 from trainflow.airflow.credentials import AirflowCredentials
 from trainflow.airflow.links import base_path
 from trainflow.artifacts.store import Store, open_store
 from trainflow.errors import TrainflowError
 from trainflow.report import run_page, runs_page
-from trainflow.runs.listing import readable, runs_in
-from trainflow.runs.run import Run
+from trainflow.runs.state.run import Run
 
 PAGE_SIZE = 50
 _STORES_SECONDS = 30

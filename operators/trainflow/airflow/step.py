@@ -15,10 +15,10 @@ from trainflow.airflow.links import RunPageLink
 from trainflow.backends import close_backends
 from trainflow.errors import TrainflowError
 from trainflow.events import log
-from trainflow.runs.run import Run
+from trainflow.runs.state.run import Run
 from trainflow.spec.config import Config, RunStamp
 from trainflow.spec.document import Place
-from trainflow.spec.resolve import Resolver
+from trainflow.spec.loading.resolve import Resolver
 
 CREDENTIALS = AirflowCredentials()
 

@@ -13,7 +13,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from trainflow.airflow import interrupts
 from trainflow.airflow.credentials import AirflowCredentials
 from trainflow.errors import Unreachable
-from trainflow.runs.watch import Watch, Watcher
+from trainflow.runs.attempts.watch import Watch, Watcher
 
 T = TypeVar("T")
 

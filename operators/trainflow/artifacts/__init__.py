@@ -1,1 +1,1 @@
-"""Datasets, code packages, checkpoints and the store. All of it is written once, against `Host`."""
+"""Datasets, code packages, checkpoints and the store. All of it is written once, against `Remote`."""

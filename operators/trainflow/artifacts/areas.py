@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trainflow.agent import files
-from trainflow.agent.layout import RunFolder
+from trainflow.agent.protocol.layout import RunFolder
 from trainflow.artifacts.download import Folder
 from trainflow.artifacts.patterns import rules
-from trainflow.spec.model import Model
-from trainflow.transport.host import Host
+from trainflow.spec.keys.model import Model
+from trainflow.transport.remote import Remote
 
 
 class Area(NamedTuple):
@@ -32,9 +32,9 @@ def search_folders(run: RunFolder, model: Model, codes: Sequence[str] = ()) -> l
     return list(dict.fromkeys(posixpath.normpath(posixpath.join(base, path)) for base in bases))
 
 
-def survey_areas(hosts: Sequence[Host], run: RunFolder, model: Model, codes: Sequence[str]) -> list[Area]:
+def survey_areas(remotes: Sequence[Remote], run: RunFolder, model: Model, codes: Sequence[str]) -> list[Area]:
     """Every file that the run wrote and the model does not ignore, each in one area. Searched areas come first."""
-    rest, searched = Folder.survey(hosts, run.path, run), search_folders(run, model, codes)
+    rest, searched = Folder.survey(remotes, run.path, run), search_folders(run, model, codes)
     labels = {run.output: "output_dir", **{code: posixpath.basename(code) for code in codes}}
     labels |= dict.fromkeys(codes[-1:], "workdir")
     ignored, areas = rules(model.collect.ignore), []
@@ -42,7 +42,7 @@ def survey_areas(hosts: Sequence[Host], run: RunFolder, model: Model, codes: Seq
         if path == run.path:
             folder = rest
         else:
-            folder = rest.split_off(path) if path.startswith(f"{run.path}/") else Folder.survey(hosts, path, run)
+            folder = rest.split_off(path) if path.startswith(f"{run.path}/") else Folder.survey(remotes, path, run)
         top = next((top for top in labels if f"{path}/".startswith(f"{top}/")), path)
         inner = posixpath.join(path, "").removeprefix(f"{top}/")
         folder.ignored = {name for name in folder.copies if ignored and files.selected(inner + name, ignored)}

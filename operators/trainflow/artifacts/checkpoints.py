@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 
-from trainflow.agent.layout import Root, RunFolder
+from trainflow.agent.protocol.layout import Root, RunFolder
 from trainflow.artifacts.download import Folder, Vanished
 from trainflow.artifacts.inventory import Candidate, Inventory
 from trainflow.artifacts.saves import Save, Stored
@@ -14,7 +14,7 @@ from trainflow.artifacts.sources import Source, SourceFile
 from trainflow.artifacts.store import Store
 from trainflow.artifacts.upload import upload
 from trainflow.errors import TrainflowError
-from trainflow.transport.host import Host, in_parallel
+from trainflow.transport.remote import Remote, in_parallel
 
 _SETTLE_SECONDS = 2
 _SHOWS_ITS_END = (".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".keras")
@@ -49,10 +49,10 @@ def fetch(inventory: Inventory, save: Candidate, store: Store, folder: str, live
 
 def _has_changed(inventory: Inventory, save: Candidate) -> bool:
     before = inventory.folder_of(save)
-    after = Folder.survey(before.hosts, before.path, inventory.run)
+    after = Folder.survey(before.remotes, before.path, inventory.run)
 
-    def versions(folder: Folder, name: str) -> dict[Host, tuple[float, ...]]:
-        return {host: stamp[:4] for host, stamp in folder.copies.get(name, {}).items()}
+    def versions(folder: Folder, name: str) -> dict[Remote, tuple[float, ...]]:
+        return {remote: stamp[:4] for remote, stamp in folder.copies.get(name, {}).items()}
 
     inside = (name for name in after.copies if save.is_folder and name.startswith(f"{save.name}/"))
     grew = any(name not in before.copies and name not in before.ignored for name in inside)
@@ -62,27 +62,27 @@ def _has_changed(inventory: Inventory, save: Candidate) -> bool:
 def set_aside(inventory: Inventory, saves: Sequence[Candidate | Stored], target: str) -> None:
     """Move saves where a framework's own search for its latest cannot find them, nor a folder that is still empty."""
 
-    def on(host: Host) -> None:
+    def on(remote: Remote) -> None:
         for save in saves:
             if isinstance(save, Candidate):
                 paths = [*([save.name] if save.is_folder else []), *save.files]
             else:
                 paths = [posixpath.join(save.base, name) for name in save.files]
-            host.call("requests.move", source=inventory.folder_of(save).path, target=target, paths=paths)
+            remote.call("requests.move", source=inventory.folder_of(save).path, target=target, paths=paths)
         for area in inventory.areas.values():
             if area.searched:
-                host.call("requests.remove_empty_folders", folder=area.folder.path, pattern=_NUMBERED_FOLDER)
+                remote.call("requests.remove_empty_folders", folder=area.folder.path, pattern=_NUMBERED_FOLDER)
 
-    in_parallel(on, inventory.hosts)
+    in_parallel(on, inventory.remotes)
 
 
 def point_at(inventory: Inventory, save: Candidate) -> None:
     """Make the framework's pointers name a save that is on the cluster."""
-    folder, host = inventory.folder_of(save).path, inventory.hosts[0]
+    folder, remote = inventory.folder_of(save).path, inventory.remotes[0]
     if save.pointer:
-        host.write(posixpath.join(folder, save.pointer[0]), save.pointer[1])
+        remote.write(posixpath.join(folder, save.pointer[0]), save.pointer[1])
     if save.aliases:
-        host.call("requests.copy", pairs=[(f"{folder}/{file}", f"{folder}/{alias}") for alias, file in save.aliases])
+        remote.call("requests.copy", pairs=[(f"{folder}/{file}", f"{folder}/{alias}") for alias, file in save.aliases])
 
 
 def redirect(inventory: Inventory, moved: Sequence[Save], save: Save) -> None:
@@ -92,10 +92,10 @@ def redirect(inventory: Inventory, moved: Sequence[Save], save: Save) -> None:
         name for name in folder.copies if _NOTE.search(name) and posixpath.dirname(name) == posixpath.dirname(save.name)
     ]
     for note in notes:
-        for host in folder.copies[note]:
-            text = (host.read_tail(path := f"{folder.path}/{note}") or "").strip()
+        for remote in folder.copies[note]:
+            text = (remote.read_tail(path := f"{folder.path}/{note}") or "").strip()
             if (named := posixpath.basename(text)) in {posixpath.basename(each.name) for each in moved if each.name}:
-                host.write(path, text.removesuffix(named) + wanted)
+                remote.write(path, text.removesuffix(named) + wanted)
 
 
 def as_source(stored: Stored, store: Store, folder: str) -> Source:
@@ -116,7 +116,7 @@ def as_source(stored: Stored, store: Store, folder: str) -> Source:
         except FileNotFoundError:
             raise TrainflowError(f"{stored.path} has lost the file {file.path}; choose another checkpoint") from None
 
-    return Source(store.url(f"{folder}/{stored.label}"), sorted(listed), read, remote=True)
+    return Source(store.url(f"{folder}/{stored.label}"), sorted(listed), read, over_network=True)
 
 
 def restore(target: Folder, root: str, run: RunFolder, source: Source) -> None:
@@ -126,9 +126,9 @@ def restore(target: Folder, root: str, run: RunFolder, source: Source) -> None:
     whose rank has since overwritten its own.
     """
 
-    def on(host: Host) -> None:
-        tree = Root(root).tree(upload(host, root, source, f"checkpoint to {host.name}").name)
+    def on(remote: Remote) -> None:
+        tree = Root(root).tree(upload(remote, root, source, f"checkpoint to {remote.name}").name)
         pairs = [(f"{tree}/{file.path}", f"{target.path}/{file.path}") for file in source.files]
-        host.call("requests.copy", pairs=pairs, older_than=run.marker)
+        remote.call("requests.copy", pairs=pairs, older_than=run.marker)
 
-    in_parallel(on, target.hosts)
+    in_parallel(on, target.remotes)

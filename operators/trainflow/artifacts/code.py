@@ -19,7 +19,7 @@ from pydantic import BaseModel
 from trainflow.errors import TrainflowError
 from trainflow.events import log
 from trainflow.humanize import human_size
-from trainflow.spec.inputs import Code
+from trainflow.spec.keys.inputs import Code
 
 _LITTER = pathspec.GitIgnoreSpec.from_lines(
     [".git", "__pycache__/", "*.pyc", ".DS_Store", ".venv/", ".ipynb_checkpoints/"]

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from trainflow.agent.layout import Root
+from trainflow.agent.protocol.layout import Root
 from trainflow.artifacts.patterns import rules, split_glob
 from trainflow.artifacts.sources import Missing, Source
 from trainflow.artifacts.upload import Tree, upload
 from trainflow.errors import TrainflowError
-from trainflow.spec.inputs import Dataset
-from trainflow.transport.host import Host, in_parallel
+from trainflow.spec.keys.inputs import Dataset
+from trainflow.transport.remote import Remote, in_parallel
 
 
 class Staged(BaseModel):
@@ -30,15 +30,19 @@ class Staged(BaseModel):
     origin: str | None = None
 
 
-def stage(hosts: Sequence[Host], root: str, name: str, dataset: Dataset, source: Source, pins: str | None) -> Staged:
-    def to(host: Host) -> Tree:
-        label = name if len(hosts) == 1 else f"{name} to {host.name}"
-        tree = upload(host, root, source, label, pins, dataset.sha256)
+def stage(
+    remotes: Sequence[Remote], root: str, name: str, dataset: Dataset, source: Source, pins: str | None
+) -> Staged:
+    def to(remote: Remote) -> Tree:
+        label = name if len(remotes) == 1 else f"{name} to {remote.name}"
+        tree = upload(remote, root, source, label, pins, dataset.sha256)
         if dataset.extract:
-            return tree._replace(name=host.call("archives.extract_tree", root=root, tree=tree.name, pins=pins)["tree"])
+            return tree._replace(
+                name=remote.call("archives.extract_tree", root=root, tree=tree.name, pins=pins)["tree"]
+            )
         return tree
 
-    trees = in_parallel(to, hosts)
+    trees = in_parallel(to, remotes)
     if len({tree.sha256 for tree in trees}) > 1:
         raise TrainflowError(f"{source.address} changed while it was being copied to the hosts; run again")
     folder = Root(root).tree(trees[0].name)
@@ -54,22 +58,22 @@ def stage(hosts: Sequence[Host], root: str, name: str, dataset: Dataset, source:
     )
 
 
-def check_in_place(hosts: Sequence[Host], dataset: Dataset) -> Staged:
+def check_in_place(remotes: Sequence[Remote], dataset: Dataset) -> Staged:
     if not dataset.source:
         raise Missing("no source was given")
-    literal = hosts[0].exists(dataset.source)  # A name may hold brackets.
+    literal = remotes[0].exists(dataset.source)  # A name may hold brackets.
     path, glob = (dataset.source.rstrip("/") or "/", []) if literal else split_glob(dataset.source)
     select = [list(patterns) for patterns in (glob, dataset.include) if patterns]
 
-    def on(host: Host) -> Staged:
-        found = host.call(
+    def on(remote: Remote) -> Staged:
+        found = remote.call(
             "in_place.inspect", path=path, rules=rules(*select), by_content=bool(dataset.sha256), listed=False
         )
         if not found or not found["bytes"]:
             state = "has no files with content that match" if found else "does not exist"
-            raise Missing(f"{dataset.source} {state} on {host.name}; in_place data must be on the cluster already")
+            raise Missing(f"{dataset.source} {state} on {remote.name}; in_place data must be on the cluster already")
         if dataset.sha256 not in (None, found["sha256"]):
-            raise TrainflowError(f"{path} on {host.name} has SHA-256 {found['sha256']}, not {dataset.sha256}")
+            raise TrainflowError(f"{path} on {remote.name} has SHA-256 {found['sha256']}, not {dataset.sha256}")
         return Staged(
             path=path,
             sha256=found["sha256"],
@@ -80,17 +84,19 @@ def check_in_place(hosts: Sequence[Host], dataset: Dataset) -> Staged:
             origin=dataset.source,
         )
 
-    return in_parallel(on, hosts)[0]
+    return in_parallel(on, remotes)[0]
 
 
-def list_files(host: Host, root: str, staged: Staged) -> list[str]:
+def list_files(remote: Remote, root: str, staged: Staged) -> list[str]:
     """The absolute paths of a dataset's files, sorted."""
     if not staged.path:
         return []
     if staged.tree:
         return [
             posixpath.join(Root(root).tree(staged.tree), name)
-            for name in host.call("cache.tree_files", root=root, name=staged.tree) or ()
+            for name in remote.call("cache.tree_files", root=root, name=staged.tree) or ()
         ]
-    found = host.call("in_place.inspect", path=staged.path, rules=rules(*staged.select), by_content=False, listed=True)
+    found = remote.call(
+        "in_place.inspect", path=staged.path, rules=rules(*staged.select), by_content=False, listed=True
+    )
     return list(found["files"]) if found else []

@@ -9,12 +9,12 @@ from contextvars import copy_context
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainflow.agent.layout import RunFolder
-from trainflow.agent.written import Stamp
+from trainflow.agent.checkpoints.reading.written import Stamp
+from trainflow.agent.protocol.layout import RunFolder
 from trainflow.artifacts.store import Store
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import Progress, log
-from trainflow.transport.host import Host, in_parallel
+from trainflow.transport.remote import Remote, in_parallel
 
 _AT_ONCE = 4
 
@@ -29,32 +29,32 @@ class Vanished(Exception):
 class Folder:
     """One folder as all of a cluster's hosts see it together, at one moment."""
 
-    hosts: Sequence[Host]
+    remotes: Sequence[Remote]
     path: str
-    copies: dict[str, dict[Host, Stamp]]
+    copies: dict[str, dict[Remote, Stamp]]
     ignored: set[str] = field(default_factory=set)
     """Files that were taken out of `copies`, since the model wants none of them."""
 
     @classmethod
-    def survey(cls, hosts: Sequence[Host], path: str, written_by: RunFolder | None = None) -> "Folder":
+    def survey(cls, remotes: Sequence[Remote], path: str, written_by: RunFolder | None = None) -> "Folder":
         """All of its files, or only those that a run's program wrote."""
 
-        def on(host: Host) -> Any:
+        def on(remote: Remote) -> Any:
             if written_by:
-                return host.call("written.survey", run_folder=written_by.path, folder=path)
-            return host.call("requests.survey", folder=path)
+                return remote.call("written.survey", run_folder=written_by.path, folder=path)
+            return remote.call("requests.survey", folder=path)
 
-        copies: dict[str, dict[Host, Stamp]] = {}
-        for host, found in zip(hosts, in_parallel(on, hosts), strict=True):
+        copies: dict[str, dict[Remote, Stamp]] = {}
+        for remote, found in zip(remotes, in_parallel(on, remotes), strict=True):
             for name, stamp in found.items():
-                copies.setdefault(name, {})[host] = Stamp(*stamp)
-        return cls(hosts, path, copies)
+                copies.setdefault(name, {})[remote] = Stamp(*stamp)
+        return cls(remotes, path, copies)
 
     def split_off(self, path: str) -> "Folder":
         """Take the files of an inner folder out of this one."""
         prefix = posixpath.join(path, "").removeprefix(f"{self.path}/")
         inside = [name for name in self.copies if name.startswith(prefix)]
-        return Folder(self.hosts, path, {name.removeprefix(prefix): self.copies.pop(name) for name in inside})
+        return Folder(self.remotes, path, {name.removeprefix(prefix): self.copies.pop(name) for name in inside})
 
     def stamp(self, name: str) -> Stamp:
         """That of the copy which was written last."""
@@ -123,7 +123,7 @@ class Folder:
         return sha256
 
 
-def download(host: Host, path: str, store: Store, target: str, count: Count | None = None) -> str:
+def download(remote: Remote, path: str, store: Store, target: str, count: Count | None = None) -> str:
     digest = hashlib.sha256()
     with store.writer(target) as write:
 
@@ -133,10 +133,10 @@ def download(host: Host, path: str, store: Store, target: str, count: Count | No
             if count:
                 count(len(chunk))
 
-        sent = host.download(path, receive)
+        sent = remote.download(path, receive)
         if sent is None:
             raise Vanished(path)
         if sent != digest.hexdigest():
-            raise Unreachable(f"{path} was damaged on its way from {host.name}")
+            raise Unreachable(f"{path} was damaged on its way from {remote.name}")
     store.confirm(target, sent)
     return sent

@@ -9,16 +9,17 @@ from typing import Any
 
 from pydantic import Field
 
-from trainflow.agent import scores
-from trainflow.agent.layout import RunFolder
-from trainflow.agent.probes import Probe
-from trainflow.agent.written import BULK, BY_SETUP
+from trainflow.agent.checkpoints.formats import Found, Wanted, names, recognise
+from trainflow.agent.checkpoints.reading import scores
+from trainflow.agent.checkpoints.reading.probes import Probe
+from trainflow.agent.checkpoints.reading.written import BULK, BY_SETUP
+from trainflow.agent.protocol.layout import RunFolder
 from trainflow.artifacts.areas import Area, survey_areas
 from trainflow.artifacts.download import Folder
-from trainflow.artifacts.formats import Found, names, recognise
 from trainflow.artifacts.saves import Save, Score, Stored, current, oldest_first
-from trainflow.spec.model import Model
-from trainflow.transport.host import Host, in_parallel
+from trainflow.plugins import FORMATS
+from trainflow.spec.keys.model import Model
+from trainflow.transport.remote import Remote, in_parallel
 
 
 class Candidate(Save):
@@ -32,7 +33,7 @@ class Candidate(Save):
 class Inventory:
     def __init__(
         self,
-        hosts: Sequence[Host],
+        remotes: Sequence[Remote],
         run: RunFolder,
         model: Model,
         codes: Sequence[str] = (),
@@ -40,10 +41,10 @@ class Inventory:
         finished: bool = False,
     ) -> None:
         """`finished` says that the program ended cleanly, so that a save which only looks odd is taken as meant."""
-        self.hosts = hosts
+        self.remotes = remotes
         self.run = run
         self.model = model
-        self.areas = {self._key(area.folder.path): area for area in survey_areas(hosts, run, model, codes)}
+        self.areas = {self._key(area.folder.path): area for area in survey_areas(remotes, run, model, codes)}
         self.first = next(iter(self.areas))
         self.stored = [save.model_copy(update={"area": save.area or self.first}) for save in stored]
         found = self._recognise(finished) if model.checkpoints else []
@@ -60,12 +61,12 @@ class Inventory:
     @cached_property
     def aside(self) -> Area:
         """What was moved out of the program's sight, in a folder for each attempt that left it."""
-        return Area(Folder.survey(self.hosts, self.run.torn), "torn", searched=False)
+        return Area(Folder.survey(self.remotes, self.run.torn), "torn", searched=False)
 
     def folder_of(self, save: Save) -> Folder:
         path = posixpath.normpath(posixpath.join(self.run.path, save.area or self.first))
         area = self.areas.get(self._key(path))
-        return area.folder if area else Folder(self.hosts, path, {})
+        return area.folder if area else Folder(self.remotes, path, {})
 
     def _key(self, path: str) -> str:
         return "." if path == self.run.path else path.removeprefix(f"{self.run.path}/")
@@ -91,8 +92,9 @@ class Inventory:
         for name, answer in _ask(folder, "probes.probe", [name for name in stamps if not BULK.search(name)]):
             if name not in probed or probed[name].whole:  # Every host's copy must be whole.
                 probed[name] = Probe(*answer)
-        world_size = None if model.launcher.type in ("script", "nodes") else model.world_size
-        return recognise(stamps, probed, model.checkpoints, world_size)
+        world_size = model.world_size if model.launcher.starts_every_rank else None
+        wanted = Wanted(model.checkpoints.format, model.checkpoints.pattern, model.checkpoints.complete_when)
+        return recognise(stamps, probed, wanted, world_size, [FORMATS[name] for name in FORMATS])
 
     def _add_scores(self) -> None:
         """Each folder's newest save has the framework's latest word on all of them."""
@@ -125,8 +127,8 @@ class Inventory:
             if isinstance(save, Stored):
                 return save.files.get(name)
             folder, path = self.folder_of(save), posixpath.join(save.name, name)
-            host = next(iter(folder.copies.get(path, ())), None)
-            return str(host.call("requests.sha256", path=posixpath.join(folder.path, path))) if host else None
+            remote = next(iter(folder.copies.get(path, ())), None)
+            return str(remote.call("requests.sha256", path=posixpath.join(folder.path, path))) if remote else None
 
         inner = map(posixpath.basename, weights)
         return bool(weights) and all((known := sha256(best, name)) and known == sha256(export, name) for name in inner)
@@ -135,11 +137,11 @@ class Inventory:
 def _ask(folder: Folder, request: str, wanted: Sequence[str]) -> Iterable[tuple[str, Any]]:
     """What each host says of those of the files that it has."""
 
-    def on(host: Host) -> Any:
-        own = [name for name in wanted if host in folder.copies[name]]
-        return host.call(request, folder=folder.path, names=own) if own else {}
+    def on(remote: Remote) -> Any:
+        own = [name for name in wanted if remote in folder.copies[name]]
+        return remote.call(request, folder=folder.path, names=own) if own else {}
 
-    return (pair for answers in in_parallel(on, folder.hosts) for pair in answers.items())
+    return (pair for answers in in_parallel(on, folder.remotes) for pair in answers.items())
 
 
 def _in_workdir(found: Found) -> Found:

@@ -6,8 +6,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from pydantic import BaseModel, model_validator
 
-from trainflow.artifacts.formats import Order, Role, names
-from trainflow.spec.results import Metric
+from trainflow.agent.checkpoints.formats import Order, Role, names
+from trainflow.spec.keys.results import Metric
 
 Goal = tuple[str, Metric] | None
 

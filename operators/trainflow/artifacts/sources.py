@@ -14,7 +14,7 @@ from trainflow.agent import files
 from trainflow.artifacts import objects
 from trainflow.artifacts.patterns import rules, split_glob
 from trainflow.errors import TrainflowError, Unreachable
-from trainflow.spec.inputs import Dataset
+from trainflow.spec.keys.inputs import Dataset
 from trainflow.transport.credentials import Connection, Credentials
 
 
@@ -39,7 +39,7 @@ class Source:
     """With the address, what the cluster remembers this source by."""
     single: bool = False
     """The address names one file, so the dataset's path is that file and not a folder."""
-    remote: bool = False
+    over_network: bool = False
     """Reading costs a download, so files are fetched several at a time and never only to be hashed."""
 
 
@@ -131,7 +131,7 @@ def _bucket(address: str, connection: Connection | None, include: Sequence[str])
         except FileNotFoundError:
             raise TrainflowError(f"{folder}/{file.path} was deleted while it was being copied; run again") from None
 
-    return Source(address.rstrip("/"), listed, read, include, single, remote=True)
+    return Source(address.rstrip("/"), listed, read, include, single, over_network=True)
 
 
 def _http(url: str, connection: Connection | None, sha256: str | None) -> Source:
@@ -170,4 +170,6 @@ def _http(url: str, connection: Connection | None, sha256: str | None) -> Source
         mark = response.headers.get("etag") or response.headers.get("last-modified") or sha256 or uuid.uuid4()
     version = hashlib.sha256(f"{url} {length} {mark} {sha256}".encode()).hexdigest()[:32]
     name = posixpath.basename(unquote(parts.path)).strip(".") or "download"
-    return Source(shown, [SourceFile(name, int(length) if length else None, version)], read, single=True, remote=True)
+    return Source(
+        shown, [SourceFile(name, int(length) if length else None, version)], read, single=True, over_network=True
+    )

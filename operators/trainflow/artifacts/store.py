@@ -16,7 +16,7 @@ from typing import Any
 from trainflow.agent import files
 from trainflow.artifacts import objects
 from trainflow.errors import TrainflowError
-from trainflow.spec.results import StoreAddress
+from trainflow.spec.keys.results import StoreAddress
 from trainflow.transport.credentials import Connection, Credentials
 
 FORMAT = 1

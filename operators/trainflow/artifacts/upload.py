@@ -8,7 +8,7 @@ from trainflow.artifacts.sources import Source, SourceFile
 from trainflow.errors import TrainflowError
 from trainflow.events import Progress
 from trainflow.humanize import human_size
-from trainflow.transport.host import Host, Session, in_parallel
+from trainflow.transport.remote import Remote, Session, in_parallel
 
 _RESUMABLE_FROM = 4 << 20
 _BATCH_BYTES = 1 << 20
@@ -25,7 +25,7 @@ class Tree(NamedTuple):
 
 
 def upload(
-    host: Host, root: str, source: Source, label: str, pins: str | None = None, expected: str | None = None
+    remote: Remote, root: str, source: Source, label: str, pins: str | None = None, expected: str | None = None
 ) -> Tree:
     """Publish `source` as a tree under `root`, pinned in the folder `pins`. A tree with an unexpected hash is not."""
     listing = "\0".join([f"{file.path}\0{file.version}" for file in source.files])
@@ -36,8 +36,8 @@ def upload(
         "pins": pins,
     }
     sent = 0
-    if not (result := host.call("cache.recall", **request)):
-        with host.session() as session:
+    if not (result := remote.call("cache.recall", **request)):
+        with remote.session() as session:
             session.ask("receiving.receive", request, streams=True)
             sent = _Upload(session, source, label).run()
             session.send(["finish", source.single, expected])
@@ -62,7 +62,7 @@ class _Upload:
 
     def run(self) -> int:
         wanted, doubtful = self._offer(self.source.files)
-        if self.source.remote:
+        if self.source.over_network:
             wanted += doubtful
         elif doubtful:
             # The cache holds something of the same size, as after a `touch` or a fresh checkout. Hashing tells.
@@ -105,7 +105,10 @@ class _Upload:
         for file in small:
             batch.append(file)
             size += file.size or 0
-            if size >= (_REMOTE_BATCH_BYTES if self.source.remote else _BATCH_BYTES) or len(batch) == _BATCH_FILES:
+            if (
+                size >= (_REMOTE_BATCH_BYTES if self.source.over_network else _BATCH_BYTES)
+                or len(batch) == _BATCH_FILES
+            ):
                 yield batch
                 batch, size = [], 0
         if batch:
@@ -115,7 +118,7 @@ class _Upload:
         def whole(file: SourceFile) -> bytes:
             return b"".join(self.source.read(file))
 
-        contents = in_parallel(whole, batch) if self.source.remote else [whole(file) for file in batch]
+        contents = in_parallel(whole, batch) if self.source.over_network else [whole(file) for file in batch]
         entries = [
             (file.path, len(data), file.version, self._checked(file, hashlib.sha256(data)))
             for file, data in zip(batch, contents, strict=True)

@@ -4,19 +4,9 @@ import os
 import threading
 
 from trainflow.backends.base import Backend
-from trainflow.backends.kubernetes import KubernetesBackend
-from trainflow.backends.local import LocalBackend
-from trainflow.backends.slurm import SlurmBackend
-from trainflow.backends.ssh import SshBackend
-from trainflow.spec.cluster import Cluster
+from trainflow.plugins import BACKENDS
+from trainflow.spec.keys.cluster import Cluster
 from trainflow.transport.credentials import Credentials
-
-BACKENDS: dict[str, type[Backend]] = {
-    "local": LocalBackend,
-    "ssh": SshBackend,
-    "slurm": SlurmBackend,
-    "kubernetes": KubernetesBackend,
-}
 
 _open: dict[tuple[int, str, int], Backend] = {}
 _opening = threading.Lock()

@@ -7,14 +7,14 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel
 
-from trainflow.agent.launch import Placement
-from trainflow.agent.layout import AttemptFolder
+from trainflow.agent.protocol.launch import Placement
+from trainflow.agent.protocol.layout import AttemptFolder
+from trainflow.backends.attempt import Attempt
 from trainflow.errors import TrainflowError
-from trainflow.launchers.attempt import Attempt
-from trainflow.spec.cluster import Cluster
 from trainflow.spec.config import Config
+from trainflow.spec.keys.cluster import Cluster
 from trainflow.transport.credentials import Credentials
-from trainflow.transport.host import Host
+from trainflow.transport.remote import Remote
 
 Cause = Literal[
     "completed",
@@ -86,10 +86,10 @@ class Backend(ABC):
         return iter(())
 
     @abstractmethod
-    def hosts(self, required: Sequence[str] = ()) -> list[Host]:
+    def remotes(self, required: Sequence[str] = ()) -> list[Remote]:
         """One host per file system that answers. Raises Unreachable if none does, or one of `required` does not."""
 
-    def place(self, nodes: int, needs: Sequence[str]) -> tuple[str, ...]:
+    def choose_hosts(self, nodes: int, needs: Sequence[str]) -> tuple[str, ...]:
         """Choose hosts that have the paths in `needs`, where no scheduler does."""
         return ()
 
@@ -109,13 +109,13 @@ class Backend(ABC):
     def cancel(self, job: Job, gently: bool = False) -> None:
         """End the job and remove what it left. With `gently`, running agents may be left to obey the stop file."""
 
-    def first_host(self, job: Job) -> Host | None:
+    def leader_remote(self, job: Job) -> Remote | None:
         """Where the leader's files are; None if that host is down while others answer."""
-        return self.hosts()[0]
+        return self.remotes()[0]
 
-    def log_host(self, job: Job) -> Host | None:
+    def log_remote(self, job: Job) -> Remote | None:
         """A host from which to read a running job's output, if one is to be had cheaply."""
-        return self.hosts()[0]
+        return self.remotes()[0]
 
     def vet(self, attempt: Attempt) -> None:  # noqa: B027
         """Raise now if the cluster is sure to refuse an attempt like this."""

@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 
-from trainflow.agent.launch import Placement
+from trainflow.agent.protocol.launch import Placement
+from trainflow.backends.attempt import Attempt
 from trainflow.backends.ssh import SshBackend
-from trainflow.launchers.attempt import Attempt
 from trainflow.transport.channel import LocalTransport
-from trainflow.transport.host import Host
+from trainflow.transport.remote import Remote
 
 
 class LocalBackend(SshBackend):
@@ -24,5 +24,5 @@ class LocalBackend(SshBackend):
         return placement, {}
 
     @cached_property
-    def machines(self) -> dict[str, Host]:
-        return {"localhost": Host(LocalTransport(), self.cluster.python)}
+    def machines(self) -> dict[str, Remote]:
+        return {"localhost": Remote(LocalTransport(), self.cluster.python)}

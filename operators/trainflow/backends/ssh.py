@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from trainflow.agent.launch import Placement
+from trainflow.agent.protocol.launch import Placement
+from trainflow.backends.attempt import Attempt
 from trainflow.backends.base import Backend, Check, Job, Observation
 from trainflow.errors import TrainflowError, Unreachable
-from trainflow.launchers.attempt import Attempt
 from trainflow.transport.credentials import Connection
-from trainflow.transport.host import Host, in_parallel
+from trainflow.transport.remote import Remote, in_parallel
 from trainflow.transport.ssh import SshTransport
 
 
@@ -24,11 +24,11 @@ class SshBackend(Backend):
         return Placement(chosen, shared=cluster.shared_filesystem, exclusive=True), {}
 
     @cached_property
-    def machines(self) -> dict[str, Host]:
+    def machines(self) -> dict[str, Remote]:
         def connection() -> Connection:
             return self.credentials.connection(self.cluster.connection) if self.cluster.connection else Connection()
 
-        return {name: Host(SshTransport(connection, name), self.cluster.python) for name in self.cluster.hosts}
+        return {name: Remote(SshTransport(connection, name), self.cluster.python) for name in self.cluster.hosts}
 
     def _answering(self, names: Sequence[str], required: Sequence[str] = ()) -> list[str]:
         def failure(name: str) -> Unreachable | None:
@@ -44,7 +44,7 @@ class SshBackend(Backend):
                 raise error
         return [name for name, error in failures.items() if not error]
 
-    def hosts(self, required: Sequence[str] = ()) -> list[Host]:
+    def remotes(self, required: Sequence[str] = ()) -> list[Remote]:
         names = list(self.machines)
         if len(names) == 1:
             return list(self.machines.values())
@@ -54,7 +54,7 @@ class SshBackend(Backend):
             return [self.machines[self._answering(names)[0]]]
         return [self.machines[name] for name in self._answering(names, required)]
 
-    def place(self, nodes: int, needs: Sequence[str]) -> tuple[str, ...]:
+    def choose_hosts(self, nodes: int, needs: Sequence[str]) -> tuple[str, ...]:
         answering = self._answering(list(self.machines))
         ready = [name for name in answering if not self.machines[name].missing(needs)]
         if len(ready) < nodes and len(answering) < len(self.machines):
@@ -112,19 +112,19 @@ class SshBackend(Backend):
 
         in_parallel(on, range(job.nodes))
 
-    def first_host(self, job: Job) -> Host | None:
-        hosts = self.hosts()
+    def leader_remote(self, job: Job) -> Remote | None:
+        hosts = self.remotes()
         if self.cluster.has_one_filesystem:
             return hosts[0]
         return next((host for host in hosts if host.name == job.hosts[0]), None)
 
-    def log_host(self, job: Job) -> Host | None:
+    def log_remote(self, job: Job) -> Remote | None:
         return self.machines[job.hosts[0]]
 
     def vet(self, attempt: Attempt) -> None:
         config, resources = attempt.config, attempt.config.model.resources
         needed = int(resources.cpus_per_process or 0) * config.model.processes_per_node
-        for host in self.hosts() if resources.bind_cpus else ():
+        for host in self.remotes() if resources.bind_cpus else ():
             if (cores := host.describe()["cpus"]) < needed:
                 raise TrainflowError(
                     f"{config.where('resources')}: bind_cpus needs {needed} cores, and {host.name} has {cores}; "
@@ -154,4 +154,4 @@ class SshBackend(Backend):
             yield "file system", sharing
 
     def close(self) -> None:
-        in_parallel(Host.close, vars(self).get("machines", {}).values())
+        in_parallel(Remote.close, vars(self).get("machines", {}).values())

@@ -14,8 +14,8 @@ _STYLES = {"ok": "green", "note": "yellow", "problem": "red"}
 
 def doctor(cluster: ClusterName) -> None:
     """Check what a run needs on a cluster, and name the cure for what is lacking."""
-    from trainflow.runs.doctor import examine
-    from trainflow.spec.project import Project
+    from trainflow.admin.doctor import examine
+    from trainflow.spec.loading.project import Project
 
     healthy = True
     for label, level, text in examine(Project().cluster(model_name(cluster)).cluster, credentials()):
@@ -35,10 +35,10 @@ def gc(
     force: Annotated[bool, typer.Option("--force", help="Also remove output that is not in the store.")] = False,
 ) -> None:
     """Free what is in the store, or that nothing needs. Touches only runs of this project's stores."""
+    from trainflow.admin.gc import clean_up
     from trainflow.backends import open_backend
-    from trainflow.runs.housekeeping import collect_garbage
-    from trainflow.spec.project import Project
-    from trainflow.spec.units import parse_duration
+    from trainflow.spec.keys.units import parse_duration
+    from trainflow.spec.loading.project import Project
 
     try:
         seconds = parse_duration(min_age)
@@ -46,7 +46,7 @@ def gc(
         raise ConfigError(f"--min-age: {error}") from None
     project = Project()
     backend = open_backend(project.cluster(model_name(cluster)).cluster, credentials())
-    for sweep in collect_garbage(backend, stores(), project.has_model, seconds, orphans, dry_run, force):
+    for sweep in clean_up(backend, stores(), project.has_model, seconds, orphans, dry_run, force):
         for run_id, reason in sweep.kept.items():
             print(f"kept {run_id}: {reason}")
         for run_id, loss in sweep.losses.items():

@@ -38,7 +38,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> N
 def validate(models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...")] = None) -> None:
     """Report every error in every model and cluster file. Needs neither Airflow nor a cluster."""
     from trainflow.runs import preflight
-    from trainflow.spec.project import Project
+    from trainflow.spec.loading.project import Project
 
     project = Project()
     names = [model_name(model) for model in models] if models else project.model_names
@@ -64,8 +64,8 @@ def validate(models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]
 def plan(model: ModelName, cluster: OnCluster = None, params: Params = None, as_json: AsJson = False) -> None:
     """Print what would be submitted, connecting to nothing."""
     from trainflow.cli.plans import print_plan
-    from trainflow.runs import plan as planning
-    from trainflow.spec.project import Project
+    from trainflow.runs.attempts import plan as planning
+    from trainflow.spec.loading.project import Project
 
     config = Project().model(model_name(model)).resolve(given(cluster, params))
     planned = planning.plan(planning.rehearsal(config))

@@ -13,7 +13,7 @@ from trainflow.cli import embedded, relay
 from trainflow.cli.terminal import Display
 from trainflow.humanize import human_duration
 from trainflow.report.pages import number
-from trainflow.runs.record import Record
+from trainflow.runs.state.record import Record
 
 
 class Outcome(NamedTuple):

@@ -13,7 +13,7 @@ from trainflow.errors import ConfigError
 from trainflow.humanize import human_duration
 
 if TYPE_CHECKING:
-    from trainflow.runs.record import Record
+    from trainflow.runs.state.record import Record
 
 
 def runs(
@@ -22,8 +22,8 @@ def runs(
     as_json: AsJson = False,
 ) -> None:
     """List runs, newest first."""
-    from trainflow.runs.listing import readable, runs_in
-    from trainflow.spec.project import Project
+    from trainflow.admin.listing import readable, runs_in
+    from trainflow.spec.loading.project import Project
 
     wanted = model and model_name(model)
     found = runs_in(stores(), credentials(), lambda name: wanted in (None, name))
@@ -54,7 +54,7 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
 ) -> None:
     """Print what a run's ranks printed: from the store, or from the cluster while it runs."""
-    from trainflow.runs.logs import LogReader
+    from trainflow.runs.attempts.logs import LogReader
 
     found = named_run(run)
     reader = LogReader(found, rank, sys.stdout.buffer.write)

@@ -9,7 +9,7 @@ from trainflow.errors import ConfigError
 
 if TYPE_CHECKING:
     from trainflow.artifacts.store import Store
-    from trainflow.runs.run import Run
+    from trainflow.runs.state.run import Run
     from trainflow.transport.credentials import Credentials
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A file in configs/models, without '.yaml'.")]
@@ -55,7 +55,7 @@ def stores() -> "list[Store]":
     from trainflow.artifacts.store import open_store
     from trainflow.errors import TrainflowError
     from trainflow.events import log
-    from trainflow.spec.project import Project
+    from trainflow.spec.loading.project import Project
 
     opened = {}
     for address in Project().stores():
@@ -67,6 +67,6 @@ def stores() -> "list[Store]":
 
 
 def named_run(name: str) -> "Run":
-    from trainflow.runs.listing import find_run
+    from trainflow.admin.listing import find_run
 
     return find_run(stores(), name, credentials())

@@ -2,8 +2,8 @@
 
 import shlex
 
-from trainflow.launchers.attempt import BASH
-from trainflow.runs.plan import Plan
+from trainflow.backends.attempt import BASH
+from trainflow.runs.attempts.plan import Plan
 
 _PROCESSES_SHOWN = 16
 

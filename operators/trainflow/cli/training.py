@@ -13,10 +13,11 @@ def run(model: ModelName, cluster: OnCluster = None, params: Params = None, as_j
     """Train a model now, through its real DAG on an embedded Airflow."""
     from trainflow.cli.foreground import run_dag, summary
     from trainflow.report import store_report
-    from trainflow.runs import collection, preflight
-    from trainflow.runs.run import Run
-    from trainflow.spec.params import bind
-    from trainflow.spec.project import Project
+    from trainflow.runs import preflight
+    from trainflow.runs.state.run import Run
+    from trainflow.runs.steps import collect as step
+    from trainflow.spec.keys.params import bind
+    from trainflow.spec.loading.project import Project
 
     project, asked = Project(), given(cluster, params)
     config = project.model(model_name(model)).resolve(asked)
@@ -27,7 +28,7 @@ def run(model: ModelName, cluster: OnCluster = None, params: Params = None, as_j
         raise TrainflowError(outcome.error or unexplained)
     started = Run.at(outcome.reference, credentials(embedded=True))
     if (record := started.read()).state == "running" and not outcome.error:
-        record = collection.collect(started, "Airflow stopped early")
+        record = step.collect(started, "Airflow stopped early")
         store_report(started)
     passed = outcome.passed and record.state == "succeeded"
     if passed:
@@ -44,7 +45,7 @@ def run(model: ModelName, cluster: OnCluster = None, params: Params = None, as_j
 
 def cancel(run: RunName) -> None:
     """Stop a run's job, giving its ranks their time to save, and wait until it is gone."""
-    from trainflow.runs import ending
+    from trainflow.runs.attempts import ending
 
     record = ending.cancel(named_run(run))
     if record.state != "cancelled":
@@ -63,16 +64,19 @@ def collect(
     """Copy a run's files to the store, when Airflow has given up on it or left some on the cluster."""
     from trainflow.cli.foreground import summary
     from trainflow.report import store_report
-    from trainflow.runs import collection, ending
+    from trainflow.runs.attempts import ending
+    from trainflow.runs.steps import collect as step
 
     found = named_run(run)
-    if (attempt := found.read().unfinished) and ending.is_carrying_on(found.backend, found.job(attempt)):
+    attempt = found.read().unfinished
+    workspace = found.workspace(attempt)
+    if attempt and ending.is_carrying_on(workspace.backend, workspace.job(attempt)):
         raise TrainflowError(
             f"{found.id} is still training; wait for it, or stop it with 'trainflow cancel {found.id}'"
         )
-    record = collection.collect(found, "Airflow gave up on it")
+    record = step.collect(found, "Airflow gave up on it")
     if everything:
-        record = collection.collect_the_rest(found)
+        record = step.collect_the_rest(found)
     store_report(found)
     if as_json:
         print_json(record.model_dump(mode="json"))
@@ -85,6 +89,6 @@ def collect(
 def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 8080) -> None:
     """Start a local Airflow with every model in it, on loopback. Ctrl-C stops it."""
     from trainflow.cli.services import serve
-    from trainflow.spec.project import Project
+    from trainflow.spec.loading.project import Project
 
     serve(Project().folder, port)

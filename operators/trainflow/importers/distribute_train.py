@@ -7,8 +7,8 @@ from typing import Any
 
 from trainflow.importers.draft import SECRET_NAME, Draft, identifier
 from trainflow.importers.manifest import Fields
-from trainflow.spec.templates import is_template
-from trainflow.spec.units import format_size
+from trainflow.spec.keys.units import format_size
+from trainflow.spec.templates.jinja import is_template
 
 _POD_KEYS = {
     "nodeSelector": "node_selector",

@@ -9,8 +9,8 @@ from trainflow.errors import ConfigError
 from trainflow.importers.writing import write_model
 from trainflow.runs import preflight
 from trainflow.spec.document import Place, Table
-from trainflow.spec.params import RESERVED
-from trainflow.spec.project import ModelFile, Project
+from trainflow.spec.keys.params import RESERVED
+from trainflow.spec.loading.project import ModelFile, Project
 
 SECRET_NAME = r"(?:\w+_)?(?:PASSWORD|PASSWD|SECRET|TOKEN|(?:API|ACCESS|SECRET)_?KEY)"
 """Variables whose value should not lie in a model file."""

@@ -7,8 +7,8 @@ import shlex
 
 from trainflow.importers.draft import Draft, identifier
 from trainflow.importers.manifest import Fields
-from trainflow.spec.templates import is_template
-from trainflow.spec.units import format_size, parse_size
+from trainflow.spec.keys.units import format_size, parse_size
+from trainflow.spec.templates.jinja import is_template
 
 _IMAGES = {
     "tensorflow": "tensorflow/tensorflow:",

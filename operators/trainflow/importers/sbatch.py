@@ -6,8 +6,8 @@ import re
 
 from trainflow.importers.directives import BRACKETED, OPTIONS, TYPESET, Directive, read_script, typeset_error
 from trainflow.importers.draft import SECRET_NAME, Draft, literal
-from trainflow.spec.placement import NOT_ONE_JOB, OWNED_BY_TRAINFLOW
-from trainflow.spec.units import format_duration, format_size
+from trainflow.spec.keys.resources import NOT_ONE_JOB, OWNED_BY_TRAINFLOW
+from trainflow.spec.keys.units import format_duration, format_size
 
 _LOGS = "trainflow keeps the output with the run, where 'trainflow logs' reads it"
 _WHY_DROPPED = {

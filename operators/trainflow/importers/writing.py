@@ -11,16 +11,17 @@ from typing import Any
 import yaml
 
 from trainflow.spec.document import Plain, typed
-from trainflow.spec.fields import as_text
-from trainflow.spec.model import Launcher, Model
-from trainflow.spec.placement import KubernetesOptions
+from trainflow.spec.keys.fields import as_text
+from trainflow.spec.keys.launcher import Launcher
+from trainflow.spec.keys.model import Model
+from trainflow.spec.keys.resources import KubernetesOptions
 
 WIDTH = 100
 
 _ORDER = {
     "": list(Model.model_fields),
     "resources": ["nodes", "processes_per_node", "accelerators", "cpus_per_process", "memory", "time_limit"],
-    "launcher": list(Launcher.model_fields),
+    "launcher": Launcher.known_keys(),
     "kubernetes": list(KubernetesOptions.model_fields),
 }
 _NEEDS_NO_QUOTES = re.compile(r"(?:[\w/$]|[-.]+\w)(?:[^\s:#]|:(?=\S)| (?=[^\s#]))*")

@@ -1,1 +1,1 @@
-"""How ranks start: from an attempt to the launch.json that the agent follows. Pure, and the same on every back end."""
+"""How ranks are started. Each file declares one launcher: its keys, its checks and its processes."""

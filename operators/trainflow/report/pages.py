@@ -7,10 +7,10 @@ import jinja2
 
 from trainflow.humanize import human_duration, human_size
 from trainflow.report.chart import chart
-from trainflow.runs.metrics import read_curves
-from trainflow.runs.pointers import read_pointer
-from trainflow.runs.record import Record, now
-from trainflow.runs.run import Run
+from trainflow.runs.results.metrics import read_curves
+from trainflow.runs.state.bookmarks import read_bookmark
+from trainflow.runs.state.record import Record, now
+from trainflow.runs.state.run import Run
 
 
 @functools.cache
@@ -48,7 +48,7 @@ def runs_page(records: Sequence[Record], base: str, model: str | None, page: int
 def run_page(run: Run, base: str | None = None, with_logs: bool = True) -> str:
     """`base` is where the pages are served; without it the page stands alone."""
     record = run.read()
-    best = (read_pointer(run.store, run.model, "best") or {}).get("run_id")
+    best = (read_bookmark(run.store, run.model, "best") or {}).get("run_id")
     rival = read_curves(Run(run.store, run.model, best, run.credentials)) if best and best != run.id else {}
     ended = record.ended_at or now()
     span = max((ended - record.started_at).total_seconds(), 1)

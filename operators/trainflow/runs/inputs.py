@@ -5,11 +5,11 @@ from collections.abc import Callable
 from trainflow.artifacts.store import Store, open_store
 from trainflow.errors import TrainflowError
 from trainflow.events import log
-from trainflow.runs.pointers import read_pointer
-from trainflow.runs.record import Pinned
-from trainflow.runs.run import Run
+from trainflow.runs.state.bookmarks import read_bookmark
+from trainflow.runs.state.record import InputCheckpoint
+from trainflow.runs.state.run import Run
 from trainflow.spec.config import Config
-from trainflow.spec.results import StoreAddress
+from trainflow.spec.keys.results import StoreAddress
 from trainflow.transport.credentials import Credentials
 
 WARM_START = "start_from:"
@@ -19,7 +19,7 @@ StoreOf = Callable[[str], StoreAddress | None]
 """Where a model keeps its runs, if its file says."""
 
 
-def pin_datasets(config: Config, store_of: StoreOf, credentials: Credentials) -> dict[str, Pinned]:
+def choose_datasets(config: Config, store_of: StoreOf, credentials: Credentials) -> dict[str, InputCheckpoint]:
     inputs = {}
     for name, dataset in config.model.data.items():
         if not dataset.model:
@@ -36,7 +36,7 @@ def pin_datasets(config: Config, store_of: StoreOf, credentials: Credentials) ->
     return inputs
 
 
-def pin_warm_start(run: Run) -> dict[str, Pinned]:
+def choose_warm_start(run: Run) -> dict[str, InputCheckpoint]:
     if not (which := run.config.model.start_from):
         return {}
     if pinned := _pin(run.store, run.model, which, run.credentials):
@@ -50,10 +50,10 @@ def pin_warm_start(run: Run) -> dict[str, Pinned]:
     return {}
 
 
-def _pin(store: Store, model: str, which: str, credentials: Credentials) -> Pinned | None:
+def _pin(store: Store, model: str, which: str, credentials: Credentials) -> InputCheckpoint | None:
     """The result that `latest`, `best` or a run's id stands for now."""
-    run_id = (read_pointer(store, model, which) or {}).get("run_id") if which in ("latest", "best") else which
+    run_id = (read_bookmark(store, model, which) or {}).get("run_id") if which in ("latest", "best") else which
     if not run_id or "/" in run_id or not (run := Run(store, model, run_id, credentials)).exists():
         return None
     checkpoint = run.read().result
-    return Pinned(**run.reference, checkpoint=checkpoint) if checkpoint else None
+    return InputCheckpoint(**run.reference, checkpoint=checkpoint) if checkpoint else None

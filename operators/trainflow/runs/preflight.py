@@ -10,7 +10,7 @@ from pathlib import Path
 from trainflow.artifacts.code import list_code
 from trainflow.artifacts.patterns import split_glob
 from trainflow.errors import ConfigError, TrainflowError, suggest
-from trainflow.runs.plan import plan, rehearsal
+from trainflow.runs.attempts.plan import plan, rehearsal
 from trainflow.spec.config import Config
 
 _INTERPRETER = re.compile(r"python[\d.]*|bash|sh|torchrun")

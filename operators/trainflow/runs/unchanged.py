@@ -2,14 +2,14 @@
 
 import json
 
-from trainflow.runs.pointers import read_pointer
-from trainflow.runs.record import Record, now
-from trainflow.runs.run import Run
+from trainflow.runs.state.bookmarks import read_bookmark
+from trainflow.runs.state.record import Record, now
+from trainflow.runs.state.run import Run
 
 
 def skip_if_unchanged(run: Run) -> bool:
     """Mark the run skipped if the last successful one had the same code, data, params and command."""
-    record, latest = run.read(), read_pointer(run.store, run.model, "latest")
+    record, latest = run.read(), read_bookmark(run.store, run.model, "latest")
     if record.attempts or not latest:
         return False
     other = Run(run.store, run.model, latest["run_id"], run.credentials)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from trainflow.spec.cluster import Cluster
-from trainflow.spec.fields import Section
-from trainflow.spec.model import Model
+from trainflow.spec.keys.cluster import Cluster
+from trainflow.spec.keys.fields import Section
+from trainflow.spec.keys.model import Model
+from trainflow.spec.keys.results import StoreAddress
 from trainflow.spec.rank_table import RankTable
-from trainflow.spec.results import StoreAddress
 
 
 def home() -> Path:

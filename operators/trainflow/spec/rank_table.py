@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from trainflow.errors import ConfigError
 from trainflow.spec.document import Place, read_text
-from trainflow.spec.fields import Section
+from trainflow.spec.keys.fields import Section
 
 
 class Device(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from trainflow.spec.cluster import Cluster
-from trainflow.spec.model import Model
-from trainflow.spec.params import Param
+from trainflow.spec.keys.cluster import Cluster
+from trainflow.spec.keys.model import Model
+from trainflow.spec.keys.params import Param
 
 _SCALAR = {"type": ["string", "number", "boolean"]}
 _TEMPLATE = {"type": "string", "pattern": r"\{[{%]"}

@@ -5,7 +5,8 @@ import signal
 from pathlib import Path
 
 from trainflow.airflow import build_dags
-from trainflow.runs import submission, training
+from trainflow.runs.attempts import submission
+from trainflow.runs.steps import train
 
 
 def die_if_asked(model, moment):
@@ -21,5 +22,5 @@ def fragile_submit(run, *arguments):
     return job_id
 
 
-training.submit = fragile_submit
+train.submit = fragile_submit
 globals().update(build_dags(os.environ["TRAINFLOW_CONFIGS"]))

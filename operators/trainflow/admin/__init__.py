@@ -1,0 +1,1 @@
+"""Commands that no run needs: checking a cluster, freeing its space, and finding runs."""

@@ -1,0 +1,125 @@
+"""`gc`: frees what is in the store or that nothing needs, and finds jobs whose run is gone."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from trainflow.agent.protocol.launch import Launch
+from trainflow.agent.protocol.layout import Root, RunFolder
+from trainflow.artifacts.areas import Area
+from trainflow.artifacts.download import Folder
+from trainflow.artifacts.store import Store
+from trainflow.backends.base import Backend, Job
+from trainflow.humanize import counted, human_size
+from trainflow.runs.attempts import ending
+from trainflow.runs.attempts.watch import request_cancel
+from trainflow.runs.results import side_files
+from trainflow.runs.results.checkpoints import inventory_on
+from trainflow.runs.state.run import Run
+from trainflow.transport.remote import Remote
+
+
+class Sweep(NamedTuple):
+    host: str
+    runs: list[str]
+    trees: int
+    bytes: int
+    kept: dict[str, str]
+    """Why each remaining run of ours stays."""
+    losses: dict[str, str]
+    """For each removed run, what goes with it that is not in the store."""
+
+
+class _Fate(NamedTuple):
+    reason_to_keep: str | None = None
+    loss: str = ""
+
+
+def clean_up(
+    backend: Backend,
+    stores: Sequence[Store],
+    has_model: Callable[[str], bool],
+    min_age: int,
+    orphans: bool,
+    dry_run: bool,
+    force: bool = False,
+) -> Iterator[Sweep]:
+    ours = {identity: store for store in stores if (identity := store.identity(create=False))}
+    root = Root(backend.cluster.root)
+    remotes = backend.remotes()
+    # Judged once, over all hosts: a checkpoint looks torn once the first of them has been swept.
+    fates: dict[str, _Fate] = {}
+    for remote in remotes:
+        remote.call("requests.open_root", path=root.path)
+        losses, kept = {}, {}
+        for run_id in remote.call("requests.names", folder=root.runs):
+            marker = remote.read_json(root.run(run_id).marker) or {}
+            if store := ours.get(marker.get("store_id", "")):
+                run = Run(store, marker["model"], run_id, backend.credentials)
+                if not run.exists():
+                    fates[run_id] = _orphan(backend, remote, run_id, orphans, dry_run)
+                elif run_id not in fates:
+                    reason = _reason_to_keep(run, has_model, force)
+                    fates[run_id] = _Fate(reason) if reason else _by_output(run, remotes, root.run(run_id), force)
+                if reason := fates[run_id].reason_to_keep:
+                    kept[run_id] = reason
+                else:
+                    losses[run_id] = fates[run_id].loss
+        doomed = list(losses)
+        freed = remote.call("sweeping.sweep", root=root.path, min_age=min_age, dry_run=dry_run, doomed_runs=doomed)
+        yield Sweep(remote.name, doomed, freed["trees"], freed["bytes"], kept, losses)
+
+
+def _reason_to_keep(run: Run, has_model: Callable[[str], bool], force: bool) -> str | None:
+    record = run.read()
+    if record.collected or (force and record.state == "failed" and not record.unfinished):
+        return None
+    if not record.attempts:
+        return "it is running"
+    workspace = run.workspace(record.unfinished)
+    if record.unfinished and not ending.is_over(workspace.backend, workspace.job(record.unfinished)):
+        if has_model(run.model):
+            return "it is running"
+        return f"its job is alive, but there is no model file; restore it, or run 'trainflow cancel {run.id}'"
+    if record.state == "failed":
+        return f"collecting it failed; run 'trainflow collect {run.id}' once that is put right, or add --force"
+    return f"it has not been collected; if Airflow has given up on it, run 'trainflow collect {run.id}'"
+
+
+def _by_output(run: Run, remotes: Sequence[Remote], folder: RunFolder, force: bool) -> _Fate:
+    """Looks at the cluster and not at what the record says was left, which older releases did not note."""
+    record = run.read()
+    if not record.attempts:
+        return _Fate()
+    inventory = inventory_on(remotes, folder, run, record.attempts[-1])
+    items = side_files.unstored(record, inventory, record.files)
+    only_here = side_files.describe([item for item in items if item.path.startswith(f"{folder.path}/")])
+    if only_here and not force:
+        cure = f"fetch that with 'trainflow collect {run.id} --all', or add --force to lose it"
+        return _Fate(f"the store lacks {only_here}; {cure}")
+    older = [save for save in side_files.replaced(record, inventory) if not (save.area or "").startswith("/")]
+    thinned = f"{counted(len(older), 'superseded checkpoint')} ({human_size(sum(save.bytes for save in older))})"
+    return _Fate(loss=", and ".join(filter(None, (only_here, thinned if older else ""))))
+
+
+def _orphan(backend: Backend, remote: Remote, run_id: str, remove: bool, dry_run: bool) -> _Fate:
+    """For a run whose record has been deleted."""
+    folder = Root(backend.cluster.root).run(run_id)
+    numbers = sorted(map(int, remote.call("requests.names", folder=folder.attempts)))
+    written = Area(Folder.survey([remote], folder.path, folder), run_id, searched=False)
+    loss = side_files.describe([side_files.Item(written, name, [name]) for name in written.folder.copies])
+    was_collected = remote.exists(folder.collected)
+    if not numbers or (was_collected and not loss):
+        return _Fate()
+    attempt = folder.attempt(numbers[-1])
+    alive = False
+    if not was_collected and (document := remote.read_json(attempt.launch)):
+        launch = Launch.from_json(document)
+        job = Job(name=launch.job, path=attempt.path, nodes=launch.agents, hosts=tuple(launch.placement.hosts))
+        alive = not ending.is_over(backend, job)
+        if remove and not dry_run:
+            request_cancel(backend, job, "its run is gone from the store")
+            ending.confirm_gone(backend, job, launch.limits.lease)
+    state = "its job is STILL RUNNING" if alive else f"only the cluster has {loss or 'its logs'}"
+    return _Fate(
+        None if remove else f"its record is gone from the store, and {state}; add --orphans to remove it", loss
+    )

@@ -1,0 +1,1 @@
+"""Lists the files that a program wrote, and reads just enough of each to describe it."""

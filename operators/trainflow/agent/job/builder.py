@@ -1,0 +1,190 @@
+"""Builds what one node starts, from the launch and from what is known only at run time."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import string
+import time
+from typing import Any, Mapping
+
+from trainflow.agent import files, processes
+from trainflow.agent.job import environment
+from trainflow.agent.job.children import Start
+from trainflow.agent.job.output import Mask
+from trainflow.agent.job.tools import ascend, mpi, sshd
+from trainflow.agent.protocol.launch import Launch, Process
+from trainflow.agent.protocol.layout import AttemptFolder
+
+_LOCAL_RANK_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+_SET_BY_CONTAINER = ("PATH", "LD_", "APPTAINER", "SINGULARITY", "HOME", "PS1", "PROMPT_COMMAND")
+
+
+class Builder:
+    def __init__(self, attempt: AttemptFolder, launch: Launch, index: int, secrets: dict[str, Any]) -> None:
+        self.attempt = attempt
+        self.launch = launch
+        self.index = index
+        self.secrets = secrets
+        self.mask = Mask(secrets["env"].values())
+        self.folder = attempt.node(index)
+        self.cwd = launch.workdir
+        self.hostfile = launch.hostfile or os.path.join(self.folder, "hostfile")
+        self.own = {
+            "TRAINFLOW_NODE_RANK": str(index),
+            "TRAINFLOW_HOSTFILE": self.hostfile,
+            processes.JOB_VARIABLE: launch.job,
+        }
+        self.wanted = {**launch.env, **secrets["env"], **self.own}
+        self.env = {**environment.inherited(launch.placement.defaults), **self.wanted}
+        if path := launch.placement.path:
+            self._add_to_path(path)
+        self.values: dict[str, str] = {}
+        self.addresses: list[str] = []
+        self.by_rank = {process.rank: process for process in launch.processes}
+
+    def describe(self, hosts: list[str]) -> dict[str, Any]:
+        """Check this node, and say what the others need to know of it."""
+        cores, allowed = self.launch.cores_per_rank * self.launch.slots, os.sched_getaffinity(0)
+        if cores > len(allowed):
+            raise files.AgentError(
+                f"bind_cpus needs {cores} cores, but the job may use {len(allowed)} here; "
+                "lower cpus_per_process or processes_per_node"
+            )
+        if self.launch.placement.resolve_hosts:
+            deadline = time.monotonic() + self.launch.limits.start_timeout
+            for host in hosts:
+                while not _resolves(host):
+                    if time.monotonic() > deadline:
+                        raise files.AgentError(f"the name {host} does not resolve; check the cluster's DNS")
+                    time.sleep(0.1)
+        if (settings := self.launch.ascend) and not settings.table:
+            return {"devices": ascend.read_devices(settings.hccn_conf, self.launch.slots)}
+        return {}
+
+    def arrange(self, hosts: list[str], peers: list[dict[str, Any]], port: int) -> list[tuple[Process, Start]]:
+        """Write what the processes need, and return those that this agent starts itself."""
+        self.addresses = [peer["address"] for peer in peers]
+        self.values = {"MASTER_ADDR": self.addresses[0], "MASTER_PORT": str(port), "NODE_DIR": self.folder}
+        self._write_hostfile(hosts, peers)
+        if self.launch.placement.ssh:
+            self._add_to_path(wrappers := os.path.join(self.folder, "bin"))
+            sshd.start(self.secrets["ssh_key"], self.secrets["ssh_public_key"], self.env, wrappers)
+        if self.launch.shims:
+            self._add_to_path(self.attempt.shims)
+        if self.launch.mpi_through_agents:
+            self.env = {**mpi.ENVIRONMENT, **self.env}
+        for name, command in self.launch.commands.items():
+            if command.script:
+                files.write(os.path.join(self.folder, name), os.fsencode(command.script), 0o755)
+        mine = [p for p in self.launch.processes if p.node == self.index and not p.started_by]
+        if settings := self.launch.ascend:
+            environment.raise_process_limit()
+            devices = ascend.arrange(settings.table, peers, self.index, os.path.join(self.folder, "rank_table.json"))
+            return [self._ascend_rank(self.by_rank[rank], device) for rank, device in devices]
+        return [(process, self._tool(process) if process.rank is None else self._rank(process)) for process in mine]
+
+    def rank_for_tool(self, request: dict[str, Any]) -> tuple[Process, Start]:
+        """The process that a tool's shim stands for."""
+        given: dict[str, str] = request["env"]
+        if self.launch.container and not self.launch.mpi_through_agents:
+            given = {name: value for name, value in given.items() if not name.startswith(_SET_BY_CONTAINER)}
+        if self.launch.scheduler_variables.items() & given.items():
+            process = self.by_rank[0]._replace(rank=None, name="scheduler", env={})
+        else:
+            process = self.by_rank[int(next(given[name] for name in self.launch.rank_variables if name in given))]
+        if self.launch.mpi_through_agents:
+            # mpirun's arguments may map ranks to nodes in another way than the plan's.
+            local = next((given[name] for name in _LOCAL_RANK_VARIABLES if name in given), process.env["LOCAL_RANK"])
+            given = {**given, **self._fill_all(process.env), "LOCAL_RANK": local}
+        if descriptors := request["descriptors"]:
+            given["PMI_FD"] = str(descriptors[0])
+        start = self._rank(process, given)
+        return process, start._replace(cpus=start.cpus or request["cpus"], descriptors=descriptors)
+
+    def helper(self, command: str) -> Start:
+        """An MPI daemon that mpirun asked for."""
+        env = mpi.without_scheduler(self.env)
+        return Start(
+            "mpi", ["sh", "-c", command], env, self.cwd, [self.attempt.log(f"mpi-{self.index}")], may_daemonize=True
+        )
+
+    def _add_to_path(self, folder: str) -> None:
+        self.env["PATH"] = f"{folder}:{self.env.get('PATH', os.defpath)}"
+
+    def _fill(self, text: str) -> str:
+        return string.Template(text).substitute(self.values)
+
+    def _fill_all(self, env: Mapping[str, str]) -> dict[str, str]:
+        return {name: self._fill(value) for name, value in env.items()}
+
+    def _tool(self, process: Process) -> Start:
+        argv, env = [self._fill(word) for word in process.argv], self.env
+        if self.launch.mpi_through_agents:
+            env = mpi.without_scheduler(env)
+            argv = mpi.complete(argv, env, self.addresses, self.launch.slots, self.folder)
+            start = Start(process.name, argv, env, self.cwd, [])
+        else:
+            start = self._contained(Start(process.name, argv, env, self.cwd, []))
+        return start._replace(logs=[self.attempt.log(f"{process.name}-{self.index}")])
+
+    def _rank(self, process: Process, given: dict[str, str] | None = None) -> Start:
+        env = {**self.env, **self._fill_all(process.env), **(given or {}), **self.own}
+        if "SLURM_JOB_ID" in env and "RANK" in process.env:
+            # Slurm started one agent per node. Frameworks that read its variables must find the ranks in them.
+            env.update(SLURM_PROCID=env["RANK"], SLURM_LOCALID=env["LOCAL_RANK"], SLURM_NTASKS=env["WORLD_SIZE"])
+            env.update(SLURM_NTASKS_PER_NODE=env["LOCAL_WORLD_SIZE"])
+        first = int(env.get("LOCAL_RANK", 0)) * (cores := self.launch.cores_per_rank)
+        assert process.command
+        return self._contained(
+            Start(
+                label=process.name.replace("-", " "),
+                argv=self.launch.commands[process.command].argv or [os.path.join(self.folder, process.command)],
+                env=env,
+                cwd=process.cwd or self.cwd,
+                logs=[self.attempt.log(process.name)],
+                cpus=sorted(os.sched_getaffinity(0))[first : first + cores],
+            )
+        )
+
+    def _ascend_rank(self, process: Process, device: int) -> tuple[Process, Start]:
+        self.values["DEVICE_ID"] = str(device)
+        start = self._rank(process)
+        hidden = {*self.secrets["env"], *(f"APPTAINERENV_{name}" for name in self.secrets["env"])}
+        shown = {name: self.mask(os.fsencode(value)) for name, value in start.env.items() if name not in hidden}
+        ascend.make_rank_folder(start.cwd, self.launch.code, shown)
+        return process, start._replace(logs=[*start.logs, os.path.join(start.cwd, "log")])
+
+    def _contained(self, start: Start) -> Start:
+        if not (container := self.launch.container):
+            return start
+        # The image's own variables would otherwise win over the model's.
+        forced = {f"APPTAINERENV_{name}": start.env[name] for name in self.wanted if name in start.env}
+        argv = [*container.argv, "--pwd", start.cwd, container.image, *start.argv]
+        return start._replace(argv=argv, env={**start.env, **forced})
+
+    def _write_hostfile(self, hosts: list[str], peers: list[dict[str, Any]]) -> None:
+        if self.launch.hostfile_is_json:
+            roles = [
+                {"ip": address, "role": "slave" if node else "master"} for node, address in enumerate(self.addresses)
+            ]
+            text = json.dumps(roles, separators=(",", ":")) + "\n"
+        else:
+            names = self.addresses if len(peers) == len(hosts) else hosts
+            text = "".join(f"{name} slots={self.launch.slots}\n" for name in names)
+        try:
+            os.makedirs(os.path.dirname(self.hostfile), exist_ok=True)
+            # In place and never emptied: the path may be a mount, and other nodes may write the same bytes to it.
+            with open(os.open(self.hostfile, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
+                file.write(text)
+                file.truncate()
+        except OSError as error:
+            raise files.AgentError(f"cannot write {self.hostfile}: {error.strerror}; change hostfile_path") from None
+
+
+def _resolves(host: str) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(socket.gethostbyname(host))
+    return False

@@ -1,0 +1,105 @@
+"""One supervised process: started in a session of its own, logged, and cleaned up after."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import time
+from typing import Callable, NamedTuple, Sequence
+
+from trainflow.agent import processes
+from trainflow.agent.files import AgentError
+from trainflow.agent.job.link import Link, background
+from trainflow.agent.job.output import Mask, Pump
+
+
+class Start(NamedTuple):
+    label: str
+    argv: Sequence[str]
+    env: dict[str, str]
+    cwd: str
+    logs: list[str]
+    cpus: Sequence[int] = ()
+    descriptors: Sequence[int] = ()
+    may_daemonize: bool = False
+
+
+class Child:
+    def __init__(self, start: Start, mask: Mask, link: Link, on_exit: Callable[[Child], None]) -> None:
+        self.start = start
+        self.link = link
+        self.code: int | None = None
+        self.ended_at = 0.0
+        self.stopping = False
+        reader, writer = os.pipe()
+        try:
+            self.process = _spawn(start, writer)
+        finally:
+            os.close(writer)
+        self.pump = Pump(reader, start.logs, start.label, mask, self._forward)
+        self.thread = background(self._wait, background(self.pump.run).join, on_exit)
+
+    def members(self) -> list[int]:
+        return processes.in_session(self.process.pid)
+
+    def _forward(self, text: str) -> None:
+        self.link.wait_for_room()
+        self.link.send("output", text=text)
+
+    def _wait(self, drain: Callable[[], None], on_exit: Callable[[Child], None]) -> None:
+        self.code = self.process.wait()
+        self.ended_at = time.monotonic()
+        # A shell dies of a stop signal at once, while the program under it is still saving.
+        while self.stopping and self.members():
+            time.sleep(0.05)
+        if self.code == 0 and not self.start.may_daemonize:
+            self._stop_leftovers()
+        self.pump.finished = True
+        drain()
+        on_exit(self)
+
+    def _stop_leftovers(self) -> None:
+        if left := self._outlast(1):
+            self._forward(
+                f"[trainflow] warning: {self.start.label} returned with {len(left)} of its processes still running; "
+                "stopping them. End a script with 'wait' if they are meant to finish.\n"
+            )
+            processes.send(left, signal.SIGTERM)
+            processes.send(self._outlast(2), signal.SIGKILL)
+
+    def _outlast(self, seconds: float) -> list[int]:
+        deadline = time.monotonic() + seconds
+        while (left := self.members()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return left
+
+
+def _spawn(start: Start, output: int) -> subprocess.Popen[bytes]:
+    # Affinity belongs to a thread and is inherited, so the child is pinned before it runs any code.
+    allowed = os.sched_getaffinity(0)
+    if start.cpus:
+        os.sched_setaffinity(0, start.cpus)
+    try:
+        return subprocess.Popen(
+            start.argv,
+            env={**start.env, "PWD": start.cwd},
+            cwd=start.cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            pass_fds=start.descriptors,
+        )
+    except OSError as error:
+        cure = (
+            "check 'workdir'"
+            if error.filename == start.cwd
+            else "check the command, and that 'setup' or the image has it"
+        )
+        raise AgentError(
+            f"cannot start {start.label}: {error.filename or start.argv[0]}: {error.strerror}; {cure}"
+        ) from None
+    finally:
+        if start.cpus:
+            os.sched_setaffinity(0, allowed)

@@ -1,0 +1,87 @@
+"""The first process of a job on each node: it takes the attempt's lock, runs the node, and cleans up after it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+from typing import Callable
+
+from trainflow.agent import files
+from trainflow.agent.job.node import Node
+from trainflow.agent.processes import STOP_SIGNALS, kill_descendants, send
+from trainflow.agent.protocol.launch import Launch
+from trainflow.agent.protocol.layout import AttemptFolder
+
+DUPLICATE = 75
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def main(arguments: list[str]) -> int:
+    """`node ATTEMPT_FOLDER [FIRST_INDEX]`; a scheduler's variable, if any, is added to the index."""
+    folder, *first = arguments
+    attempt = AttemptFolder(folder)
+    launch = Launch.from_json(files.read_json(attempt.launch))
+    placement = launch.placement
+    index = int(first[0] if first else 0) + int(os.environ.get(placement.index_variable, "0"))
+    if not _take_lock(attempt, index, os.environ.get(placement.identity_variable, "")):
+        print(f"trainflow: {launch.job} has been started before; this duplicate exits", file=sys.stderr)
+        return DUPLICATE
+    files.touch(attempt.heartbeat(index))
+    hosts = list(placement.hosts or os.environ["TRAINFLOW_HOSTS"].split())
+    status = _run_kept(lambda: Node(attempt, launch, index, hosts).run())
+    files.remove(attempt.heartbeat(index))
+    if not placement.shared:
+        files.remove(os.path.dirname(attempt.secrets))
+    if launch.scratch and not placement.first_node_only:
+        files.remove(launch.scratch.folder)
+    return status
+
+
+def _take_lock(attempt: AttemptFolder, index: int, identity: str) -> bool:
+    """The first job to arrive owns the attempt, and each of its nodes runs once."""
+    with contextlib.suppress(FileExistsError):
+        os.symlink(f"job:{identity}", attempt.lock)
+    try:
+        if os.readlink(attempt.lock) != f"job:{identity}":
+            return False
+        os.makedirs(attempt.logs, exist_ok=True)
+        os.makedirs(attempt.node(index))
+    except FileExistsError:
+        return False
+    return True
+
+
+def _adopt_orphans() -> None:
+    with contextlib.suppress(ImportError):
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _run_kept(work: Callable[[], int]) -> int:
+    """Run `work` in a child, and kill all that descends from it when it ends, even by SIGKILL.
+
+    The keeper adopts orphans, so a rank cannot slip away by forking twice. `work` must unblock STOP_SIGNALS once it
+    handles them, and should end if the keeper dies.
+    """
+    _adopt_orphans()
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    if (child := os.fork()) == 0:
+        code = 1
+        try:
+            code = work()
+        except BaseException:
+            import traceback
+
+            traceback.print_exc()
+        finally:
+            os._exit(code)
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: send([child], number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    while (ended := os.wait())[0] != child:
+        pass
+    kill_descendants(os.getpid())
+    return os.WEXITSTATUS(ended[1]) if os.WIFEXITED(ended[1]) else 128 + os.WTERMSIG(ended[1])

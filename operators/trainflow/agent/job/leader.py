@@ -1,0 +1,259 @@
+"""The group's one decision maker, on the first node: when to start, when to stop, and why."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import random
+import re
+import socket
+import subprocess
+import threading
+import time
+from typing import Any, Sequence
+
+from trainflow.agent import files, policy, reservations
+from trainflow.agent.job.link import Link, Message
+from trainflow.agent.protocol.launch import Launch
+from trainflow.agent.protocol.layout import FORMAT, AttemptFolder
+
+_TICK = 0.1
+_GRACE_AFTER_FAILURE = 5
+_WARNING_HOLDS = 900
+_SETTLE = 0.3
+_SETTLE_FOR_CAUSE = 3.0
+
+
+class _Ended(Exception):
+    def __init__(self, cause: str, message: str, **details: Any) -> None:
+        self.outcome = {"cause": cause, "message": message, **details}
+
+
+class Leader:
+    def __init__(self, attempt: AttemptFolder, launch: Launch, hosts: list[str]) -> None:
+        self.attempt = attempt
+        self.launch = launch
+        self.limits = launch.limits
+        self.hosts = hosts
+        self.size = launch.agents
+        self.inbox: queue.SimpleQueue[tuple[Link, Message]] = queue.SimpleQueue()
+        self.accepted: list[Link] = []
+        self.nodes: dict[Link, int] = {}
+        self.links: dict[int, Link] = {}
+        self.writing = threading.Lock()
+        self.active: float | None = None
+        self.warned = float("-inf")
+        self.next_check = 0.0
+        self.born = time.monotonic()
+        self.deadline = self._deadline()
+
+    def accept(self, connection: socket.socket) -> None:
+        self.accepted.append(Link(connection, self._deliver))
+
+    def run(self) -> None:
+        try:
+            self._lead()
+        except _Ended as ended:
+            outcome = ended.outcome
+        except Exception as error:
+            outcome = {"cause": "cannot_start", "message": files.explain(error)}
+        try:
+            self._stop(outcome["cause"], outcome.get("stop", {}))
+            files.remove(os.path.dirname(self.attempt.secrets))
+            self._report("ended", **outcome)
+        finally:
+            for link in self.accepted:  # Even one whose hello has not been read, this node's own included.
+                link.send("leave", code=int(outcome["cause"] != "completed"))
+
+    def _lead(self) -> None:
+        self._report("starting")
+        peers = self._join()
+        if self.launch.placement.exclusive:
+            self._claim_hosts()
+            self._restart_clock()
+        self._broadcast("prepare")
+        for node, facts in self._gather("prepared").items():
+            peers[node].update(facts)
+        self._broadcast("arrange", peers=peers, port=reservations.claim_port(self.launch.job))
+        self._gather("arranged")
+        self._report("running")
+        self._broadcast("start")
+        self.active = time.monotonic()
+        self._supervise()
+
+    def _join(self) -> list[dict[str, Any]]:
+        deadline = time.monotonic() + self.limits.start_timeout
+        while len(self.links) < self.size:
+            if time.monotonic() > deadline:
+                absent = ", ".join([self.hosts[node] for node in range(self.size) if node not in self.links][:8])
+                raise _Ended(
+                    "cannot_start",
+                    f"only {len(self.links)} of {self.size} nodes joined within {self.limits.start_timeout} s "
+                    f"(missing: {absent}); check that they can reach the first, or raise recovery.start_timeout",
+                )
+            self._next()
+        if self.size == 1:
+            return [{"address": "127.0.0.1"}]
+        # The addresses over which the nodes have just reached each other are known to work.
+        others = [self.links[node].connection.getpeername()[0] for node in range(1, self.size)]
+        return [{"address": address} for address in (self.links[1].connection.getsockname()[0], *others)]
+
+    def _claim_hosts(self) -> None:
+        """All hosts or none, so that two jobs cannot each hold what the other waits for."""
+        while True:
+            self._broadcast("claim")
+            taken = sorted(
+                (node, reply["holder"]) for node, reply in self._gather("claimed").items() if reply["holder"]
+            )
+            if not taken:
+                self._report("starting")
+                return
+            self._broadcast("release")
+            self._report("waiting", detail=f"{self.hosts[taken[0][0]]} is in use by {taken[0][1]}")
+            again = time.monotonic() + random.uniform(0.5, 1.5)
+            while time.monotonic() < again:
+                self._restart_clock()
+                self._next()
+
+    def _restart_clock(self) -> None:
+        """Waiting for hosts does not count toward the time limit."""
+        self.born = time.monotonic()
+        self.deadline = self._deadline()
+
+    def _supervise(self) -> None:
+        waiting = {(p.name, p.node if p.rank is None else None) for p in self.launch.processes}
+        failures: list[dict[str, Any]] = []
+        while waiting or failures:
+            if (message := self._next()) and message["kind"] == "exited":
+                message.update(at=time.monotonic() - message["ago"], host=self.hosts[message["node"]])
+                waiting.discard((message["name"], message["node"] if message["rank"] is None else None))
+                if message["code"]:
+                    failures.append({**message, "seen": time.monotonic()})
+                elif self.launch.stop_workers and message["rank"] == 0 and not failures:
+                    raise _Ended("completed", "the first node's command exited 0, and the workers were stopped")
+                elif message["rank"] is None and not message["ranks_started"]:
+                    raise _Ended(
+                        "cannot_start", f"{message['label']} returned without starting a rank", tail=message["tail"]
+                    )
+            ranks_left = any(node is None for _, node in waiting)
+            if failures and not ranks_left and all(failure["rank"] is None for failure in failures):
+                break  # A tool that stumbles on its way out, as MindSpore's scheduler can, undoes no training.
+            if failures:
+                # An echo waits for the failure that caused it, which may be slower to exit.
+                settle = _SETTLE_FOR_CAUSE if waiting and all(map(policy.is_echo, failures)) else _SETTLE
+                if time.monotonic() > failures[0]["seen"] + settle:
+                    raise _Ended(**policy.judge(failures))
+        # Ranks that exit 0 just after sbatch --signal has warned them of the limit have saved, not finished.
+        if self.deadline < float("inf") and time.monotonic() - self.warned < _WARNING_HOLDS:
+            raise _Ended("time_limit", "the ranks ended after a warning signal")
+        raise _Ended("completed", "every rank exited 0")
+
+    def _stop(self, cause: str, request: dict[str, Any]) -> None:
+        if cause in ("time_limit", "terminated", "cancelled"):
+            name, grace = self.limits.signal, self.limits.grace
+        else:
+            name, grace = "SIGTERM", 0 if request.get("at_once") else min(self.limits.grace, _GRACE_AFTER_FAILURE)
+        if cause != "completed" and self.active:
+            self._write(f"[trainflow] stopping the ranks ({cause}): {name}, then up to {grace} s to end\n")
+        self._broadcast("stop", signal=name, grace=grace)
+        running = set(self.nodes)
+        while running := {link for link in running if link.open and not self._expired(link)}:
+            with contextlib.suppress(queue.Empty):
+                link, message = self.inbox.get(timeout=_TICK)
+                if message["kind"] == "stopped":
+                    running.discard(link)
+            if grace and not request and (request := files.read_json(self.attempt.stop) or {}).get("at_once"):
+                self._broadcast("stop", signal=name, grace=0)
+
+    def _gather(self, kind: str) -> dict[int, Message]:
+        replies: dict[int, Message] = {}
+        while len(replies) < self.size:
+            if (message := self._next()) and message.pop("kind") == kind:
+                replies[message.pop("node")] = message
+        return replies
+
+    def _next(self) -> Message | None:
+        """The next message that the current phase must handle. Raises if anything has ended the job."""
+        self._check()
+        try:
+            link, message = self.inbox.get(timeout=_TICK)
+        except queue.Empty:
+            return None
+        kind = message["kind"]
+        if kind == "hello" and message["node"] not in self.links:
+            self.nodes[link], self.links[message["node"]] = message["node"], link
+        if link not in self.nodes:
+            return None
+        node = message["node"] = self.nodes[link]
+        where = f"node {node} ({self.hosts[node]})"
+        if kind == "closed":
+            raise _Ended("node_failure", f"the agent on {where} died", failed_node=self.hosts[node])
+        if kind == "signalled":
+            raise _Ended("terminated", f"{where} was sent {message['signal']}")
+        if kind == "failed":
+            raise _Ended(
+                "cannot_start", f"{where}: {message['message']}", tail=message["tail"], failed_node=self.hosts[node]
+            )
+        if kind == "warned":
+            self.warned = time.monotonic()
+        if kind == "relay":
+            self.links[message["to"]].send(**message["message"])
+        return message
+
+    def _check(self) -> None:
+        if (now := time.monotonic()) < self.next_check:
+            return
+        self.next_check = now + 2 * _TICK
+        if request := files.read_json(self.attempt.stop):
+            raise _Ended(request["cause"], request["message"], stop=request)
+        for link, node in self.nodes.items():
+            if self._expired(link):
+                message = f"node {node} ({self.hosts[node]}) was silent for {self.limits.lease} s"
+                raise _Ended("node_failure", message, failed_node=self.hosts[node])
+        if now > self.deadline:
+            self.deadline = self._deadline()  # An administrator may have extended the job.
+            if now > self.deadline - 2:
+                raise _Ended("time_limit", "the time limit is near")
+        if (stall := self.limits.stall_timeout) and self.active and now - self.active > stall:
+            raise _Ended("stalled", f"no rank wrote a log line or an output file for {stall} s")
+
+    def _expired(self, link: Link) -> bool:
+        return time.monotonic() - link.heard > self.limits.lease
+
+    def _deadline(self) -> float:
+        """When to warn the ranks, so that they can save before the limit."""
+        ends = [self.born + self.limits.time_limit] if self.limits.time_limit else []
+        if (ask := self.launch.placement.time_left) and (left := _ask_time_left(ask)) is not None:
+            # Slurm counts in whole minutes; a limit given in seconds is the stricter.
+            ends = [time.monotonic() + left, *(ends if (self.limits.time_limit or 0) % 60 else ())]
+        end = min(ends, default=float("inf"))
+        return end - min(self.limits.grace, (end - self.born) / 2)
+
+    def _deliver(self, link: Link, message: Message) -> None:
+        """Runs on the link's thread, so that output never waits behind a decision, nor piles up in memory."""
+        if message["kind"] in ("output", "active"):
+            self.active = self.active and time.monotonic()
+            self._write(message.get("text", ""))
+        else:
+            self.inbox.put((link, message))
+
+    def _write(self, text: str) -> None:
+        with self.writing, contextlib.suppress(OSError), open(self.attempt.output, "a", encoding="utf-8") as file:
+            file.write(text)
+
+    def _broadcast(self, kind: str, **fields: Any) -> None:
+        for link in self.nodes:
+            link.send(kind, **fields)
+
+    def _report(self, state: str, **fields: Any) -> None:
+        files.write_json(self.attempt.status, {"format": FORMAT, "state": state, **fields})
+
+
+def _ask_time_left(argv: Sequence[str]) -> int | None:
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        answer = subprocess.run([os.path.expandvars(word) for word in argv], capture_output=True, timeout=20).stdout
+        if match := re.fullmatch(rb"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", answer.strip()):
+            days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+            return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    return None

@@ -1,0 +1,285 @@
+"""One node of a job: obeys the leader, supervises its own processes, and kills them if it loses its lease.
+
+All that happens arrives in one inbox: the leader's orders, signals, shims' requests and the ends of processes. A
+message of kind X is handled by the method `_on_X`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import time
+from typing import Any, Callable
+
+from trainflow.agent import files, policy, processes, reservations
+from trainflow.agent.job import environment, link, scratch
+from trainflow.agent.job.builder import Builder
+from trainflow.agent.job.children import Child, Start
+from trainflow.agent.job.journal import Journal
+from trainflow.agent.job.leader import Leader
+from trainflow.agent.job.lease import Lease
+from trainflow.agent.job.link import Link, Message, background
+from trainflow.agent.job.tools import shims
+from trainflow.agent.protocol.launch import Launch, Process
+from trainflow.agent.protocol.layout import FORMAT, AttemptFolder
+
+
+class Node:
+    link: Link
+    builder: Builder
+
+    def __init__(self, attempt: AttemptFolder, launch: Launch, index: int, hosts: list[str]) -> None:
+        self.attempt = attempt
+        self.launch = launch
+        self.index = index
+        self.hosts = hosts
+        self.lease = Lease(attempt.heartbeat(index), launch.limits.lease)
+        self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        watches = index == 0 or not launch.placement.shared
+        self.journal = Journal(attempt, index, launch.outputs) if watches else None
+        self.claim: reservations.Claim | None = None
+        self.planned: list[tuple[Process, Start]] = []
+        self.children: list[Child] = []
+        self.ranks: list[Child] = []
+        self.askers: dict[int, socket.socket] = {}
+        self.exits: list[dict[str, Any]] = []
+        self.stop_by: float | None = None
+        self.stopped = False
+        self.oom_kills = policy.oom_kills()
+
+    def run(self) -> int:
+        for number in processes.STOP_SIGNALS:
+            signal.signal(number, lambda number, _: self.inbox.put({"kind": "signal", "number": number}))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
+        if stall := self.launch.limits.stall_timeout:
+            background(self._watch_activity, stall / 4)
+        try:
+            code, reason = self._serve(), None
+        except files.AgentError as error:
+            code, reason = 1, str(error)
+        self._kill_all()
+        if self.journal and not self.stopped:
+            self.journal.look()
+        if reason:
+            print(f"trainflow: node {self.index} stopped: {reason}", file=sys.stderr, flush=True)
+        files.write_json(
+            self.attempt.exit_record(self.index), {"format": FORMAT, "gave_up": reason, "processes": self.exits}
+        )
+        return code
+
+    def _serve(self) -> int:
+        secrets = files.read_json(self.launch.placement.secrets or self.attempt.secrets)
+        if not secrets:
+            raise files.AgentError("the attempt is over")
+        self.builder = Builder(self.attempt, self.launch, self.index, secrets)
+        self.link = Link(self._reach_leader(secrets["token"]), lambda _, message: self.inbox.put(message))
+        self.link.send("hello", node=self.index)
+        while True:
+            self.lease.check(self.link)
+            try:
+                message = self.inbox.get(timeout=0.02 if self.stop_by else 0.5)
+            except queue.Empty:
+                message = {"kind": "tick"}
+            if (kind := message.pop("kind")) == "leave":
+                return int(message["code"])
+            if kind == "closed":
+                raise files.AgentError("the leader is gone")
+            if kind != "tick":
+                self._guarded(getattr(self, f"_on_{kind}"), message)
+            self._finish_stopping()
+
+    def _guarded(self, step: Callable[..., None], arguments: dict[str, Any]) -> None:
+        try:
+            step(**arguments)
+        except Exception as error:
+            self.link.send("failed", message=files.explain(error), tail="")
+
+    def _reach_leader(self, token: str) -> socket.socket:
+        job, addresses = self.launch.job, list(self.launch.placement.leader or self.hosts[:1])
+        if self.index == 0:
+            leader = Leader(self.attempt, self.launch, self.hosts)
+            if self.launch.agents > 1:
+                link.listen(job, token, "127.0.0.1" if addresses == ["127.0.0.1"] else "", leader.accept)
+            ours, theirs = socket.socketpair()
+            leader.accept(theirs)
+            background(leader.run)
+            return ours
+        deadline, pause = time.monotonic() + self.launch.limits.start_timeout + 5, 0.02
+        while not (connection := link.connect(job, token, addresses)):
+            over = os.path.exists(self.attempt.stop) or (files.read_json(self.attempt.status) or {}).get("cause")
+            if over or not self.inbox.empty() or time.monotonic() > deadline:
+                raise files.AgentError(f"the leader at {' or '.join(addresses)} could not be reached")
+            time.sleep(pause := min(pause * 1.3, 1))
+        return connection
+
+    def _watch_activity(self, period: float) -> None:
+        """Tells the leader of work that makes no log line: a progress bar, or files being written."""
+        before = None
+        while True:
+            time.sleep(period)
+            if any(child.pump.active > time.monotonic() - period for child in self.ranks):
+                self.link.send("active")
+            elif self.ranks:
+                found = [status for folder in self.launch.outputs for _, status in files.walk(folder)]
+                newest = max((status.st_mtime_ns for status in found), default=0)
+                if newest != before and (before is not None or newest):
+                    self.link.send("active")
+                before = newest
+
+    def _on_signal(self, number: int) -> None:
+        if number in (signal.SIGUSR1, signal.SIGUSR2):  # Asked for with sbatch --signal, and meant for the program.
+            processes.send((child.process.pid for child in self.ranks if child.code is None), number)
+            self.link.send("warned")
+        else:
+            self.link.send("signalled", signal=signal.Signals(number).name)
+
+    def _on_claim(self) -> None:
+        try:
+            self.claim = reservations.Claim("host", self.launch.job)
+            self.link.send("claimed", holder=None)
+        except OSError:
+            self.link.send("claimed", holder=reservations.holder("host") or "another job")
+
+    def _on_release(self) -> None:
+        if self.claim:
+            self.claim.release()
+            self.claim = None
+
+    def _on_prepare(self) -> None:
+        background(self._guarded, self._prepare, {})
+
+    def _prepare(self) -> None:
+        facts = self.builder.describe(self.hosts)
+        if self.launch.scratch and not self.launch.placement.first_node_only:
+            scratch.fill(self.launch.scratch)
+        if not self.launch.setup or self._run_setup():
+            self.link.send("prepared", **facts)
+
+    def _run_setup(self) -> bool:
+        builder = self.builder
+        reader, writer = os.pipe()
+        argv, env = environment.setup_command(self.launch.setup, builder.env, builder.wanted, builder.cwd, writer)
+        logs = [self.attempt.log(f"setup-{self.index}")]
+        start = Start(f"setup {self.index}", argv, env, builder.cwd, logs, descriptors=[writer], may_daemonize=True)
+        child = self._start(start, lambda _: None)
+        os.close(writer)
+        chunks: list[bytes] = []
+        reading = background(lambda: chunks.append(open(reader, "rb").readline()))  # noqa: SIM115
+        child.thread.join()
+        reading.join(5 if child.code == 0 else 0)
+        if child.code or not any(chunks):
+            how = f"failed with status {child.code}" if child.code else "left the shell; remove its 'exit' or 'exec'"
+            self.link.send("failed", message=f"setup {how}", tail="\n".join(child.pump.tail))
+            return False
+        environment.adopt(report := json.loads(chunks[0]))
+        builder.env, builder.cwd = report["env"], report["cwd"]
+        return True
+
+    def _on_arrange(self, peers: list[dict[str, Any]], port: int) -> None:
+        def arrange() -> None:
+            if self.launch.shims:
+                shims.install(self.attempt.shims, self.attempt.agent, self.builder.secrets["token"], self.inbox.put)
+            self.planned = self.builder.arrange(self.hosts, peers, port)
+            if self.journal:
+                self.journal.start()
+                background(self.journal.keep_up)
+            self.link.send("arranged")
+
+        background(self._guarded, arrange, {})
+
+    def _on_start(self) -> None:
+        for process, start in self.planned:
+            self._supervise(process, start)
+
+    def _on_rank(self, connection: socket.socket, **request: Any) -> None:
+        self._supervise(*self.builder.rank_for_tool(request), connection)
+        for descriptor in request["descriptors"]:
+            os.close(descriptor)
+
+    def _on_rsh(self, connection: socket.socket, host: str, command: str, **_: Any) -> None:
+        ticket = len(self.askers)
+        self.askers[ticket] = connection
+        target = (self.builder.addresses if host in self.builder.addresses else self.hosts).index(host)
+        self.link.send("relay", to=target, message={"kind": "spawn", "command": command, "asker": [self.index, ticket]})
+
+    def _on_spawn(self, command: str, asker: list[int]) -> None:
+        def answer(child: Child) -> None:
+            self.link.send("relay", to=asker[0], message={"kind": "spawned", "ticket": asker[1], "code": child.code})
+
+        self._start(self.builder.helper(command), answer)
+
+    def _on_spawned(self, ticket: int, code: int) -> None:
+        with contextlib.suppress(OSError):
+            self.askers[ticket].sendall(b"%d" % (code % 256))
+
+    def _start(self, start: Start, on_exit: Callable[[Child], None]) -> Child:
+        if self.stop_by:
+            raise files.AgentError("the job is stopping")
+        self.children.append(child := Child(start, self.builder.mask, self.link, on_exit))
+        return child
+
+    def _supervise(self, process: Process, start: Start, shim: socket.socket | None = None) -> None:
+        def ended(child: Child) -> None:
+            record = {"name": process.name, "rank": process.rank, "code": child.code}
+            self.exits.append(record)
+            self.inbox.put({"kind": "ended", "child": child, "record": record, "shim": shim})
+
+        child = self._start(start, ended)
+        if process.command:
+            self.ranks.append(child)
+
+    def _on_ended(self, child: Child, record: dict[str, Any], shim: socket.socket | None) -> None:
+        self.link.send(
+            "exited",
+            **record,
+            label=child.start.label,
+            ago=time.monotonic() - child.ended_at,
+            tail="\n".join(child.pump.tail),
+            oom_killed=policy.oom_kills() > self.oom_kills,
+            ranks_started=bool(self.ranks),
+        )
+        # A tool hears only of success. Told of a failure, it would kill the other ranks before they could save.
+        if shim and child.code == 0 and not self.stop_by:
+            with contextlib.suppress(OSError):
+                shim.sendall(b"0")
+        elif shim:
+            self.askers[len(self.askers)] = shim
+
+    def _on_stop(self, signal: str, grace: float) -> None:
+        if not self.stop_by:
+            for child in self.ranks:
+                child.stopping = True
+            background(self._warn, signal)
+        self.stop_by = time.monotonic() + grace
+
+    def _warn(self, name: str) -> None:
+        members = [pid for child in self.ranks for pid in child.members()]
+        # srun answers SIGTERM by killing its tasks, so they are signalled through Slurm instead.
+        if (steps := self.launch.placement.signal_steps) and (sruns := processes.named("srun", members)):
+            members = [pid for pid in members if pid not in sruns]
+            subprocess.run([os.path.expandvars(word) for word in steps], stdin=subprocess.DEVNULL)
+        processes.send(members, signal.Signals[name])
+
+    def _finish_stopping(self) -> None:
+        if not self.stop_by or self.stopped:
+            return
+        if time.monotonic() > self.stop_by or not any(child.thread.is_alive() for child in self.ranks):
+            self._kill_all()
+            for child in self.children:
+                child.thread.join(5)
+            if self.journal:
+                self.journal.look()
+            self.stopped = True
+            self.link.send("stopped")
+
+    def _kill_all(self) -> None:
+        processes.kill_descendants(os.getpid(), *([self.lease.keeper] if self.lease.has_keeper else []))
+        for child in self.children:
+            if child.thread.is_alive():
+                processes.send(child.members(), signal.SIGKILL)

@@ -1,0 +1,1 @@
+"""Answers the controller's requests. Each function marked with `@request` can be called through a `Remote`."""

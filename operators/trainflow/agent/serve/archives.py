@@ -1,0 +1,122 @@
+"""Unpacks zip and tar archives, refusing any entry that would land or point outside the target."""
+
+from __future__ import annotations
+
+import lzma
+import os
+import shutil
+import stat
+import tarfile
+import zipfile
+import zlib
+from typing import IO, Any, Iterator, NamedTuple
+
+from trainflow.agent import files
+from trainflow.agent.protocol.layout import Root
+from trainflow.agent.serve import cache
+
+
+class _Member(NamedTuple):
+    name: str
+    mode: int
+    content: IO[bytes] | None = None
+    link: str | None = None
+
+
+def extract_tree(root: str, tree: str, pins: str | None) -> dict[str, Any]:
+    """Publish a second tree with the archives of `tree` unpacked where they lay."""
+    place = Root(root)
+    name = f"{tree}-unpacked"
+    with files.locked(place.lock, shared=True):
+        if not cache.intact(place, name):
+            work = files.temporary_name(place.tree(name))
+            try:
+                _extract_all(place.tree(tree), work)
+                found = dict(files.walk(work))
+                if not found:
+                    raise files.AgentError("the archive holds no files")
+                cache.publish(place, name, work, sorted(found), sum(status.st_size for status in found.values()))
+            finally:
+                files.remove(work)
+        cache.pin(pins, name)
+    return {"tree": name}
+
+
+def _extract_all(source: str, target: str) -> None:
+    names = sorted(name for name, _ in files.walk(source))
+    suffixes = (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".tar.gz", ".tar.bz2", ".tar.xz")
+    archives = names if len(names) == 1 else [name for name in names if name.lower().endswith(suffixes)]
+    if not archives:
+        raise files.AgentError("there is no zip or tar archive to extract; remove 'extract'")
+    for name in names:
+        os.makedirs(folder := os.path.dirname(os.path.join(target, name)), exist_ok=True)
+        if name in archives:
+            _unpack(os.path.join(source, name), folder, 0o555)
+        else:
+            files.remove(os.path.join(target, name))
+            shutil.copy2(os.path.join(source, name), os.path.join(target, name))
+
+
+def unpack_once(archive: str, target: str) -> None:
+    if not os.path.isdir(target):
+        os.makedirs(work := files.temporary_name(target))
+        try:
+            _unpack(archive, work, 0o777)
+            os.rename(work, target)
+        finally:
+            files.remove(work)
+
+
+def _unpack(archive: str, target: str, allowed: int) -> None:
+    label = os.path.basename(archive)
+    top = os.path.realpath(target)
+
+    def inside(path: str, name: str) -> None:
+        if os.path.commonpath([top, os.path.realpath(path)]) != top:
+            raise files.AgentError(f"{label}: entry '{name}' escapes its folder; repack the archive without it")
+
+    links = []
+    try:
+        for member in _members(archive):
+            inside(path := os.path.join(top, member.name), member.name)
+            if stat.S_ISDIR(member.mode):
+                os.makedirs(path, exist_ok=True)
+                continue
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            files.remove(path)
+            if member.link is not None:
+                os.symlink(member.link, path)
+                links.append((path, member.name))
+            elif member.content:
+                mode = (0o777 if member.mode & 0o100 else 0o666) & allowed
+                with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                    shutil.copyfileobj(member.content, file, files.CHUNK)
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, KeyError) as error:
+        reason = str(error).splitlines()[0]
+        raise files.AgentError(f"{label} is not a whole zip or tar archive ({reason}); fetch it again") from None
+    for path, name in links:
+        inside(path, name)
+
+
+def _members(archive: str) -> Iterator[_Member]:
+    # A tar that ends in a zip file (a PyTorch checkpoint, say) passes for a zip, so the first bytes decide.
+    with open(archive, "rb") as file:
+        is_zip = file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
+    if is_zip:
+        with zipfile.ZipFile(archive) as zipped:
+            for info in zipped.infolist():
+                mode = stat.S_IFDIR if info.is_dir() else info.external_attr >> 16
+                if info.filename.startswith("__MACOSX/"):
+                    continue
+                with zipped.open(info) as content:
+                    link = os.fsdecode(content.read(4096)) if stat.S_ISLNK(mode) else None
+                    yield _Member(info.filename, mode, content, link)
+    else:
+        with tarfile.open(archive) as tar:
+            for entry in tar:
+                if entry.isdir():
+                    yield _Member(entry.name, stat.S_IFDIR)
+                elif entry.issym():
+                    yield _Member(entry.name, 0, link=entry.linkname)
+                elif entry.isfile() or entry.islnk():
+                    yield _Member(entry.name, entry.mode, tar.extractfile(entry))

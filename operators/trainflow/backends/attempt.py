@@ -1,0 +1,156 @@
+"""Everything that is decided about one attempt before it is submitted, and the templates that it fills."""
+
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from trainflow.agent.protocol.launch import Command, Scratch
+from trainflow.agent.protocol.layout import AttemptFolder, Root, RunFolder
+from trainflow.artifacts.areas import search_folders
+from trainflow.artifacts.datasets import Staged
+from trainflow.errors import ConfigError
+from trainflow.spec.config import Config
+from trainflow.spec.templates import jinja
+from trainflow.spec.templates.shell import render_script
+
+BASH = ["bash", "-eo", "pipefail", "-c"]
+_SHELL_CALL = re.compile(r"(^|[ /])(ba|da|z)?sh (-\w+ )*-\w*c$")
+_LONGEST_ARGUMENT = 100_000  # Linux allows 128 KiB, which a long list of files can pass.
+
+
+class DataPath(str):
+    """`data.NAME` in a template: a path that can list its files."""
+
+    list_files: Callable[[], list[str]]
+
+    @cached_property
+    def files(self) -> list[str]:
+        return self.list_files()
+
+
+@dataclass(frozen=True)
+class Attempt:
+    config: Config
+    number: int = 1
+    code_sha256: str | None = None
+    data: Mapping[str, Staged] = field(default_factory=dict)
+    list_files: Callable[[Staged], list[str]] = lambda staged: [f"{staged.path}/EACH-FILE"]
+    resume_from: str = ""
+    start_from: str = ""
+
+    @property
+    def name(self) -> str:
+        return job_name(self.config.run.id, self.number)
+
+    @property
+    def run(self) -> RunFolder:
+        return Root(self.config.cluster.root).run(self.config.run.id)
+
+    @property
+    def folder(self) -> AttemptFolder:
+        return self.run.attempt(self.number)
+
+    @property
+    def code(self) -> str:
+        return self.run.code(self.code_sha256)
+
+    @property
+    def workdir(self) -> str:
+        return posixpath.normpath(posixpath.join(self.code, self.config.model.workdir or ""))
+
+    @property
+    def output_folders(self) -> list[str]:
+        """Those that are made for the program."""
+        return sorted({self.run.output, search_folders(self.run, self.config.model)[0]})
+
+    @cached_property
+    def scratch(self) -> Scratch | None:
+        """The datasets that each node copies to its own disk, if there are any."""
+        if not self.config.cluster.scratch:
+            return None
+        folder = posixpath.join(self.config.cluster.scratch, f"trainflow-{self.name}")
+        wanted = {name: staged.path for name, staged in self.data.items() if staged.scratch and staged.path}
+        copies = {_copy_of(path, name, folder): path for name, path in wanted.items()}
+        return Scratch(folder, copies) if copies else None
+
+    @cached_property
+    def data_paths(self) -> dict[str, DataPath]:
+        return {name: self._data_path(name, staged) for name, staged in self.data.items()}
+
+    def _data_path(self, name: str, staged: Staged) -> DataPath:
+        scratch = self.scratch if staged.scratch and staged.path else None
+        path = DataPath(_copy_of(staged.path, name, scratch.folder) if scratch else staged.path)
+        path.list_files = lambda: [path + file.removeprefix(staged.path) for file in self.list_files(staged)]
+        return path
+
+    @cached_property
+    def _context(self) -> dict[str, Any]:
+        return {
+            "params": self.config.params,
+            "run": self.config.run,
+            "data": self.data_paths,
+            "output_dir": self.run.output,
+            "resume_from": self.resume_from,
+            "start_from": self.start_from,
+            "nodes": self.config.model.nodes,
+            "world_size": self.config.model.world_size,
+        }
+
+    def environment(self) -> dict[str, str]:
+        with self._rendering("env"):
+            own = {name: jinja.render(value, self._context) for name, value in self.config.model.env.items()}
+        return {
+            "PYTHONUNBUFFERED": "1",
+            **own,
+            "TRAINFLOW_RUN_ID": self.config.run.id,
+            "TRAINFLOW_ATTEMPT": str(self.number),
+            "TRAINFLOW_OUTPUT_DIR": self.run.output,
+            "TRAINFLOW_RESUME_FROM": self.resume_from,
+            "TRAINFLOW_START_FROM": self.start_from,
+            "TRAINFLOW_NUM_NODES": str(self.config.model.nodes),
+            **{f"TRAINFLOW_DATA_{name.upper()}": str(path) for name, path in self.data_paths.items()},
+        }
+
+    def setup(self) -> list[str]:
+        with self._rendering("setup"):
+            return [render_script(step, self._context) for step in self.config.model.setup]
+
+    def command(self, written: str | tuple[str, ...]) -> Command:
+        takes_script = self.config.model.launcher.takes_bare_script
+        with self._rendering("command"):
+            if not isinstance(written, str):
+                argv = self._render_words(written)
+                return Command(["python", *argv] if takes_script and argv[0].endswith(".py") else argv)
+            is_script = takes_script and re.match(r"[\w./-]+\.py(\s|$)", written)
+            script = render_script(f"python {written}" if is_script else written, self._context)
+        if script.startswith("#!"):
+            return Command(script=script)
+        if len(script.encode(errors="replace")) > _LONGEST_ARGUMENT:
+            return Command(script=f"#!/usr/bin/env bash\nset -eo pipefail\n{script}")
+        return Command([*BASH, script])
+
+    def _render_words(self, written: tuple[str, ...]) -> list[str]:
+        argv: list[str] = []
+        for word in written:
+            for_a_shell = _SHELL_CALL.search(" ".join(argv[-4:]))
+            argv += jinja.words((render_script if for_a_shell else jinja.evaluate)(word, self._context))
+        return argv
+
+    @contextmanager
+    def _rendering(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except jinja.TemplateError as error:
+            raise ConfigError(f"{self.config.where(key)}: {error}") from None
+
+
+def job_name(run_id: str, attempt: int) -> str:
+    return f"{run_id}-{attempt}"
+
+
+def _copy_of(path: str, name: str, scratch: str) -> str:
+    return f"{scratch}/{name}/{posixpath.basename(path)}"

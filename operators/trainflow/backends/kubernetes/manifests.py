@@ -1,0 +1,197 @@
+"""Writes the Kubernetes objects: an attempt's Indexed Job, Service and Secret, and the pod that moves files."""
+
+import base64
+import json
+import posixpath
+from typing import Any
+
+from trainflow.backends.attempt import Attempt
+from trainflow.spec.keys.cluster import Cluster
+from trainflow.spec.keys.resources import NodeResources
+from trainflow.spec.keys.units import format_size
+from trainflow.transport.kubernetes import Object
+
+CONTAINER = "trainflow"
+JOB_LABEL = "trainflow/job"
+SECRETS_FILE = "/var/run/trainflow/secrets.json"
+HOSTFILE = "hostfile.json"
+WORKERS_SUFFIX = "-w"
+
+_DEVICES = {"gpu": "nvidia.com/gpu", "npu": "huawei.com/Ascend910", "dcu": "hygon.com/dcu"}
+_NON_ROOT_ID = 1000
+# Ends once no session has been in the pod for a while, so a worker that was killed leaves nothing behind.
+_WHILE_IN_USE = """\
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+idle = 0
+while idle < 30:
+    time.sleep(1)
+    idle = 0 if sum(name.isdigit() for name in os.listdir("/proc")) > 1 else idle + 1
+"""
+
+
+def groups(attempt: Attempt) -> list[tuple[str, int, NodeResources]]:
+    """Each Job's name, size and resources. Workers need a second Job only when their resources differ."""
+    model = attempt.config.model
+    if model.nodes == 1 or not (workers := model.launcher.needs.worker_resources):
+        return [(attempt.name, model.nodes, model.resources)]
+    merged = model.resources.model_copy(update={key: value for key, value in workers if value is not None})
+    return [(attempt.name, 1, model.resources), (attempt.name + WORKERS_SUFFIX, model.nodes - 1, merged)]
+
+
+def pod_names(attempt: Attempt) -> list[str]:
+    return [f"{name}-{index}.{attempt.name}" for name, size, _ in groups(attempt) for index in range(size)]
+
+
+def training_objects(attempt: Attempt) -> list[Object]:
+    service = {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": _metadata(attempt.name, attempt.name),
+        "spec": {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {JOB_LABEL: attempt.name}},
+    }
+    return [service, *(_training_job(attempt, first, *group) for first, group in enumerate(groups(attempt)))]
+
+
+def _training_job(attempt: Attempt, first: int, name: str, size: int, resources: NodeResources) -> Object:
+    cluster, model = attempt.config.cluster, attempt.config.model
+    mounts = [{"name": "trainflow-secrets", "mountPath": posixpath.dirname(SECRETS_FILE), "readOnly": True}]
+    volumes: list[Object] = [{"name": "trainflow-secrets", "secret": {"secretName": attempt.name}}]
+    if not any(mount.get("mountPath") == "/dev/shm" for mount in cluster.kubernetes.volume_mounts):
+        mounts.append({"name": "trainflow-shm", "mountPath": "/dev/shm"})
+        volumes.append({"name": "trainflow-shm", "emptyDir": {"medium": "Memory"}})
+    if path := model.launcher.needs.hostfile_path:  # Mounted, since its folder may not be the pod's to write.
+        inside = posixpath.relpath(f"{attempt.folder.path}/{HOSTFILE}", cluster.root)
+        mounts.append({"name": "trainflow-root", "mountPath": path, "subPath": inside})
+    amounts = _amounts(resources, model.processes_per_node)
+    command = attempt.folder.agent_command(cluster.python, "node", attempt.folder.path, str(first))
+    pod = _pod(cluster, model.image or cluster.image, command, attempt.name)
+    container = {"name": CONTAINER, "volumeMounts": mounts, "resources": {"requests": amounts, "limits": dict(amounts)}}
+    own = {"subdomain": attempt.name, "terminationGracePeriodSeconds": model.recovery.grace + 10, "volumes": volumes}
+    options = cluster.kubernetes
+    pod = _overlay(
+        pod,
+        {
+            "metadata": {"labels": options.labels, "annotations": options.annotations},
+            "spec": {**own, "containers": [container]},
+        },
+    )
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": _overlay(
+            {"labels": options.labels, "annotations": options.annotations}, _metadata(name, attempt.name)
+        ),
+        "spec": {
+            "completionMode": "Indexed",
+            "completions": size,
+            "parallelism": size,
+            # The first pod to fail, for any reason, fails the Job: none is ever replaced alone.
+            "backoffLimit": 0,
+            "suspend": options.suspend,
+            "template": _with_template(pod, options.pod_template),
+        },
+    }
+
+
+def secret(name: str, values: dict[str, Any]) -> Object:
+    data = {posixpath.basename(SECRETS_FILE): base64.b64encode(json.dumps(values).encode()).decode()}
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": _metadata(name, name), "immutable": True, "data": data}
+
+
+def mover(cluster: Cluster, name: str) -> Object:
+    """A small pod that sees what the training pods will see, as the same user."""
+    pod = _with_template(
+        _pod(cluster, cluster.image, [cluster.python, "-c", _WHILE_IN_USE], name), cluster.kubernetes.pod_template
+    )
+    amounts = {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
+    spec = pod["spec"]
+    spec.update(containers=[{**spec["containers"][0], "resources": amounts}], terminationGracePeriodSeconds=1)
+    unwanted = ["initContainers", "hostPID", "shareProcessNamespace", "resourceClaims", "schedulerName"]
+    # It should not hold, or wake, an accelerator node unless the files are there.
+    if not any("hostPath" in volume for volume in spec["volumes"]):
+        unwanted += ["nodeSelector", "affinity"]
+    pod["spec"] = {key: value for key, value in spec.items() if key not in unwanted}
+    job = {"backoffLimit": 0, "ttlSecondsAfterFinished": 0, "template": pod}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": _metadata(name, name), "spec": job}
+
+
+def _metadata(name: str, job: str) -> Object:
+    return {"name": name, "labels": {"app.kubernetes.io/managed-by": "trainflow", JOB_LABEL: job}}
+
+
+def _pod(cluster: Cluster, image: str | None, command: list[str], job: str) -> Object:
+    options = cluster.kubernetes
+    assert cluster.storage
+    container: Object = {
+        "name": CONTAINER,
+        "image": image,
+        "imagePullPolicy": options.image_pull_policy,
+        "command": [word.replace("$", "$$") for word in command],  # Kubernetes expands $(NAME).
+        "volumeMounts": [{"name": "trainflow-root", "mountPath": cluster.root}, *options.volume_mounts],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    spec = {
+        "restartPolicy": "Never",
+        "enableServiceLinks": False,
+        "automountServiceAccountToken": bool(options.service_account),
+        "serviceAccountName": options.service_account,
+        "nodeSelector": options.node_selector or None,
+        "tolerations": list(options.tolerations) or None,
+        "imagePullSecrets": [{"name": name} for name in options.image_pull_secrets] or None,
+        "volumes": [{"name": "trainflow-root", **cluster.storage}, *options.volumes],
+    }
+    if _runs_as_non_root(cluster):
+        spec["securityContext"] = {
+            "runAsNonRoot": True,
+            **dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), _NON_ROOT_ID),
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        }
+        container["securityContext"] = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    return {
+        "metadata": {"labels": _metadata(job, job)["labels"]},
+        "spec": _overlay({}, {**spec, "containers": [_overlay({}, container)]}),
+    }
+
+
+def _runs_as_non_root(cluster: Cluster) -> bool:
+    """By default only where Kubernetes can give the volumes to that user, which it cannot for a host's folder."""
+    options = cluster.kubernetes
+    if options.run_as_non_root is not None:
+        return options.run_as_non_root
+    on_claim = "persistentVolumeClaim" in (cluster.storage or {})
+    return on_claim and not any("hostPath" in volume for volume in options.volumes)
+
+
+def _amounts(resources: NodeResources, processes: int) -> dict[str, str]:
+    amounts = {}
+    if resources.cpus_per_process:
+        amounts["cpu"] = f"{resources.cpus_per_process * processes:g}"
+    if resources.memory:
+        amounts["memory"] = format_size(resources.memory).removesuffix("B")
+    if devices := resources.devices:
+        amounts[_DEVICES.get(devices.kind, devices.kind)] = str(devices.number)
+    return amounts
+
+
+def _with_template(pod: Object, template: Object) -> Object:
+    """A template is a PodTemplateSpec, or just its `spec`."""
+    merged: Object = _overlay(pod, template if template.keys() & {"metadata", "spec"} else {"spec": template})
+    return merged
+
+
+def _overlay(base: Any, over: Any, key: str = "") -> Any:
+    """Mappings merge, null removes, and lists grow. A container with no name, or ours, merges into ours."""
+    if isinstance(base, dict) and isinstance(over, dict):
+        merged = {**base, **{name: _overlay(base.get(name), value, name) for name, value in over.items()}}
+        return {name: value for name, value in merged.items() if value is not None}
+    if not (isinstance(base, list) and isinstance(over, list)) or key in ("command", "args", "drop"):
+        return over
+    items = list(base)
+    for item in over:
+        if key == "containers" and isinstance(item, dict) and item.get("name", CONTAINER) == CONTAINER:
+            items[0] = _overlay(items[0], item)
+        else:
+            items.append(item)
+    return items

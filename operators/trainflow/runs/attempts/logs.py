@@ -1,0 +1,37 @@
+"""Reads a run's output, from wherever it is at the moment."""
+
+import contextlib
+from collections.abc import Callable
+
+from trainflow.runs.state.record import AttemptRecord
+from trainflow.runs.state.run import Run
+
+
+class LogReader:
+    def __init__(self, run: Run, rank: int | None, write: Callable[[bytes], object]) -> None:
+        self.run = run
+        self.name = "output.log" if rank is None else f"rank-{rank}.log"
+        self.write = write
+        self.copied: dict[int, int] = {}
+
+    def copy_new(self, attempt: AttemptRecord, collected: bool) -> None:
+        """Write what has been added to an attempt's log since the last call."""
+        offset = self.copied.get(attempt.number, 0)
+
+        def take(chunk: bytes) -> None:
+            self.copied[attempt.number] = self.copied.get(attempt.number, 0) + len(chunk)
+            self.write(chunk)
+
+        if collected:
+            with contextlib.suppress(FileNotFoundError):
+                for chunk in self.run.store.chunks(f"{self.run.path}/logs/attempt-{attempt.number}/{self.name}"):
+                    if len(chunk) > offset:
+                        take(chunk[offset:])
+                    offset = max(0, offset - len(chunk))
+            return
+        workspace = self.run.workspace(attempt)
+        folder = workspace.folder.attempt(attempt.number)
+        path = folder.output if self.name == "output.log" else f"{folder.logs}/{self.name}"
+        for remote in workspace.backend.remotes():
+            if remote.download(path, take, offset):
+                return

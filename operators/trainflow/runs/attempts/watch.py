@@ -1,0 +1,132 @@
+"""Watches one job and relays its output. Changes nothing, so it can run in the triggerer or on a worker alike."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import BaseModel
+
+from trainflow.backends import open_backend
+from trainflow.backends.base import Backend, Job
+from trainflow.errors import TrainflowError, Unreachable
+from trainflow.events import log, show_output
+from trainflow.runs.retrying import only_warning
+from trainflow.spec.keys.cluster import Cluster
+from trainflow.transport.credentials import Credentials
+from trainflow.transport.remote import Remote
+
+_REMIND_SECONDS = 300
+
+
+class Watch(BaseModel, frozen=True):
+    """All that a watcher needs, as small JSON: it has no access to the store."""
+
+    cluster: Cluster
+    start_timeout: int
+    job: Job
+    owner: str
+    owner_file: str
+    submitted_at: float
+    wake_at: float | None = None
+    """When a worker has something to do for the running job, such as collecting."""
+    deadline: float | None = None
+    announced: bool = False
+    """The log has spoken of this job before, so that it runs is no news."""
+
+
+class Watcher:
+    def __init__(self, watch: Watch, credentials: Credentials) -> None:
+        self.watch = watch
+        self.credentials = credentials
+        self.offset: int | None = None
+        self.has_run = False
+        self.failures = 0
+        self.changed = watch.submitted_at
+        self.running = f"job {watch.job.id} is running"
+        self.said = (self.running if watch.announced else "", 0.0)
+
+    @property
+    def backend(self) -> Backend:
+        return open_backend(self.watch.cluster, self.credentials, self.watch.start_timeout)
+
+    def poll(self) -> float | None:
+        """Look once. Returns how long to wait before looking again, or None when a worker is needed."""
+        try:
+            pause, self.failures = self._look(), 0
+        except TrainflowError as error:
+            self.failures += 1
+            if self.failures > 2:  # One connection that drops, or a pod that has just ended, is not worth a word.
+                self._say(f"{error}; the job's state is unknown, so waiting", warn=True)
+            pause = max(self._pause(15), 0.5)
+        if pause is not None and self.watch.deadline and time.time() > self.watch.deadline:
+            return None
+        return pause
+
+    def wait(self, until: Callable[[], bool] = lambda: False) -> None:
+        while not until() and (pause := self.poll()) is not None:
+            again = time.monotonic() + pause
+            while not until() and (left := again - time.monotonic()) > 0:
+                time.sleep(min(left, 0.2))
+
+    def cancel(self, message: str) -> None:
+        request_cancel(self.backend, self.watch.job, message, self.watch.owner, self.watch.owner_file)
+
+    def _pause(self, longest: float) -> float:
+        """Quick just after a change, when the next is most likely."""
+        return min(0.05 + (time.time() - self.changed) / 20, longest)
+
+    def _look(self) -> float | None:
+        job = self.watch.job
+        # The scheduler is asked less often than the files, which cost it nothing.
+        seen = self.backend.observe(job, max_age=min(1 + (time.time() - self.changed) / 10, 10))
+        if seen.phase == "ended" or (seen.phase == "queued" and self.has_run):
+            return None
+        answer: dict[str, Any] = {"status": None, "more": False}
+        if remote := self.backend.log_remote(job):
+            answer = relay(remote, job, self.offset)
+            self.offset = answer["offset"]
+        status = answer["status"] or {}
+        if answer["more"]:
+            return 0
+        if status.get("state") == "ended":
+            return None
+        if (seen.phase == "queued" and status.get("state") != "running") or status.get("state") == "waiting":
+            self._say(f"job {job.id} is waiting: {status.get('detail') or seen.detail}")
+            return self._pause(10)
+        self.has_run |= seen.phase == "running"
+        self._say(f"job {job.id}: {seen.detail}" if seen.detail and seen.phase != "queued" else self.running)
+        return None if self.watch.wake_at and time.time() > self.watch.wake_at else self._pause(3)
+
+    def _say(self, message: str, warn: bool = False) -> None:
+        last, when = self.said
+        if message != last and (last or time.time() - self.changed < 10):
+            self.changed = time.time()
+        if message != last or (warn and time.time() - when > _REMIND_SECONDS):
+            (log.warning if warn else log.info)("%s", message)
+            self.said = (message, time.time())
+
+
+def relay(remote: Remote, job: Job, offset: int | None) -> dict[str, Any]:
+    """Show the next piece of a job's output, and return the agent's answer."""
+    answer: dict[str, Any] = remote.call("attempts.poll", folder=job.path, offset=offset)
+    show_output(answer["text"])
+    if answer["text"]:
+        remote.call("attempts.mark_shown", folder=job.path, offset=answer["offset"])
+    return answer
+
+
+def request_cancel(
+    backend: Backend, job: Job, message: str, owner: str | None = None, owner_file: str | None = None
+) -> None:
+    """Tell a job to stop, without waiting for it. Void if `owner_file` names another than `owner`."""
+    reason = {"cause": "cancelled", "message": message, "owner": owner}
+    asked = False
+    # On a full disk the request cannot be written, and the job must be stopped all the same.
+    with only_warning("cannot ask the job to stop, so ending it by force", unless=(Unreachable,)):
+        for remote in backend.remotes():
+            if not remote.call("attempts.request_stop", folder=job.path, reason=reason, owner_file=owner_file):
+                log.info("job %s has a newer owner, and goes on", job.name)
+                return
+        asked = True
+    log.info("stopping job %s: %s", job.id or job.name, message)
+    backend.cancel(job, gently=asked)

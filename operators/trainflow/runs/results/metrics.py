@@ -1,0 +1,99 @@
+"""A run's curves, in metrics.jsonl: one line per point, `{"metric", "step", "value"}`, with null for NaN."""
+
+import json
+import math
+import posixpath
+from collections.abc import Sequence
+
+from trainflow.agent.checkpoints.formats import names
+from trainflow.artifacts.saves import Save
+from trainflow.artifacts.store import FORMAT
+from trainflow.runs.results.scoring import best_of, judged, recorded_for
+from trainflow.runs.state.run import Run
+from trainflow.transport.remote import Remote
+
+Curves = dict[str, list[tuple[float, float | None]]]
+
+
+def collect_metrics(run: Run, remotes: Sequence[Remote]) -> list[str]:
+    """Returns warnings of matches that are no number."""
+    metrics, attempts = run.config.model.metrics, run.read().attempts
+    if not metrics or not attempts:
+        return []
+    patterns = {name: metric.pattern for name, metric in metrics.items() if metric.pattern}
+    folder = run.workspace(attempts[-1]).folder
+    logs = [folder.attempt(each.number).output for each in attempts if each.cluster == attempts[-1].cluster]
+    found: dict[str, list[tuple[float, str]]] = {}
+    unread: dict[str, str] = {}
+    # The last attempt's first host comes last, since the final value must be its.
+    for remote in sorted(remotes, key=lambda remote: (remote.name,) == attempts[-1].hosts[:1]):
+        here = remote.call("metrics.from_logs", paths=logs, patterns=patterns) if patterns else {}
+        for name, metric in metrics.items():
+            if metric.file:
+                here[name] = remote.call(
+                    "metrics.from_file", path=posixpath.join(folder.output, metric.file), key=metric.key or name
+                )
+        found |= {name: answer["points"] for name, answer in here.items() if answer["points"]}
+        unread |= {name: answer["unread"] for name, answer in here.items() if answer["unread"]}
+    curves = read_curves(run) | {
+        name: [(step, _finite(value)) for step, value in points] for name, points in found.items()
+    }
+    lines = (_line(name, *point) for name, points in curves.items() for point in points if math.isfinite(point[0]))
+    run.store.write(f"{run.path}/metrics.jsonl", "".join(lines).encode())
+    run.set(metrics=judged(metrics, curves, run.read().result))
+    return [f"metric {name} matched '{text}', which is no number and was left out" for name, text in unread.items()]
+
+
+def divergence(run: Run) -> str | None:
+    """Why the run has failed although it ran to its end, if a metric with a goal says so."""
+    curves = read_curves(run)
+    for name, metric in run.config.model.metrics.items():
+        if metric.goal and not metric.allow_nan and curves.get(name) and curves[name][-1][1] is None:
+            return (
+                f"every rank exited 0, but {name} ended as NaN or infinite, so training has diverged; "
+                f"if that is expected, set metrics.{name}.allow_nan: true"
+            )
+    return None
+
+
+def mismatches(run: Run) -> list[str]:
+    """Warnings that the goal metric's value may not be that of the result's weights."""
+    goal, record = run.config.model.goal, run.read()
+    values = [value for _, value in read_curves(run).get(goal[0], ()) if value is not None] if goal else []
+    if not (goal and values and (result := record.result)):
+        return []
+    name, metric = goal
+    best, recorded = best_of(metric, values), recorded_for(name, metric, values, result)
+    if metric.use == "best":
+        # A lone ckpt.pt may well be written only when the metric improves.
+        is_another = recorded.value != best if recorded else best != values[-1] and _is_the_last(result)
+        if is_another and not (recorded and recorded.is_ranked_by):
+            return [f"{name} is its best value, but no model was saved for that, so the result is {result.name}"]
+    elif not (metric.use or recorded or best == values[-1]):
+        if result.role == "best" or result.score:
+            return [
+                f"the result is {result.name}, but {name} is its last value; if it chose that model, add 'use: best'"
+            ]
+        if result.name.endswith(".ckpt") and result.step is not None and not result.series:
+            return [f"the result is the newest, {result.name}: with save_weights_only, Lightning records no ranking"]
+    return []
+
+
+def _is_the_last(result: Save) -> bool:
+    return result.role != "best" and (result.step is not None or names.names_a_purpose(result.name))
+
+
+def _line(metric: str, step: float, value: float | None) -> str:
+    point = {"format": FORMAT, "metric": metric, "step": int(step) if float(step).is_integer() else step}
+    return json.dumps({**point, "value": value}) + "\n"
+
+
+def _finite(text: str) -> float | None:
+    return value if math.isfinite(value := float(text)) else None
+
+
+def read_curves(run: Run) -> Curves:
+    curves: Curves = {}
+    for point in map(json.loads, (run.store.read(f"{run.path}/metrics.jsonl") or b"").splitlines()):
+        curves.setdefault(point["metric"], []).append((point["step"], point["value"]))
+    return curves

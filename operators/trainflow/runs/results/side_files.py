@@ -1,0 +1,129 @@
+"""All else that a run wrote: it is stored under files/ up to a size, and what stays on the cluster is listed."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from trainflow.agent.checkpoints.formats.names import is_report
+from trainflow.agent.checkpoints.reading.written import BULK
+from trainflow.artifacts.areas import Area
+from trainflow.artifacts.inventory import Candidate, Inventory
+from trainflow.artifacts.saves import Save, Stored, superseded
+from trainflow.events import log
+from trainflow.humanize import counted, human_size
+from trainflow.runs.results.checkpoints import trusted
+from trainflow.runs.state.record import Record
+from trainflow.runs.state.run import Run
+
+MAX_FILES = 10_000
+_LISTED = 1000
+_FIRST = {"best": 0, "final": 0, "export": 1}
+
+
+class Item(NamedTuple):
+    """A save or a lone file that is not in the store. It is taken whole or not at all."""
+
+    area: Area
+    name: str
+    files: Sequence[str]
+    save: Save | None = None
+    is_torn: bool = False
+
+    @property
+    def path(self) -> str:
+        return posixpath.join(self.area.folder.path, self.name).rstrip("/")
+
+    @property
+    def bytes(self) -> int:
+        return sum(map(self.area.folder.size, self.files))
+
+
+def replaced(record: Record, inventory: Inventory) -> list[Save]:
+    """Saves on the cluster, whole or torn, that a later whole one has made needless."""
+    whole = trusted(record, inventory)
+    older = {save.label for save in superseded(whole, inventory.torn)} - {save.label for save in record.checkpoints}
+    return [save for save in (*inventory.complete, *inventory.torn) if save.label in older]
+
+
+def unstored(record: Record, inventory: Inventory, side_files: Mapping[str, str]) -> Iterator[Item]:
+    """What the run wrote that is neither superseded nor in the store, counting `side_files` as there."""
+    needless = {save.label for save in replaced(record, inventory)}
+    elsewhere = {*side_files, *(f"output_dir/{name}" for name in record.outputs)}
+    for key, area in inventory.areas.items():
+        stored = _dates([save for save in record.checkpoints if (save.area or inventory.first) == key])
+        lacking = {
+            name
+            for name in area.folder.copies
+            if f"{area.label}/{name}" not in elsewhere and area.folder.modified(name) > stored.get(name, -1)
+        }
+        saves = [save for save in (*inventory.complete, *inventory.torn) if save.area == key]
+        parts: set[str] = set()
+        for save in saves:
+            if save.label in needless:
+                parts.update(name for name in save.files if not _outlives(name, save))
+            else:
+                parts.update(save.files)
+                if lacking.intersection(save.files):
+                    yield Item(area, save.name, save.files, save, bool(save.flaw))
+        yield from (Item(area, name, [name]) for name in sorted(lacking - parts))
+    # What was set aside is needless only once a later attempt has saved something.
+    since = max((each.number for each in record.attempts if each.progress or each.cause == "completed"), default=1)
+    aside, stored = inventory.aside, _dates(record.checkpoints)
+    for path in sorted(aside.folder.copies):
+        attempt, _, name = path.partition("/")
+        is_stored = f"{aside.label}/{path}" in elsewhere or aside.folder.modified(path) <= stored.get(name, -1)
+        if int(attempt) >= since and not is_stored:
+            yield Item(aside, path, [path], is_torn=True)
+
+
+def _outlives(name: str, save: Candidate) -> bool:
+    """Samples, reports and event files inside a whole folder are not superseded with it."""
+    return not save.flaw and name != save.name and bool(BULK.search(name) or is_report(name))
+
+
+def _dates(saves: Sequence[Stored]) -> dict[str, float]:
+    """For each of their files, the latest time at which a stored version of it may have been written."""
+    ordered = sorted(saves, key=lambda save: save.written_at)
+    return {posixpath.join(save.base, name): save.written_at for save in ordered for name in save.files}
+
+
+def collect_side_files(run: Run, inventory: Inventory, everything: bool = False) -> list[str]:
+    """Returns the warnings for the record. With `everything` there is no limit, and only what is lacking is copied."""
+    record, room = run.read(), run.config.model.collect.max_size
+    items = list(unstored(record, inventory, record.files if everything else {}))
+    # Models first, and then as many files as possible.
+    items.sort(key=lambda item: (_FIRST.get(item.save.role, 2) if item.save else 2, item.bytes))
+    taken: dict[str, set[str]] = defaultdict(set)
+    count = 0
+    for item in items:
+        if everything or (not item.is_torn and item.bytes <= room and count + len(item.files) <= MAX_FILES):
+            room, count = room - item.bytes, count + len(item.files)
+            taken[item.area.folder.path].update(item.files)
+    stored = dict(record.files)
+    for folder, label, _ in (*inventory.areas.values(), inventory.aside):
+        hashes = folder.fetch_as_they_are(sorted(taken[folder.path]), run.store, f"{run.path}/files/{label}", label)
+        stored |= {f"{label}/{name}": sha256 for name, sha256 in hashes.items()}
+    if count:
+        log.info("%s in the store", counted(count, "other file"))
+    left = sorted(unstored(record, inventory, stored), key=lambda item: -item.bytes)
+    run.set(files=stored, left={item.path: item.bytes for item in left[:_LISTED]})
+    return _warnings(run, [item for item in left if not item.is_torn])
+
+
+def _warnings(run: Run, left: list[Item]) -> list[str]:
+    if not left:
+        return []
+    limits = f"{human_size(run.config.model.collect.max_size)} (collect.max_size) and {MAX_FILES:,} files"
+    return [
+        f"not collected, beyond the limit of {limits}: {describe(left)}; "
+        f"'trainflow collect {run.id} --all' fetches the rest"
+    ]
+
+
+def describe(items: Sequence[Item]) -> str:
+    """The largest few by name, and the sum. Empty if there are none."""
+    largest = sorted(items, key=lambda item: -item.bytes)
+    shown = [f"{item.area.label}/{item.name}".rstrip("/") + (" (torn)" if item.is_torn else "") for item in largest[:5]]
+    more = f" and {len(items) - len(shown):,} more" if len(items) > len(shown) else ""
+    return f"{', '.join(shown)}{more} ({human_size(sum(item.bytes for item in items))})" if items else ""

@@ -1,0 +1,134 @@
+"""run.json: all that is known of a run. Keys that a later release adds are kept."""
+
+from datetime import UTC, datetime
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from trainflow.artifacts.code import Packaged
+from trainflow.artifacts.datasets import Staged
+from trainflow.artifacts.saves import Stored
+from trainflow.artifacts.store import FORMAT
+from trainflow.backends.base import Cause
+from trainflow.spec.config import Config
+
+State = Literal["running", "succeeded", "failed", "cancelled", "skipped"]
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class AttemptRecord(BaseModel, extra="allow"):
+    number: int
+    cluster: str = ""
+    job_id: str | None = None
+    cause: Cause | None = None
+    resumed_from: str | None = None
+    failed_rank: int | None = None
+    failed_node: str | None = None
+    message: str | None = None
+    tail: str | None = None
+    hosts: tuple[str, ...] = ()
+    submitted_at: datetime = Field(default_factory=now)
+    ended_at: datetime | None = None
+    code_sha256: str | None = None
+    reached: tuple[int, int] | None = None
+    """The furthest epoch and step when this attempt ended, where a pattern or a pointer gives them."""
+    newest: str | None = None
+    """The label of the run's newest resume point then."""
+    newest_name: str | None = None
+    progress: bool = False
+    suspect: str | None = None
+    """The label of the checkpoint that it resumed from and failed on, which the next attempt passes over."""
+    stopped_by: str | None = None
+    """The owner that cancelled it, if Airflow did."""
+    verdict: Literal["relaunch", "stop", "reopened"] | None = None
+
+
+class InputCheckpoint(BaseModel, extra="allow"):
+    """Another run's result, as it was when this run began."""
+
+    store: dict[str, Any]
+    model: str
+    run_id: str
+    checkpoint: Stored
+
+
+class Record(BaseModel, extra="allow"):
+    format: int = FORMAT
+    model: str
+    run_id: str
+    parent: str | None = None
+    """The id of the run that this one is a part of."""
+    children: dict[str, str] = {}
+    """The ids of this run's child runs, by name."""
+    state: State = "running"
+    cluster: str
+    """Where the next attempt goes. `config` is resolved for it."""
+    directory: str
+    started_at: datetime = Field(default_factory=now)
+    ended_at: datetime | None = None
+    error: str | None = None
+    warnings: list[str] = []
+    params: dict[str, Any] = {}
+    config: dict[str, Any] = {}
+    earlier_configs: dict[str, dict[str, Any]] = {}
+    """For each other cluster on which an attempt ran, the configuration that it had."""
+    airflow: dict[str, Any] = {}
+    code: Packaged | None = None
+    data: dict[str, Staged] = {}
+    inputs: dict[str, InputCheckpoint] = {}
+    """Checkpoints of other runs, by the name of the dataset; the warm start is under 'start_from:'."""
+    start_from: Staged | None = None
+    owner: str | None = None
+    generation: int | None = None
+    attempts: list[AttemptRecord] = []
+    checkpoint: Stored | None = None
+    """The newest resume point."""
+    result: Stored | None = None
+    """The best or final model where the program left one, else the newest."""
+    checkpoints: list[Stored] = []
+    checkpoints_sought_at: datetime | None = None
+    outputs: dict[str, str] = {}
+    files: dict[str, str] = {}
+    """The SHA-256 of each file under files/: all else that the program wrote."""
+    left: dict[str, int] = {}
+    """The largest of what is on the cluster alone, by path, with its size."""
+    metrics: dict[str, float | None] = {}
+    collected: bool = False
+    promotion: str | None = None
+
+    @model_validator(mode="after")
+    def _fill_in_older_records(self) -> Self:
+        self.result = self.result or self.checkpoint
+        for attempt in self.attempts:
+            attempt.cluster = attempt.cluster or self.cluster
+        return self
+
+    def config_on(self, cluster: str) -> dict[str, Any]:
+        return self.config if cluster == self.cluster else self.earlier_configs[cluster]
+
+    def freeze(self, config: Config) -> None:
+        """Use `config` for the attempts to come. Those that ran on another cluster keep theirs."""
+        others = {attempt.cluster for attempt in self.attempts} - {config.model.cluster}
+        self.earlier_configs = {cluster: self.config_on(cluster) for cluster in sorted(others)}
+        self.config, self.params, self.cluster = config.model_dump(mode="json"), config.params, config.model.cluster
+
+    @property
+    def trained(self) -> bool:
+        """Every rank has exited 0, whatever has become of collecting."""
+        return bool(self.attempts) and self.attempts[-1].cause == "completed"
+
+    @property
+    def unfinished(self) -> AttemptRecord | None:
+        """The last attempt, if its end has not been recorded."""
+        return self.attempts[-1] if self.attempts and not self.attempts[-1].cause else None
+
+    @property
+    def live_job(self) -> str | None:
+        return self.unfinished.job_id if self.unfinished else None
+
+    @property
+    def seconds(self) -> float:
+        return ((self.ended_at or now()) - self.started_at).total_seconds()

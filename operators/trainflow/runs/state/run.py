@@ -1,0 +1,116 @@
+"""One run: its record in the store, its frozen configuration, and its workspace on each cluster that it uses."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pydantic import ValidationError
+
+from trainflow.agent.protocol.layout import Root, RunFolder
+from trainflow.artifacts.store import Store, open_store
+from trainflow.backends import open_backend
+from trainflow.backends.attempt import job_name
+from trainflow.backends.base import Backend, Job
+from trainflow.errors import TrainflowError
+from trainflow.runs.state.record import AttemptRecord, Record
+from trainflow.spec.config import Config
+from trainflow.spec.keys.results import StoreAddress
+from trainflow.spec.loading.validation import describe_frozen
+from trainflow.transport.credentials import Credentials
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A run on one cluster: its configuration there, its folder, and the back end that reaches it."""
+
+    config: Config
+    credentials: Credentials
+
+    @property
+    def backend(self) -> Backend:
+        return open_backend(self.config.cluster, self.credentials, self.config.model.recovery.start_timeout)
+
+    @property
+    def folder(self) -> RunFolder:
+        return Root(self.config.cluster.root).run(self.config.run.id)
+
+    def job(self, attempt: AttemptRecord) -> Job:
+        name, path = job_name(self.config.run.id, attempt.number), self.folder.attempt(attempt.number).path
+        return Job(name=name, path=path, nodes=self.config.model.nodes, hosts=attempt.hosts, id=attempt.job_id)
+
+
+class Run:
+    def __init__(self, store: Store, model: str, run_id: str, credentials: Credentials) -> None:
+        self.store = store
+        self.model = model
+        self.id = run_id
+        self.credentials = credentials
+        self.path = f"{model}/runs/{run_id}"
+        self.checkpoints = f"{self.path}/checkpoints"
+
+    @classmethod
+    def at(cls, reference: dict[str, Any], credentials: Credentials) -> "Run":
+        store = open_store(StoreAddress.model_validate(reference["store"]), credentials)
+        return cls(store, reference["model"], reference["run_id"], credentials)
+
+    @property
+    def reference(self) -> dict[str, Any]:
+        """What tasks hand to each other."""
+        return {"store": self.store.address.model_dump(), "model": self.model, "run_id": self.id}
+
+    def exists(self) -> bool:
+        return self.store.read(f"{self.path}/run.json") is not None
+
+    def read(self) -> Record:
+        return self._decode(self.store.read(f"{self.path}/run.json"))
+
+    def update(self, change: Callable[[Record], object], blank: Record | None = None) -> Record:
+        """Apply `change` to the record as it is now, or to `blank` if there is none. It may be called twice."""
+        records = []
+
+        def rewrite(data: bytes | None) -> bytes:
+            records.append(record := blank if blank and data is None else self._decode(data))
+            change(record)
+            return record.model_dump_json(indent=1).encode()
+
+        self.store.update(f"{self.path}/run.json", rewrite)
+        return records[-1]
+
+    def set(self, **fields: Any) -> Record:
+        return self.update(lambda record: assign(record, **fields))
+
+    def _decode(self, data: bytes | None) -> Record:
+        if data is None:
+            raise TrainflowError(
+                f"{self.store.url(self.path)}/run.json is missing; every worker must see the same store"
+            )
+        try:
+            return Record.model_validate(self.store.decode(f"{self.path}/run.json", data))
+        except ValueError:
+            raise TrainflowError(f"{self.store.url(self.path)}/run.json is damaged; restore or remove it") from None
+
+    @cached_property
+    def config(self) -> Config:
+        """As resolved for the cluster that gets the next attempt."""
+        return self._frozen(self.read().config)
+
+    def workspace(self, attempt: AttemptRecord | None = None) -> Workspace:
+        """On the cluster of `attempt`, or else on the one that gets the next attempt."""
+        if not attempt or attempt.cluster == self.config.model.cluster:
+            return Workspace(self.config, self.credentials)
+        return Workspace(self._frozen(self.read().config_on(attempt.cluster)), self.credentials)
+
+    def children(self) -> dict[str, "Run"]:
+        return {name: Run(self.store, self.model, id, self.credentials) for name, id in self.read().children.items()}
+
+    def _frozen(self, document: dict[str, Any]) -> Config:
+        try:
+            return Config.model_validate(document)
+        except ValidationError as error:
+            raise TrainflowError(f"{self.store.url(self.path)}/run.json: {describe_frozen(error)}") from None
+
+
+def assign(target: object, **fields: Any) -> None:
+    for name, value in fields.items():
+        setattr(target, name, value)

@@ -1,0 +1,1 @@
+"""One file for each task of the DAG: prepare, stage, package, train, collect and promote."""

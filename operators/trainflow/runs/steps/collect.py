@@ -1,0 +1,146 @@
+"""A run ends: its job is gone, what it made is verified in the store, and only then is its state final."""
+
+import contextlib
+import posixpath
+import re
+from collections.abc import Sequence
+
+from trainflow.agent import files
+from trainflow.agent.protocol.layout import CODE_ARCHIVE, RunFolder
+from trainflow.artifacts.download import Folder, Vanished, download
+from trainflow.artifacts.patterns import rules
+from trainflow.errors import TrainflowError, Unreachable
+from trainflow.events import log
+from trainflow.humanize import counted
+from trainflow.runs.attempts import ending
+from trainflow.runs.results.checkpoints import remotes_after, take_inventory
+from trainflow.runs.results.last_checkpoints import collect_checkpoints, unreplaced_torn
+from trainflow.runs.results.metrics import collect_metrics, divergence, mismatches
+from trainflow.runs.results.side_files import collect_side_files
+from trainflow.runs.retrying import only_warning, until_reachable
+from trainflow.runs.state.bookmarks import mark_latest
+from trainflow.runs.state.record import Record, State, now
+from trainflow.runs.state.run import Run, assign
+from trainflow.transport.remote import Remote
+
+_LOG = re.compile(r"logs/.+|[^/]+\.(log|out|sbatch|yaml)")
+"""In an attempt's folder: what was printed, and what was submitted."""
+
+
+def collect(run: Run, why: str = "its training task has ended") -> Record:
+    """Stop the job if it is still alive, and bring home all that it left. Never raises because the run failed."""
+    return until_reachable(lambda: _collect(run, why))
+
+
+def _collect(run: Run, why: str) -> Record:
+    record = run.read()
+    if record.state == "skipped" or not record.attempts:
+        state: State = record.state if record.state in ("skipped", "cancelled") else "failed"
+        return run.set(
+            state=state, ended_at=now(), collected=True, error=record.error or "the run ended before training began"
+        )
+    if not record.collected:
+        record = ending.stop(run, why, record.owner)
+        if not record.attempts[-1].cause:
+            raise _restarted(run)
+        record = _gather(run, record)
+    if record.state == "succeeded" and not record.parent:
+        mark_latest(run.store, record)
+    return record
+
+
+def _gather(run: Run, record: Record) -> Record:
+    last = record.attempts[-1]
+    workspace, remotes = run.workspace(last), remotes_after(run, last)
+    warnings: list[str] = []
+    try:
+        has_checkpoints = run.config.model.checkpoints
+        inventory, error = collect_checkpoints(run, last) if has_checkpoints else (take_inventory(run, last), None)
+        warnings += [f"{save.name} was not collected: {save.flaw}" for save in unreplaced_torn(run, inventory)]
+        _fetch_outputs(run, remotes, workspace.folder)
+        warnings += collect_side_files(run, inventory)
+        # It can be collected again: once the model's file describes its layout, or a silent host is back.
+        everyone = workspace.config.cluster.has_one_filesystem or set(last.hosts) <= {remote.name for remote in remotes}
+        whole = everyone and not (error and last.cause == "completed")
+        error = error if last.cause == "completed" else None
+    except Unreachable:
+        raise
+    except TrainflowError as problem:
+        error, whole = f"training ended, but collecting failed: {problem}", False
+    for what, fetch in (("logs", _fetch_logs), ("metrics", collect_metrics), ("code package", _fetch_code)):
+        with only_warning(f"could not collect the {what}", unless=(Unreachable,)):
+            warnings += fetch(run, remotes) or []
+    state: State = "cancelled" if last.cause == "cancelled" or record.state == "cancelled" else "failed"
+    if last.cause != "completed":
+        error = "\n".join(filter(None, (record.error or ending.describe_failure(last), error)))
+    else:
+        error = error or divergence(run)
+        state = "failed" if error else "succeeded"
+        warnings += [] if error else mismatches(run)
+    for warning in warnings:
+        log.warning("%s", warning)
+
+    def finish(current: Record) -> None:
+        if (current.owner, len(current.attempts)) != (record.owner, len(record.attempts)):
+            raise _restarted(run)
+        assign(current, state=state, error=error, warnings=warnings, ended_at=now(), collected=whole)
+
+    final = run.update(finish)
+    with only_warning("could not mark the run's folder as collected"):
+        for remote in remotes if whole else ():
+            remote.write(workspace.folder.collected, "")
+    return final
+
+
+def collect_the_rest(run: Run) -> Record:
+    """After `collect`, store what it left on the cluster for its size, or because it was torn."""
+    record = run.read()
+    if record.attempts:
+        folder = run.workspace(record.attempts[-1]).folder
+        if not any(remote.exists(folder.marker) for remote in remotes_after(run, record.attempts[-1])):
+            raise TrainflowError(f"{folder.path} is gone from the cluster, so the store has all that is left")
+        until_reachable(lambda: collect_side_files(run, take_inventory(run, record.attempts[-1]), everything=True))
+    stale = [warning for warning in record.warnings if "--all" in warning and not run.read().left]
+    return run.set(warnings=[warning for warning in record.warnings if warning not in stale])
+
+
+def _restarted(run: Run) -> TrainflowError:
+    return TrainflowError(f"run {run.id} was started again meanwhile, so it is not collected now")
+
+
+def _fetch_code(run: Run, remotes: Sequence[Remote]) -> None:
+    """For a hand-written DAG, whose code was packaged before there was a run."""
+    if run.read().code and not run.store.names(f"{run.path}/{posixpath.dirname(CODE_ARCHIVE)}"):
+        with contextlib.suppress(Vanished):
+            download(
+                remotes[0],
+                run.workspace(run.read().attempts[-1]).folder.code_archive,
+                run.store,
+                f"{run.path}/{CODE_ARCHIVE}",
+            )
+
+
+def _fetch_logs(run: Run, remotes: Sequence[Remote]) -> None:
+    """From every cluster on which an attempt ran. `remotes` are those of the last."""
+    attempts = run.read().attempts
+    for attempt in {each.cluster: each for each in attempts}.values():
+        folder = run.workspace(attempt).folder.attempts
+        for remote in remotes if attempt is attempts[-1] else remotes_after(run, attempt):
+            for name, (size, *_) in remote.call("requests.survey", folder=folder).items():
+                number, _, rest = name.partition("/")
+                if size and _LOG.fullmatch(rest):
+                    with contextlib.suppress(Vanished):
+                        target = f"{run.path}/logs/attempt-{number}/{posixpath.basename(rest)}"
+                        download(remote, posixpath.join(folder, name), run.store, target)
+
+
+def _fetch_outputs(run: Run, remotes: Sequence[Remote], place: RunFolder) -> None:
+    if not (patterns := run.config.model.outputs):
+        return
+    folder, selection = Folder.survey(remotes, place.output), rules(patterns)
+    names = [name for name in sorted(folder.copies) if files.selected(name, selection)]
+    run.set(outputs=folder.fetch(names, run.store, f"{run.path}/outputs", "outputs"))
+    if names:
+        log.info("%s in the store", counted(len(names), "output file"))
+    else:
+        log.warning("no file in output_dir matches 'outputs' (%s)", ", ".join(patterns))

@@ -1,0 +1,90 @@
+"""A run begins: its configuration is frozen, other runs' checkpoints are chosen, and the cluster is checked."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from trainflow.agent.protocol.layout import FORMAT
+from trainflow.artifacts.store import open_store
+from trainflow.errors import TrainflowError
+from trainflow.events import log
+from trainflow.runs.attempts.plan import rehearsal, unused_settings
+from trainflow.runs.attempts.secrets import resolve_secrets
+from trainflow.runs.inputs import StoreOf, choose_datasets, choose_warm_start
+from trainflow.runs.state.record import Record
+from trainflow.runs.state.run import Run, Workspace, assign
+from trainflow.spec.config import Config, RunStamp
+from trainflow.transport.credentials import Credentials
+from trainflow.transport.remote import Remote, in_parallel
+
+
+def open_run(config: Config, credentials: Credentials, airflow: dict[str, Any], parent: str | None = None) -> Run:
+    """Create the record, or take up the one that an earlier try left.
+
+    A run that is tried again takes the configuration as it is now, so that a fix applies. That is not done while a
+    job may be alive, once the run has succeeded, or if its checkpoints lie on another cluster.
+    """
+    run = Run(open_store(config.store, credentials), config.name, config.run.id, credentials)
+
+    def freeze(record: Record) -> None:
+        last = record.attempts[-1] if record.attempts else None
+        place = (config.model.cluster, config.cluster.root)
+        moved = last and (record.cluster, record.config["cluster"]["root"]) != place
+        if not last or (last.cause not in (None, "completed") and not moved):
+            record.freeze(config)
+            assign(record, state="running", error=None, ended_at=None, collected=False)
+            return
+        log.info("keeping the configuration that run %s began with", run.id)
+        if last.cause == "completed" and record.state == "failed":  # It trained, and only collecting needs a fix.
+            record.config["model"] |= config.model.model_dump(
+                mode="json", include={"checkpoints", "outputs", "collect", "metrics"}
+            )
+            record.collected = False
+
+    new = Record(model=run.model, run_id=run.id, parent=parent, cluster="", directory=run.store.url(run.path))
+    run.update(freeze, new.model_copy(update={"airflow": airflow}))
+    log.info("run %s on %s", run.id, run.config.model.cluster, extra={"kind": "run", "run": run.reference})
+    return run
+
+
+def open_child(parent: Run, name: str, resolve: Callable[[RunStamp], Config]) -> Run:
+    """The parent's child run of this name. Its id is recorded first, so that a repeated call finds the same child."""
+    stamp = RunStamp.mint(parent.model)
+    record = parent.update(lambda record: record.children.setdefault(name, stamp.id))
+    config = resolve(RunStamp(record.children[name], parent.config.run.date))
+    return open_run(config, parent.credentials, record.airflow, parent.id)
+
+
+@contextlib.contextmanager
+def recording_failure(run: Run) -> Iterator[None]:
+    """Leaves a step's error in the record, for `collect` and the run's page."""
+    try:
+        yield
+    except TrainflowError as error:
+        with contextlib.suppress(TrainflowError):
+            run.set(error=str(error))
+        raise
+
+
+def prepare(run: Run, store_of: StoreOf) -> None:
+    config = run.config
+    for note in unused_settings(config):
+        log.info("%s", note)
+    resolve_secrets(config, run.credentials)
+    if not run.read().attempts:
+        run.set(inputs=choose_datasets(config, store_of, run.credentials) | choose_warm_start(run))
+    open_folder(run, run.workspace())
+    run.workspace().backend.vet(rehearsal(config))
+
+
+def open_folder(run: Run, workspace: Workspace) -> None:
+    """The marker says whose run this is, and its time is the line between this run's files and older ones."""
+    marker = json.dumps({"format": FORMAT, **run.reference, "store_id": run.store.identity()})
+
+    def on(remote: Remote) -> None:
+        remote.call("requests.open_root", path=workspace.config.cluster.root)
+        remote.write(workspace.folder.marker, marker, replace=False)
+        remote.remove(workspace.folder.collected)
+
+    in_parallel(on, workspace.backend.remotes())

@@ -1,0 +1,37 @@
+"""Whether a run becomes its model's best."""
+
+from trainflow.runs.state.bookmarks import Bookmark, move_bookmark, read_bookmark
+from trainflow.runs.state.record import Record
+from trainflow.runs.state.run import Run
+
+
+def objection(run: Run, record: Record, best: Bookmark | None) -> str | None:
+    """Why the run must not replace `best`; None if it should."""
+    rule = run.config.model.promote
+    assert rule
+    lower_is_better = run.config.model.metrics[rule.metric].goal == "min"
+    value = record.metrics.get(rule.metric)
+    if record.state != "succeeded" or not record.result:
+        return f"the run's state is {record.state}"
+    if value is None:
+        return f"{rule.metric} is {'not a number' if rule.metric in record.metrics else 'missing'}"
+    if rule.threshold is not None and (value > rule.threshold if lower_is_better else value < rule.threshold):
+        return f"{rule.metric} is {value:g}, which does not pass the threshold of {rule.threshold:g}"
+    rival = best["metrics"].get(rule.metric) if best and best["run_id"] != run.id else None
+    if best and rival is not None and (value >= rival if lower_is_better else value <= rival):
+        return f"{rule.metric} is {value:g}, no better than the {rival:g} of run {best['run_id']}"
+    return None
+
+
+def review(run: Run) -> str | None:
+    return objection(run, run.read(), read_bookmark(run.store, run.model, "best"))
+
+
+def promote(run: Run) -> str | None:
+    """Move best.json to the run, judged against whatever is there at that moment. Returns the objection, if any."""
+    record = run.read()
+    reason = objection(run, record, None)
+    if not reason and not move_bookmark(run.store, record, "best", lambda best: not objection(run, record, best)):
+        reason = review(run)
+    run.set(promotion=f"not promoted: {reason}" if reason else "promoted")
+    return reason

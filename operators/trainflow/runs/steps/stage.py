@@ -1,0 +1,124 @@
+"""The two steps that put a run's inputs on its cluster. Both also work without a run, for a hand-written DAG."""
+
+import posixpath
+from collections.abc import Mapping
+
+from trainflow.agent.protocol.layout import CODE_ARCHIVE
+from trainflow.artifacts import checkpoints, datasets
+from trainflow.artifacts.code import Packaged, build_package
+from trainflow.artifacts.datasets import Staged
+from trainflow.artifacts.sources import Missing, in_memory, open_source
+from trainflow.artifacts.upload import Tree, upload
+from trainflow.backends import open_backend
+from trainflow.errors import TrainflowError
+from trainflow.events import log
+from trainflow.humanize import counted, human_size
+from trainflow.runs.inputs import WARM_START
+from trainflow.runs.retrying import until_reachable
+from trainflow.runs.state.record import InputCheckpoint
+from trainflow.runs.state.run import Run
+from trainflow.spec.config import Config
+from trainflow.spec.keys.inputs import Dataset
+from trainflow.transport.credentials import Credentials
+from trainflow.transport.remote import Remote, in_parallel
+
+# A copy goes on from where it was cut, but a source that stays away must not hold a worker for ever.
+_PATIENCE = 600
+
+
+class Stager:
+    def __init__(self, config: Config, credentials: Credentials, pins: str | None = None) -> None:
+        self.config = config
+        self.credentials = credentials
+        self.pins = pins
+
+    def _hosts(self) -> list[Remote]:
+        remotes = open_backend(
+            self.config.cluster, self.credentials, self.config.model.recovery.start_timeout
+        ).remotes()
+        if not self.pins:
+            in_parallel(lambda remote: remote.call("requests.open_root", path=self.config.cluster.root), remotes)
+        for remote in remotes:
+            remote.dial()
+        return remotes
+
+    def data(self, inputs: Mapping[str, InputCheckpoint]) -> dict[str, Staged]:
+        return {name: self.dataset(name, dataset, inputs.get(name)) for name, dataset in self.config.model.data.items()}
+
+    def dataset(self, name: str, dataset: Dataset, pinned: InputCheckpoint | None) -> Staged:
+        try:
+            staged = until_reachable(lambda: self._stage(name, dataset, pinned), _PATIENCE)
+        except TrainflowError as error:
+            if isinstance(error, Missing) and dataset.optional:
+                log.info("%s: left out, since it is optional: %s", name, str(error).partition(";")[0])
+                return Staged()
+            raise type(error)(f"{self.config.where(f'data.{name}')}: {error}") from None
+        how = "in place" if dataset.in_place else f"{human_size(staged.bytes_sent)} sent"
+        log.info("%s: %s, %s, %s", name, counted(staged.files, "file"), human_size(staged.bytes), how)
+        return staged
+
+    def _stage(self, name: str, dataset: Dataset, pinned: InputCheckpoint | None) -> Staged:
+        remotes, root = self._hosts(), self.config.cluster.root
+        if dataset.in_place:
+            return datasets.check_in_place(remotes, dataset)
+        if not pinned:
+            return datasets.stage(remotes, root, name, dataset, open_source(dataset, self.credentials), self.pins)
+        other = Run.at(pinned.model_dump(), self.credentials)
+        source = checkpoints.as_source(pinned.checkpoint, other.store, other.checkpoints)
+        staged = datasets.stage(remotes, root, name, dataset, source, self.pins)
+        # A prefix, as TensorFlow has, is no file that could be copied to scratch.
+        path = posixpath.join(staged.path, pinned.checkpoint.name).rstrip("/")
+        return staged.model_copy(
+            update={"path": path, "scratch": staged.scratch and pinned.checkpoint.format != "tensorflow"}
+        )
+
+    def code(self, run: Run | None = None) -> Packaged | None:
+        if not self.config.model.code:
+            log.info("the model has no 'code'")
+            return None
+        try:
+            data, summary = build_package(self.config.model.code)
+        except TrainflowError as error:
+            raise TrainflowError(f"{self.config.where('code')}: {error}") from None
+        source = in_memory(posixpath.basename(CODE_ARCHIVE), data)
+
+        def to(remote: Remote) -> Tree:
+            return upload(remote, self.config.cluster.root, source, "code", self.pins)
+
+        trees = until_reachable(lambda: in_parallel(to, self._hosts()), _PATIENCE)
+        if run:
+            run.store.write(f"{run.path}/{CODE_ARCHIVE}", data)
+        commit = f", commit {summary.git_commit[:8]}" if summary.git_commit else ""
+        commit += " with uncommitted changes" if commit and summary.dirty else ""
+        log.info("model.zip: %s, %s%s", counted(summary.files, "file"), human_size(summary.bytes), commit)
+        return summary.model_copy(update={"tree": trees[0].name})
+
+
+def stage_data(run: Run) -> dict[str, Staged]:
+    if is_fixed(run):
+        return run.read().data
+    stager = Stager(run.config, run.credentials, run.workspace().folder.pins)
+    data = stager.data(run.read().inputs)
+    stage_warm_start(run)
+    return run.set(data=data).data
+
+
+def stage_warm_start(run: Run) -> None:
+    if pinned := run.read().inputs.get(WARM_START):
+        log.info("starting from run %s", pinned.run_id)
+        stager = Stager(run.config, run.credentials, run.workspace().folder.pins)
+        run.set(start_from=stager.dataset("start_from", Dataset(model=run.model), pinned))
+
+
+def package_code(run: Run) -> Packaged | None:
+    if is_fixed(run):
+        return run.read().code
+    return run.set(code=Stager(run.config, run.credentials, run.workspace().folder.pins).code(run)).code
+
+
+def is_fixed(run: Run) -> bool:
+    """The record must go on naming the inputs of a job that is alive or has completed."""
+    record = run.read()
+    if fixed := bool(record.unfinished or record.trained):
+        log.info("keeping the inputs that attempt %d was given", len(record.attempts))
+    return fixed

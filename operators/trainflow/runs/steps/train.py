@@ -1,0 +1,177 @@
+"""The one lifecycle of training, for the deferred and the blocking mode: `advance`, watch, `advance` again."""
+
+import json
+import time
+import uuid
+
+from trainflow.agent.protocol.layout import Root
+from trainflow.errors import TrainflowError, Unreachable
+from trainflow.events import log
+from trainflow.runs.attempts import ending
+from trainflow.runs.attempts.submission import submit, trees_of
+from trainflow.runs.attempts.watch import Watch
+from trainflow.runs.results import checkpoints
+from trainflow.runs.results.metrics import collect_metrics
+from trainflow.runs.retrying import only_warning, until_reachable
+from trainflow.runs.state.record import AttemptRecord, Record, now
+from trainflow.runs.state.run import Run, assign
+from trainflow.runs.steps.prepare import open_folder
+
+TIMED_OUT = "the task's execution_timeout has passed"
+
+
+def take_over(run: Run, generation: int) -> str:
+    """Become the run's owner, which voids any cancel still on its way from the last one.
+
+    `generation` changes when a person asks for the run again, but not on a retry after a crash. Only then does a run
+    that had given up start another attempt.
+    """
+    owner = uuid.uuid4().hex
+
+    def claim(record: Record) -> None:
+        last = record.attempts[-1] if record.attempts else None
+        again = record.generation not in (None, generation) or bool(last and last.stopped_by)
+        assign(record, owner=owner, generation=generation)
+        given_up = record.state == "cancelled" or (last and last.verdict == "stop")
+        if record.trained or (given_up and not again):
+            return
+        if last and last.verdict == "stop":
+            last.verdict = "reopened"
+        assign(record, state="running", error=None, ended_at=None, collected=False)
+
+    def publish() -> None:
+        open_folder(run, workspace := run.workspace(record.unfinished))
+        for remote in workspace.backend.remotes():
+            remote.write(workspace.folder.owner, json.dumps(owner))
+
+    record = until_reachable(lambda: run.update(claim))
+    if not record.collected:
+        until_reachable(publish)
+    if record.live_job:
+        log.info("found job %s, which an earlier try submitted", record.live_job)
+    return owner
+
+
+def advance(run: Run, owner: str, deadline: float | None = None) -> Watch | None:
+    """Do whatever the run needs now. Returns the job to watch, or None once training has completed."""
+    return until_reachable(lambda: _advance(run, owner, deadline))
+
+
+def _advance(run: Run, owner: str, deadline: float | None) -> Watch | None:
+    while True:
+        record = run.read()
+        _check_owner(record, owner)
+        if record.trained:
+            return None
+        last = record.attempts[-1] if record.attempts else None
+        if record.state == "cancelled" or (last and last.verdict == "stop"):
+            raise TrainflowError(record.error or "the run was cancelled")
+        if deadline and time.time() > deadline:
+            ending.stop(run, TIMED_OUT, owner)
+            raise TrainflowError(TIMED_OUT)
+        if not last or last.cause:
+            _open_attempt(run, record, owner)
+        elif not last.job_id:
+            if last := _submit(run, record, last, owner):
+                return _watch(run, last, owner, deadline)
+        elif _is_over(run, last):
+            ending.conclude(run, last, owner)
+        else:
+            _collect_meanwhile(run, last)
+            return _watch(run, last, owner, deadline).model_copy(update={"announced": True})
+
+
+def _is_over(run: Run, attempt: AttemptRecord) -> bool:
+    workspace = run.workspace(attempt)
+    try:
+        return ending.is_over(workspace.backend, workspace.job(attempt))
+    except TrainflowError as error:  # Even a refused login says nothing of the job, and must not end its task.
+        raise Unreachable(str(error)) from None
+
+
+def _check_owner(record: Record, owner: str) -> None:
+    if record.owner != owner:
+        raise TrainflowError(f"a newer try of this task has taken over run {record.run_id}")
+
+
+def _open_attempt(run: Run, record: Record, owner: str) -> None:
+    # Hosts first: one that is waited for must be back before its shards are judged missing.
+    needs = [Root(run.config.cluster.root).tree(tree) for tree in trees_of(record)]
+    hosts = run.workspace().backend.choose_hosts(run.config.model.nodes, needs)
+    resumed_from = ""
+    if record.attempts:
+        last = record.attempts[-1]
+        log.warning("%s", ending.describe_failure(last))
+        resumed_from = checkpoints.resume_point(run, last, hosts)
+        start = f"resumes from {resumed_from}" if resumed_from else "starts from the beginning"
+        log.info("attempt %d %s", last.number + 1, start)
+    attempt = AttemptRecord(
+        number=len(record.attempts) + 1,
+        cluster=run.config.model.cluster,
+        resumed_from=resumed_from or None,
+        hosts=hosts,
+        code_sha256=record.code.sha256 if record.code else None,
+    )
+
+    # The name is claimed in the record before anything is submitted, so a crash can only find it again.
+    def append(current: Record) -> None:
+        _check_owner(current, owner)
+        if len(current.attempts) < attempt.number and current.state != "cancelled":
+            current.attempts.append(attempt)
+
+    run.update(append)
+
+
+def _submit(run: Run, record: Record, attempt: AttemptRecord, owner: str) -> AttemptRecord | None:
+    try:
+        job_id = submit(run, record, attempt)
+    except Unreachable:
+        raise
+    except TrainflowError as error:
+        workspace = run.workspace(attempt)
+        ending.confirm_gone(workspace.backend, workspace.job(attempt), workspace.config.model.recovery.lease)
+        ending.record_end(run, attempt, owner, cause="cannot_start", message=str(error))
+        return None
+    log.info("submitted job %s (attempt %d) to %s", job_id, attempt.number, attempt.cluster)
+    index = attempt.number - 1
+    record = run.update(lambda current: assign(current.attempts[index], job_id=job_id, submitted_at=now()))
+    return record.attempts[index]
+
+
+def _watch(run: Run, attempt: AttemptRecord, owner: str, deadline: float | None) -> Watch:
+    workspace = run.workspace(attempt)
+    model, submitted_at = workspace.config.model, attempt.submitted_at.timestamp()
+    periods = [_checkpoint_period(run, attempt)] if model.checkpoints else []
+    if model.metrics:  # Often while the curve is short, and seldom once a new point hardly shows.
+        periods.append(min(max((time.time() - submitted_at) / 10, 20), 600))
+    return Watch(
+        cluster=workspace.config.cluster,
+        start_timeout=model.recovery.start_timeout,
+        job=workspace.job(attempt),
+        owner=owner,
+        owner_file=workspace.folder.owner,
+        submitted_at=submitted_at,
+        wake_at=time.time() + min(periods) if periods else None,
+        deadline=deadline,
+    )
+
+
+def _checkpoint_period(run: Run, attempt: AttemptRecord) -> float:
+    assert run.config.model.checkpoints
+    age = (now() - attempt.submitted_at).total_seconds()
+    return run.config.model.checkpoints.collect_every or min(max(age / 4, 60), 1800)
+
+
+def _collect_meanwhile(run: Run, attempt: AttemptRecord) -> None:
+    """Nothing here may fail the task: the job is alive, and `collect` will try again."""
+    settings, last = run.config.model.checkpoints, run.read().checkpoints_sought_at or attempt.submitted_at
+    with only_warning("could not collect metrics"):
+        collect_metrics(run, run.workspace(attempt).backend.remotes())
+    if settings and (now() - last).total_seconds() >= _checkpoint_period(run, attempt):
+        with only_warning("could not collect checkpoints during training"):
+            run.set(checkpoints_sought_at=now())
+            inventory = checkpoints.take_inventory(run, attempt)
+            saves = checkpoints.worth_storing(run, inventory)
+            # A save with no number is overwritten by the next, so it is copied unasked.
+            wanted = [save for save in saves if settings.collect_every or save.step is None]
+            checkpoints.store(run, inventory, wanted, live=True)

@@ -1,0 +1,1 @@
+"""The keys of model and cluster files, each with its type and description."""

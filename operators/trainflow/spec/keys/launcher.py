@@ -1,0 +1,76 @@
+"""The `launcher` key. Each launcher is a subclass of `Launcher`, chosen by `type`, and its fields are its keys."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import BeforeValidator, SerializeAsAny
+
+from trainflow.agent.protocol.launch import Launch
+from trainflow.agent.protocol.layout import AttemptFolder
+from trainflow.plugins import LAUNCHERS
+from trainflow.spec.keys.fields import Line, Section, one_of
+from trainflow.spec.keys.resources import NodeResources, Resources
+
+if TYPE_CHECKING:
+    from trainflow.spec.config import Config
+    from trainflow.spec.keys.model import Model
+    from trainflow.spec.loading.validation import Problem
+
+
+class Needs(NamedTuple):
+    """What a launcher needs from the rest of trainflow. It asks by declaring a key of the same name."""
+
+    worker_command: str | tuple[str, ...] | None = None
+    worker_resources: NodeResources | None = None
+    hostfile_path: str | None = None
+    rank_table: str | None = None
+    ssh: bool = False
+
+
+class Launcher(Section):
+    short = "type"
+    starts_every_rank: ClassVar[bool] = True
+    """False if the command may start more ranks, so that trainflow cannot know how many shards a checkpoint has."""
+    is_batch_script: ClassVar[bool] = False
+    """The command runs once, outside any container, and uses the other nodes itself."""
+    takes_bare_script: ClassVar[bool] = False
+    """A command that starts with `train.py` means `python train.py`."""
+
+    type: Annotated[Line, one_of(LAUNCHERS)] = "ranks"
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return list(dict.fromkeys(key for name in LAUNCHERS for key in LAUNCHERS[name].model_fields))
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(**{key: value for key, value in self if key in Needs._fields})
+
+    def default_processes(self, resources: Resources) -> int:
+        """How many ranks a node gets if `processes_per_node` is not given."""
+        return 1
+
+    def problems(self, model: "Model") -> Iterator["Problem"]:
+        """The model's other keys that this launcher cannot work with."""
+        return iter(())
+
+    def configure(self, launch: Launch, config: "Config", folder: AttemptFolder) -> Launch:
+        """Return `launch` with its processes, and with whatever else the agents must do for this launcher."""
+        raise NotImplementedError
+
+
+def _choose(value: Any) -> Any:
+    if isinstance(value, Launcher):
+        return value
+    given = dict(value) if isinstance(value, dict) else {"type": value}
+    name = Launcher.model_validate({"type": given.get("type")}).type
+    for key in [key for key in given if key not in LAUNCHERS[name].model_fields]:
+        owners = [other for other in LAUNCHERS if key in LAUNCHERS[other].model_fields]
+        if owners and given[key] and str(given[key]).lower() not in ("false", "no", "off"):
+            raise ValueError(f"'{key}' belongs to the {' or '.join(owners)} launcher, not to {name}")
+        if owners:  # Older records hold the keys of every launcher, unset.
+            del given[key]
+    return LAUNCHERS[name].model_validate(given)
+
+
+AnyLauncher = Annotated[SerializeAsAny[Launcher], BeforeValidator(_choose)]

@@ -1,0 +1,114 @@
+"""What a job asks of a cluster: resources, and the options that pass through to Slurm and Kubernetes."""
+
+import re
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from trainflow.spec.document import Plain, typed
+from trainflow.spec.keys.fields import Count, Labels, Line, Lines, NoNulls, Period, Section, Size, as_text, checked
+
+_ACCELERATORS = re.compile(r"([A-Za-z][\w./-]*)(?::([\w.-]+))?: ?(\d+)")
+
+OWNED_BY_TRAINFLOW = ("job-name", "output", "error", "chdir", "requeue", "no-requeue", "open-mode")
+"""sbatch options that trainflow sets itself."""
+NOT_ONE_JOB = ("array", "wrap", "wait", "test-only", "parsable", "quiet", "clusters", "help", "usage", "version")
+"""sbatch options after which there would not be exactly one job to watch."""
+
+
+class Accelerators(NamedTuple):
+    kind: str
+    model: str | None
+    number: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Accelerators":
+        if not (match := _ACCELERATORS.fullmatch(text)):
+            raise ValueError(f"'{text}' is not KIND:COUNT; write it like gpu:2, gpu:a100:8 or npu:8")
+        return cls(match[1], match[2], int(match[3]))
+
+
+class NodeResources(Section):
+    accelerators: Annotated[Line, checked(Accelerators.parse)] | None = None
+    cpus_per_process: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    memory: Size | None = None
+
+    @property
+    def devices(self) -> Accelerators | None:
+        devices = Accelerators.parse(self.accelerators) if self.accelerators else None
+        return devices if devices and devices.number else None
+
+
+class Resources(NodeResources):
+    nodes: Count | None = None
+    processes_per_node: Count | None = None
+    bind_cpus: bool = False
+    time_limit: Period | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.bind_cpus and not float(self.cpus_per_process or 0.5).is_integer():
+            raise ValueError("bind_cpus needs a whole number in cpus_per_process")
+        return self
+
+
+def _slurm_name(name: str) -> str:
+    name = name.removeprefix("--").replace("_", "-")
+    if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+        raise ValueError(f"'{name}' is not a long option of sbatch; write 'partition', not 'p'")
+    # sbatch accepts any unambiguous abbreviation.
+    if any(option.startswith(name) for option in OWNED_BY_TRAINFLOW):
+        raise ValueError(f"trainflow sets '{name}' itself; remove it")
+    if any(option.startswith(name) for option in NOT_ONE_JOB):
+        raise ValueError(f"trainflow submits and watches exactly one job, which '{name}' would prevent; remove it")
+    return name
+
+
+def _slurm_value(value: Any) -> bool | str:
+    if isinstance(value, Plain) and value.lower() in ("true", "yes", "false", "no"):
+        return value.lower() in ("true", "yes")
+    if isinstance(value, bool):
+        return value
+    text = ",".join(map(as_text, value)) if isinstance(value, list) else as_text(value)
+    if isinstance(value, dict) or re.search(r"[\0\n\r]", text):
+        raise ValueError("an sbatch option takes one line of text, or true")
+    return text
+
+
+SlurmOptions = Annotated[
+    dict[Annotated[str, AfterValidator(_slurm_name)], Annotated[bool | str, BeforeValidator(_slurm_value)]], NoNulls
+]
+
+_TEXT_IN_KUBERNETES = {"value", "values", "name", "key", "path", "subPath", "claimName", "command", "args"}
+_TEXT_MAPS = {"labels", "annotations", "nodeSelector", "matchLabels", "volumeAttributes", "options"}
+
+
+def _manifest(value: Any, key: str = "", text: bool = False) -> Any:
+    """Types scalars as the API server wants them: `value: 1` is text, and `defaultMode: 0400` is octal."""
+    if isinstance(value, dict):
+        return {name: _manifest(item, name, key in _TEXT_MAPS) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_manifest(item, key) for item in value]
+    if value is not None and (text or key in _TEXT_IN_KUBERNETES):
+        return as_text(value)
+    if key.lower().endswith("mode") and isinstance(value, Plain) and re.fullmatch(r"0o?[0-7]+", value):
+        return int(value, 8)
+    return typed(value)
+
+
+Manifest = Annotated[dict[str, Any], BeforeValidator(lambda value: _manifest(value))]
+
+
+class KubernetesOptions(Section):
+    node_selector: Labels = Field(default_factory=dict)
+    tolerations: tuple[Manifest, ...] = ()
+    volumes: tuple[Manifest, ...] = ()
+    volume_mounts: tuple[Manifest, ...] = ()
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
+    image_pull_secrets: Lines = ()
+    service_account: Line | None = None
+    labels: Labels = Field(default_factory=dict)
+    annotations: Labels = Field(default_factory=dict)
+    suspend: bool = False
+    run_as_non_root: bool | None = None
+    pod_template: Manifest = Field(default_factory=dict)

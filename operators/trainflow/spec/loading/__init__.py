@@ -1,0 +1,1 @@
+"""From YAML files to a checked configuration. Every error names the file and the line."""

@@ -1,0 +1,231 @@
+"""A configs folder: finds model and cluster files, and follows `extends`."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from trainflow.errors import ConfigError, suggest
+from trainflow.spec import document
+from trainflow.spec.config import Config, RunStamp, default_store, home
+from trainflow.spec.document import Place, Table, locate, merge
+from trainflow.spec.keys.cluster import Cluster
+from trainflow.spec.keys.params import RESERVED, Param, bind
+from trainflow.spec.keys.results import StoreAddress
+from trainflow.spec.loading.resolve import ClusterFile, Resolver
+from trainflow.spec.loading.validation import Problem, validate
+
+MODEL_NAME = re.compile(r"[^\W_][\w.-]{0,199}")
+_SUFFIXES = (".yaml", ".yml")
+_NOT_PER_CLUSTER = ("extends", "overrides", "cluster", "params", "schedule", "store", "airflow")
+
+
+class Project:
+    def __init__(self, configs: str | os.PathLike[str] | None = None) -> None:
+        self.folder = Path(os.path.abspath(configs or os.environ.get("TRAINFLOW_CONFIGS") or "configs"))
+        self._clusters: dict[str, ClusterFile] = {}
+
+    @cached_property
+    def model_names(self) -> list[str]:
+        return self._names("models")
+
+    @cached_property
+    def cluster_names(self) -> list[str]:
+        return sorted({"local", *self._names("clusters")})
+
+    def has_model(self, name: str) -> bool:
+        return bool(self._files("models", name))
+
+    def model(self, name: str) -> "ModelFile":
+        if not self.has_model(name):
+            if not (self.folder / "models").is_dir():
+                raise ConfigError(
+                    f"{Place(self.folder)} has no models folder; run 'trainflow init', or set TRAINFLOW_CONFIGS"
+                )
+            raise ConfigError(
+                f"no model '{name}' in {Place(self.folder / 'models')}; {suggest(name, self.model_names)}"
+            )
+        path = self._file("models", name)
+        problems: list[str] = []
+        if not MODEL_NAME.fullmatch(name):
+            problems.append(
+                f"{Place(path)}: a model's name may hold letters, digits, '_', '.' and '-'; rename the file"
+            )
+        return ModelFile(self, name, path, _load(path, problems), tuple(problems))
+
+    def cluster(self, name: str, asked_at: object = None) -> ClusterFile:
+        if name not in self._clusters:
+            if name not in self.cluster_names:
+                where = f"{asked_at}: " if asked_at else ""
+                folder = Place(self.folder / "clusters")
+                raise ConfigError(f"{where}no cluster '{name}' in {folder}; {suggest(name, self.cluster_names)}")
+            self._clusters[name] = self._read_cluster(name)
+        return self._clusters[name]
+
+    def store_of(self, model: str) -> StoreAddress | None:
+        """Where a model keeps its runs, as far as its file can be read."""
+        try:
+            return self.model(model).store()
+        except ConfigError:
+            return None
+
+    def stores(self) -> list[StoreAddress]:
+        return list(dict.fromkeys([default_store(), *filter(None, map(self.store_of, self.model_names))]))
+
+    def _read_cluster(self, name: str) -> ClusterFile:
+        messages: list[str] = []
+        path = self._file("clusters", name) if self._files("clusters", name) else None
+        written = _load(path, messages) if path else {"type": "local"}
+        if written.get("type") == "local":
+            written = merge({"root": str(home() / "clusters" / name), "python": sys.executable}, written)
+            written["root"] = os.path.expanduser(str(written["root"]))
+        problems: list[Problem] = []
+        cluster = validate(Cluster, written, problems)
+        messages += [f"{locate(written, key, Place(path or self.folder, 1))}: {message}" for key, message in problems]
+        if messages or not cluster:
+            raise ConfigError(*messages)
+        return ClusterFile(name, cluster, written)
+
+    def _names(self, kind: str) -> list[str]:
+        entries = os.listdir(self.folder / kind) if (self.folder / kind).is_dir() else []
+        return sorted(
+            {stem for stem, suffix in map(os.path.splitext, entries) if suffix in _SUFFIXES and stem[0] not in "_."}
+        )
+
+    def _files(self, kind: str, name: str) -> list[Path]:
+        if name.startswith(("_", ".")) or "/" in name:
+            return []
+        return [path for suffix in _SUFFIXES if os.path.lexists(path := self.folder / kind / (name + suffix))]
+
+    def _file(self, kind: str, name: str) -> Path:
+        first, *others = self._files(kind, name)
+        if others:
+            raise ConfigError(f"{Place(others[0])}: {first.name} has the same name; keep one")
+        return first
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    project: Project
+    name: str
+    path: Path
+    document: Table
+    problems: tuple[str, ...]
+
+    def resolve(self, given: Mapping[str, Any], run: RunStamp | None = None) -> Config:
+        """The model as one run would see it."""
+        problems = [*self.problems, *self._override_problems()]
+        params = self._params(problems)
+        if problems:
+            self.preview(given)
+        values = bind(params, given, str(Place(self.path)))
+        return self._resolver(values, run).resolve(self.document)
+
+    def preview(self, given: Mapping[str, Any] | None = None) -> Config:
+        """Like `resolve`, with stand-in values for required params that were not given."""
+        problems = [*self.problems, *self._override_problems()]
+        params = self._params(problems)
+        guessed = {
+            name: param.example(name) for name, param in params.items() if param.required and name not in (given or {})
+        }
+        try:
+            resolver = self._resolver(bind(params, {**guessed, **(given or {})}, str(Place(self.path))), None)
+        except ConfigError as error:
+            # The rest of the file can still be checked, against a cluster that rules nothing out.
+            problems += error.problems
+            anywhere = ClusterFile("local", Cluster(type="slurm", root="/"), {})
+            examples = {name: param.example(name) for name, param in params.items()}
+            resolver = Resolver(self.name, Place(self.path, 1), anywhere, RunStamp.mint(self.name), examples)
+        resolver.guessed = guessed
+        resolver.placed = "cluster" in {*(given or ()), *self.document}
+        return resolver.resolve(merge(merge(self.document, {"params": None}), {"params": params}), problems)
+
+    def previews(self) -> list[Config]:
+        """The model on its own cluster and on each that it has overrides for."""
+        overrides = self.document.get("overrides")
+        others = (
+            [name for name in overrides if name in self.project.cluster_names] if isinstance(overrides, dict) else []
+        )
+        configs: list[Config] = []
+        problems: list[str] = []
+        for given in ({}, *({"cluster": name} for name in others)):
+            try:
+                configs.append(self.preview(given))
+            except ConfigError as error:
+                problems += error.problems
+        if problems:
+            raise ConfigError(*problems)
+        return configs
+
+    def store(self) -> StoreAddress:
+        address = validate(StoreAddress, self.document["store"], []) if self.document.get("store") else None
+        if not address or "://" in address.url:
+            return address or default_store()
+        folder = self._place("store", "url").file.parent / os.path.expanduser(address.url)
+        return address.model_copy(update={"url": os.path.normpath(folder)})
+
+    def _place(self, *path: str | int) -> Place:
+        return locate(self.document, path, Place(self.path, 1))
+
+    def _resolver(self, values: Mapping[str, Any], run: RunStamp | None) -> Resolver:
+        name = values.get("cluster") or str(self.document.get("cluster") or "local")
+        cluster = self.project.cluster(name, None if "cluster" in values else self._place("cluster"))
+        return Resolver(self.name, Place(self.path, 1), cluster, run or RunStamp.mint(self.name), values)
+
+    def _params(self, messages: list[str]) -> dict[str, Param]:
+        written = self.document.get("params") or {}
+        if not isinstance(written, dict):
+            messages.append(f"{self._place('params')}: params: expected 'name: default' pairs")
+            return {}
+        params = {}
+        for name, value in written.items():
+            if name in RESERVED:
+                messages.append(
+                    f"{self._place('params', name)}: every form already offers '{name}'; remove or rename it"
+                )
+                continue
+            problems: list[Problem] = []
+            params[name] = validate(Param, value, problems) or Param()
+            messages += [f"{self._place('params', name, *path)}: params.{name}: {text}" for path, text in problems]
+        return params
+
+    def _override_problems(self) -> list[str]:
+        overrides = self.document.get("overrides") or {}
+        if not isinstance(overrides, dict) or not all(isinstance(keys, dict | None) for keys in overrides.values()):
+            raise ConfigError(
+                f"{self._place('overrides')}: overrides: expected cluster names, each with the keys that differ"
+            )
+        clusters = self.project.cluster_names
+        return [
+            f"{self._place('overrides', name)}: overrides: no cluster '{name}'; {suggest(name, clusters)}"
+            for name in overrides
+            if name not in clusters
+        ] + [
+            f"{self._place('overrides', name, key)}: '{key}' cannot differ by cluster; move it out of 'overrides'"
+            for name, keys in overrides.items()
+            for key in keys or {}
+            if key in _NOT_PER_CLUSTER
+        ]
+
+
+def _load(path: Path, problems: list[str], children: tuple[Path, ...] = ()) -> Table:
+    written = document.load(path, problems)
+    if (base := written.pop("extends", None)) is None:
+        return written
+    place = written.places["extends"]
+    if not isinstance(base, str):
+        raise ConfigError(*problems, f"{place}: extends: name one file")
+    parent = Path(os.path.normpath(path.parent / base))
+    chain = (*children, path.resolve())
+    if not parent.is_file():
+        cure = suggest(base, (other.name for other in path.parent.glob("*.y*ml") if other != path))
+        raise ConfigError(*problems, f"{place}: extends: no file {Place(parent)}; {cure}")
+    if parent.resolve() in chain or len(chain) > document.MAX_DEPTH:
+        loop = " -> ".join(file.name for file in (*chain, parent))
+        raise ConfigError(*problems, f"{place}: extends: this never ends ({loop}); remove one link")
+    merged: Table = merge(_load(parent, problems, chain), written)
+    return merged

@@ -1,0 +1,212 @@
+"""From a model's document, a cluster and a run's params to a `Config`, reporting every problem at once."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainflow.errors import ConfigError
+from trainflow.spec.config import Config, RunStamp
+from trainflow.spec.document import Items, Place, Table, locate, merge, place_of
+from trainflow.spec.keys.cluster import Cluster
+from trainflow.spec.keys.model import Model
+from trainflow.spec.keys.params import RESERVED
+from trainflow.spec.loading.rules import conflicts, misfits
+from trainflow.spec.loading.validation import KeyPath, Problem, at, dotted, validate
+from trainflow.spec.rank_table import RankTable, read_rank_table
+from trainflow.spec.templates import jinja
+
+# Rendered now, from params. Those in _AT_LAUNCH need paths on the cluster, and are only checked.
+_EARLY = (
+    "code", "data", "resources", "launcher", "image", "workdir", "start_from", "checkpoints", "outputs",
+    "collect", "slurm", "kubernetes",
+)  # fmt: skip
+_AT_LAUNCH = (("command",), ("setup",), ("env",), ("launcher", "worker_command"))
+_IN_OUTPUT_DIR = re.compile(r"^\{\{\s*output_dir\s*\}\}(/|$)")
+
+
+@dataclass(frozen=True)
+class ClusterFile:
+    name: str
+    cluster: Cluster
+    document: Mapping[str, Any]
+
+
+@dataclass
+class Resolver:
+    name: str
+    origin: Place
+    cluster: ClusterFile
+    run: RunStamp
+    values: Mapping[str, Any]
+    guessed: Collection[str] = ()
+    """Required params that nobody gave. What is rendered from their stand-in values cannot be judged."""
+    placed: bool = True
+    """False for a preview of a model that names no cluster, which may be meant for any."""
+    problems: list[Problem] = field(default_factory=list)
+    _guesses: list[KeyPath] = field(default_factory=list)
+
+    def resolve(self, written: Mapping[str, Any], earlier: Collection[str] = ()) -> Config:
+        document = self._combine(written)
+        self._check_launch_templates(document)
+        for key in _EARLY:
+            if key in document:
+                document[key] = _rewrite(document[key], (key,), self._render)
+        for key in ("code", "data", "launcher", "store"):
+            if key in document:
+                document[key] = _rewrite(document[key], (key,), lambda path, text: self._anchor(document, path, text))
+        model = self._validate(document)
+        messages = list(earlier)
+        table = None
+        if model:
+            self.problems += conflicts(model)
+            self.problems += misfits(model, self.cluster.cluster) if self.placed else ()
+            table = self._rank_table(model)
+        located = sorted((locate(document, path, self.origin), message) for path, message in self.problems)
+        messages += [f"{place}: {message}" for place, message in located]
+        if messages or not model:
+            raise ConfigError(*messages)
+        keys: list[KeyPath] = [(), *((key,) for key in document), *(("data", name) for name in model.data)]
+        return Config(
+            name=self.name,
+            run=self.run,
+            params=self._params,
+            model=model,
+            cluster=_as_used_by(model, self.cluster.cluster),
+            rank_table=table,
+            places={dotted(key): str(locate(document, key, self.origin)) for key in keys},
+            guessed=(*self.guessed, *(() if self.placed else ("cluster",))),
+        )
+
+    @property
+    def _params(self) -> dict[str, Any]:
+        return {name: value for name, value in self.values.items() if name not in RESERVED}
+
+    def _combine(self, written: Mapping[str, Any]) -> Table:
+        """The cluster's defaults, under the model, under its override for the cluster, under the form."""
+        own = merge(written, (written.get("overrides") or {}).get(self.cluster.name) or {})
+        defaults = Table()
+        for key in self.cluster.document.keys() & {"env", "slurm", "kubernetes"}:
+            defaults.put(key, self.cluster.document[key], place_of(self.cluster.document, key))
+        chosen: dict[str, Any] = {"cluster": self.cluster.name}
+        if "start_from" in self.values:
+            chosen["start_from"] = self.values["start_from"]
+        if counts := {key: self.values[key] for key in ("nodes", "processes_per_node") if key in self.values}:
+            chosen["resources"] = counts
+        document: Table = merge(merge(defaults, {k: v for k, v in own.items() if v is not None}), chosen)
+        document.places.update(own.places)
+        document.pop("overrides", None)
+        document["setup"] = setup = Items()
+        for source in (self.cluster.document, own):
+            lines = source.get("setup") or []
+            for index, line in enumerate(lines if isinstance(lines, list | tuple) else [lines]):
+                setup.add(line, place_of(lines, index) or place_of(source, "setup"))
+        document.places.setdefault("setup", self.origin)
+        return document
+
+    def _early_names(self) -> dict[str, Any]:
+        return {"params": dict.fromkeys(self._params), "run": dict.fromkeys(RunStamp._fields)}
+
+    def _check_launch_templates(self, document: Table) -> None:
+        data = document.get("data")
+        names = self._early_names() | dict.fromkeys(("output_dir", "resume_from", "start_from", "nodes", "world_size"))
+        names["data"] = {name: {"files": None} for name in data} if isinstance(data, dict) else {}
+
+        def check(path: KeyPath, text: str) -> str:
+            if _at_launch(path) and jinja.is_template(text):
+                try:
+                    jinja.check(text, names)
+                except jinja.TemplateError as error:
+                    self.problems.append(at(path, str(error)))
+            return text
+
+        for key, *_ in _AT_LAUNCH:
+            _rewrite(document.get(key), (key,), check)
+
+    def _render(self, path: KeyPath, text: str) -> Any:
+        if not jinja.is_template(text) or _at_launch(path):
+            return text
+        if path[0] in ("checkpoints", "outputs"):
+            text = _IN_OUTPUT_DIR.sub("", text) or "."
+        if any(re.search(rf"\b{name}\b", text) for name in self.guessed):
+            self._guesses.append(path)
+        try:
+            jinja.check(text, self._early_names())
+            value = jinja.evaluate(text, {"params": self._params, "run": self.run})
+        except jinja.TemplateError as error:
+            self.problems.append(at(path, str(error)))
+            self._guesses.append(path)
+            return text
+        # A key that takes its value from an empty param is left out. A dataset is not, since templates name it.
+        is_dataset = path[0] == "data" and len(path) == 2
+        return None if value == "" and isinstance(path[-1], str) and not is_dataset else value
+
+    def _anchor(self, document: Table, path: KeyPath, text: str) -> str:
+        """Makes a path on Airflow's side absolute, starting from the file that holds it."""
+        section = document[str(path[0])]
+        if path[0] == "data":
+            dataset = section.get(path[1]) if len(path) > 1 and isinstance(section, dict) else None
+            if isinstance(dataset, dict) and str(dataset.get("in_place")).lower() in ("true", "yes", "on", "1"):
+                return f"/{text}" if path in self._guesses else text
+            is_local = dataset is not None and path[2:] in ((), ("source",))
+        elif path[0] == "code":
+            in_git = isinstance(section, dict) and section.get("git")
+            is_local = (path[1:] == ("git",) and ":" not in text) if in_git else path[1:] in ((), ("path",))
+        else:
+            is_local = path in (("store",), ("store", "url"), ("launcher", "rank_table"))
+        if not is_local or not text or "://" in text:
+            return text
+        return os.path.normpath(locate(document, path, self.origin).file.parent / os.path.expanduser(text))
+
+    def _validate(self, document: Table) -> Model | None:
+        found: list[Problem] = []
+        model = validate(Model, document, found)
+        real = [problem for problem in found if not any(problem.path[: len(g)] == g for g in self._guesses)]
+        self.problems += real
+        if found and not real:
+            wrong = {problem.path for problem in found}
+            rest = _rewrite(document, (), lambda path, text: None if path in wrong else text)
+            model = validate(Model, rest, self.problems)
+        return model
+
+    def _rank_table(self, model: Model) -> RankTable | None:
+        if not model.launcher.needs.rank_table or ("launcher", "rank_table") in self._guesses:
+            return None
+        try:
+            return read_rank_table(Path(model.launcher.needs.rank_table), model.nodes, model.processes_per_node)
+        except ConfigError as error:
+            self.problems += [at(("launcher", "rank_table"), problem) for problem in error.problems]
+            return None
+
+
+def _as_used_by(model: Model, cluster: Cluster) -> Cluster:
+    """The pod that moves files must see the volumes that the model's pods will, as the same user."""
+    if cluster.type != "kubernetes":
+        return cluster
+    options = model.kubernetes
+    if model.launcher.needs.ssh:  # sshd needs a user that the image knows.
+        options = options.model_copy(update={"run_as_non_root": False})
+    return cluster.model_copy(update={"kubernetes": options, "image": cluster.image or model.image})
+
+
+def _at_launch(path: KeyPath) -> bool:
+    return any(path[: len(prefix)] == prefix for prefix in _AT_LAUNCH)
+
+
+def _rewrite(value: Any, path: KeyPath, change: Callable[[KeyPath, str], Any]) -> Any:
+    """A copy of `value` with `change` applied to each piece of text."""
+    if isinstance(value, dict):
+        table = Table()
+        for key, item in value.items():
+            table.put(key, _rewrite(item, (*path, key), change), place_of(value, key))
+        return table
+    if isinstance(value, list | tuple):
+        items = Items()
+        for index, item in enumerate(value):
+            items.add(_rewrite(item, (*path, index), change), place_of(value, index))
+        return items
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    return change(path, value) if isinstance(value, str) else value

@@ -1,0 +1,71 @@
+"""What can be wrong with a model although each key is right by itself."""
+
+from collections.abc import Iterator
+
+from trainflow.errors import suggest
+from trainflow.spec.keys.cluster import Cluster
+from trainflow.spec.keys.model import Model
+from trainflow.spec.loading.validation import Problem, at
+
+_SLURM_TWINS = {
+    "nodes": "nodes",
+    "ntasks-per-node": "processes_per_node",
+    "cpus-per-task": "cpus_per_process",
+    "mem": "memory",
+    "time": "time_limit",
+}
+
+
+def conflicts(model: Model) -> Iterator[Problem]:
+    yield from _results(model)
+    yield from model.launcher.problems(model)
+    yield from _passed_through(model)
+    required = [name for name, param in model.params.items() if param.required]
+    if model.schedule and (model.schedule.cron or model.schedule.assets) and required:
+        yield at(
+            ("schedule",), f"nobody is there to give param '{required[0]}'; give it a default, or drop the schedule"
+        )
+    for name in model.secrets.keys() & model.env.keys():
+        yield at(("env", name), "this is also in 'secrets'; keep one")
+    variables = [name.upper() for name in model.data]
+    for name in model.data:
+        if variables.count(name.upper()) > 1:
+            yield at(("data", name), f"two datasets would both be TRAINFLOW_DATA_{name.upper()}; rename one")
+
+
+def _results(model: Model) -> Iterator[Problem]:
+    if model.promote:
+        name = model.promote.metric
+        if name not in model.metrics:
+            yield at(("promote", "metric"), f"'{name}' is not in 'metrics'; {suggest(name, model.metrics)}")
+        elif not model.metrics[name].goal:
+            yield at(("metrics", name), "say which way is better with 'goal: min' or 'goal: max'")
+        if not model.checkpoints:
+            yield at(("promote",), "there is nothing to promote; add 'checkpoints: auto'")
+    for index, pattern in enumerate(model.outputs):
+        if pattern.startswith("/") or ".." in pattern.split("/"):
+            yield at(("outputs", index), "give a pattern inside output_dir, such as 'eval/*.json'")
+
+
+def misfits(model: Model, cluster: Cluster) -> Iterator[Problem]:
+    """What keeps a model from running on this cluster in particular."""
+    nodes = ("resources", "nodes")
+    if cluster.type == "local" and model.nodes > 1:
+        yield at(nodes, f"this machine is one node, not {model.nodes}; choose a cluster, or pass -p nodes=1")
+    if cluster.type == "ssh" and model.nodes > len(cluster.hosts):
+        yield at(nodes, f"cluster '{model.cluster}' has {len(cluster.hosts)} host(s), not {model.nodes}; ask for fewer")
+    if cluster.type == "kubernetes" and not (model.image or cluster.image):
+        yield at(("image",), f"name an image here or in cluster '{model.cluster}'")
+
+
+def _passed_through(model: Model) -> Iterator[Problem]:
+    volumes = [volume.get("name") for volume in model.kubernetes.volumes]
+    for index, mount in enumerate(model.kubernetes.volume_mounts):
+        if mount.get("name") not in volumes:
+            yield at(("kubernetes", "volume_mounts", index), f"no volume is named '{mount.get('name')}'; add it")
+    for option, key in _SLURM_TWINS.items():
+        if option in model.slurm and getattr(model.resources, key):
+            yield at(("slurm", option), f"this is also set by resources.{key}; keep one")
+    for option in model.slurm.keys() & {"nodes", "ntasks", "ntasks-per-node"}:
+        if not model.launcher.is_batch_script:
+            yield at(("slurm", option), "the launcher must know the ranks; use resources.nodes and processes_per_node")

@@ -1,0 +1,1 @@
+"""Fills in the `{{ }}` templates of a model file."""
