@@ -14,6 +14,7 @@ from benchmarks.measure import ROUNDS, laboratory, report, timed
 from benchmarks.transfers import rsync, write_large, write_small
 from tests.beds import REPOSITORY, SlurmBed
 from trainflow.admin.listing import readable, runs_in
+from trainflow.agent.serve.attempts import poll
 from trainflow.backends import close_backends
 from trainflow.events import log
 from trainflow.report import runs_page
@@ -95,11 +96,8 @@ def bytes_per_poll(lab):
     for ranks in (2, 200):
         run, result = lab.start(command="echo up; sleep 4", resources={"processes_per_node": ranks})
         lab.await_output("up", run, ranks)
-        answer = (
-            run.workspace()
-            .backend.remotes()[0]
-            .call("attempts.poll", folder=run.workspace().folder.attempt(1).path, offset=len(lab.output(run)))
-        )
+        workspace = run.workspace()
+        answer = workspace.backend.remotes()[0].call(poll, workspace.folder.attempt(1).path, len(lab.output(run)))
         sizes.append(len(json.dumps(answer)))
         result.result()
     report("One poll's answer, beyond new output", f"{sizes[0]} bytes with 2 ranks, {sizes[1]} with 200")

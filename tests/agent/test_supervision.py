@@ -136,6 +136,6 @@ def test_a_flood_of_output_is_shown_once_even_by_a_watcher_that_starts_afresh(la
     run = lab.stage(command="seq 400000")
     job = train.advance(run, train.take_over(run, 0)).job
     eventually(lambda: ending.is_over(run.workspace().backend, job))
-    assert relay(run.workspace().backend.remotes()[0], job, None)["more"]
+    assert relay(run.workspace().backend.remotes()[0], job, None).more
     lab.drive(run)
     assert re.findall(r"\[rank 0\] (\d+)", caplog.text) == [str(number + 1) for number in range(400_000)]

@@ -190,9 +190,9 @@ def test_two_runs_may_stage_at_once(lab, data):
     with ThreadPoolExecutor(4) as pool:
         names = set(
             pool.map(
-                lambda _: (
-                    upload(Remote(LocalTransport(), "python3"), str(lab.home / "clusters/local"), source, "d").name
-                ),
+                lambda _: upload(Remote(LocalTransport(), "python3"), str(lab.home / "clusters/local"), source, "d")[0][
+                    "tree"
+                ],
                 range(4),
             )
         )

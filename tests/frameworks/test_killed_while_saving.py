@@ -63,8 +63,8 @@ def recording(name, monkeypatch):
     """Keeps the first listing in which something is torn."""
     listings, recognise = [], inventory.recognise
 
-    def noting(stamps, probed, settings, world_size):
-        found = recognise(stamps, probed, settings, world_size)
+    def noting(stamps, probed, *rest):
+        found = recognise(stamps, probed, *rest)
         files = {path: [stamp.size, stamp.seconds, *probed.get(path, ())] for path, stamp in sorted(stamps.items())}
         listings.extend([files] * any(save.flaw or save.doubt for save in found))
         return found

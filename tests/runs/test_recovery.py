@@ -10,11 +10,9 @@ import pytest
 from tests.beds import eventually
 from tests.lab import agent_processes, processes_of, rank_processes
 from trainflow.errors import TrainflowError
-from trainflow.runs.attempts import ending, policy
+from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.watch import Watcher
-from trainflow.runs.state.record import AttemptRecord
 from trainflow.runs.steps import collect, train
-from trainflow.spec.keys.model import Recovery
 
 SHARDED = {"pattern": "step-{step}", "complete_when": "done-{rank}"}
 # The first attempt saves step 1, tears step 2 and then does FIRST. Later ones say what they find.
@@ -101,30 +99,6 @@ def test_a_checkpoint_overwritten_in_place_and_torn_is_replaced_by_its_good_copy
     record = lab.train(program=program, checkpoints="auto")
     assert (record.state, lab.output().count("found 1")) == ("succeeded", 2)
     assert zipfile.ZipFile(record.checkpoint.path).read("by") == b"3"
-
-
-@pytest.mark.parametrize(
-    ("history", "restarts", "relaunches"),
-    [
-        ("killed", 3, True),
-        ("killed preempted node_failure", 3, True),
-        ("killed preempted node_failure stalled", 3, False),
-        ("killed killed killed+ killed killed killed", 3, True),
-        ("program_error", 3, False),
-        ("program_error+", 3, True),
-        ("time_limit+ time_limit+ time_limit+", 1, True),
-        ("out_of_memory+ out_of_memory", 3, False),
-        ("cannot_start+", 3, False),
-        ("cancelled+", 3, False),
-        ("killed+", 0, False),
-    ],
-)
-def test_the_cause_and_progress_decide_on_a_relaunch(history, restarts, relaunches):
-    attempts = [
-        AttemptRecord(number=n, cause=word.rstrip("+"), progress="+" in word)
-        for n, word in enumerate(history.split(), 1)
-    ]
-    assert (policy.refusal(attempts, Recovery(restarts=restarts)) is None) == relaunches
 
 
 def test_an_error_is_relaunched_only_while_it_makes_progress(lab):

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
+from trainflow.agent.serve import machine, storage
 from trainflow.backends import open_backend
 from trainflow.backends.base import Caveat, Check
 from trainflow.errors import TrainflowError, last_line
@@ -25,16 +26,17 @@ class Finding(NamedTuple):
 def examine(cluster: Cluster, credentials: Credentials) -> Iterator[Finding]:
     try:
         backend = open_backend(cluster, credentials, start_timeout=60)
-        yield from (access := [_finding(*check) for check in backend.access_checks()])
+        access = [_finding(*check) for check in backend.access_checks()]
+        yield from access
         if any(finding.level != "ok" for finding in access):
             return
         remotes = backend.remotes()
-        facts = remotes[0].describe()
+        facts = remotes[0].call(machine.describe)
     except TrainflowError as error:
         yield Finding("connection", "problem", str(error))
         return
-    yield Finding("connection", "ok", f"{facts['hostname']}, as user {facts['uid']}")
-    yield Finding("python", "ok", facts["python"])
+    yield Finding("connection", "ok", f"{facts.hostname}, as user {facts.uid}")
+    yield Finding("python", "ok", facts.python)
     for remote in remotes:
         for label, check in _host_checks(cluster, remote):
             yield _finding(label if len(remotes) == 1 else f"{label} on {remote.name}", check)
@@ -58,14 +60,16 @@ def _host_checks(cluster: Cluster, remote: Remote) -> Iterator[Check]:
         return done.out.rpartition("trainflow:\n")[2].strip().partition("\n")[0]
 
     def root() -> str:
-        if (free := remote.call("requests.open_root", path=cluster.root)) < _LITTLE_SPACE:
+        free = remote.call(storage.open_root, cluster.root)
+        if free < _LITTLE_SPACE:
             raise TrainflowError(
                 f"only {human_size(free)} is free under {cluster.root}; run 'trainflow gc', or move 'root'"
             )
         return f"{cluster.root} is writable, with {human_size(free)} free"
 
     def shell() -> str:
-        if (done := remote.run("bash", "-lc", steps)).code:
+        done = remote.run("bash", "-lc", steps)
+        if done.code:
             cure = "install bash" if "bash: not found" in done.err else "correct the cluster's 'setup'"
             raise TrainflowError(f"{last_line(done.err)}; {cure}")
         return "bash runs the cluster's setup" if cluster.setup else "bash"

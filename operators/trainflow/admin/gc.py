@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from trainflow.agent.protocol.launch import Launch
 from trainflow.agent.protocol.layout import Root, RunFolder
+from trainflow.agent.serve import cleanup, storage
 from trainflow.artifacts.areas import Area
 from trainflow.artifacts.download import Folder
 from trainflow.artifacts.store import Store
@@ -18,7 +19,7 @@ from trainflow.runs.state.run import Run
 from trainflow.transport.remote import Remote
 
 
-class Sweep(NamedTuple):
+class Cleanup(NamedTuple):
     host: str
     runs: list[str]
     trees: int
@@ -29,7 +30,7 @@ class Sweep(NamedTuple):
     """For each removed run, what goes with it that is not in the store."""
 
 
-class _Fate(NamedTuple):
+class _Finding(NamedTuple):
     reason_to_keep: str | None = None
     loss: str = ""
 
@@ -42,31 +43,31 @@ def clean_up(
     orphans: bool,
     dry_run: bool,
     force: bool = False,
-) -> Iterator[Sweep]:
+) -> Iterator[Cleanup]:
     ours = {identity: store for store in stores if (identity := store.identity(create=False))}
     root = Root(backend.cluster.root)
     remotes = backend.remotes()
-    # Judged once, over all hosts: a checkpoint looks torn once the first of them has been swept.
-    fates: dict[str, _Fate] = {}
+    # Judged once, over all hosts: a checkpoint looks torn once the first of them has been cleaned.
+    findings: dict[str, _Finding] = {}
     for remote in remotes:
-        remote.call("requests.open_root", path=root.path)
+        remote.call(storage.open_root, path=root.path)
         losses, kept = {}, {}
-        for run_id in remote.call("requests.names", folder=root.runs):
-            marker = remote.read_json(root.run(run_id).marker) or {}
-            if store := ours.get(marker.get("store_id", "")):
+        for run_id in remote.call(storage.names, folder=root.runs):
+            marker = remote.read_json(root.run(run_id).marker)
+            store = marker and ours.get(marker.get("store_id") or "")
+            if marker and store:
                 run = Run(store, marker["model"], run_id, backend.credentials)
                 if not run.exists():
-                    fates[run_id] = _orphan(backend, remote, run_id, orphans, dry_run)
-                elif run_id not in fates:
+                    findings[run_id] = _orphan(backend, remote, run_id, orphans, dry_run)
+                elif run_id not in findings:
                     reason = _reason_to_keep(run, has_model, force)
-                    fates[run_id] = _Fate(reason) if reason else _by_output(run, remotes, root.run(run_id), force)
-                if reason := fates[run_id].reason_to_keep:
+                    findings[run_id] = _Finding(reason) if reason else _by_output(run, remotes, root.run(run_id), force)
+                if reason := findings[run_id].reason_to_keep:
                     kept[run_id] = reason
                 else:
-                    losses[run_id] = fates[run_id].loss
-        doomed = list(losses)
-        freed = remote.call("sweeping.sweep", root=root.path, min_age=min_age, dry_run=dry_run, doomed_runs=doomed)
-        yield Sweep(remote.name, doomed, freed["trees"], freed["bytes"], kept, losses)
+                    losses[run_id] = findings[run_id].loss
+        trees, freed = remote.call(cleanup.clean, root.path, min_age, dry_run, list(losses))
+        yield Cleanup(remote.name, list(losses), trees, freed, kept, losses)
 
 
 def _reason_to_keep(run: Run, has_model: Callable[[str], bool], force: bool) -> str | None:
@@ -85,34 +86,35 @@ def _reason_to_keep(run: Run, has_model: Callable[[str], bool], force: bool) -> 
     return f"it has not been collected; if Airflow has given up on it, run 'trainflow collect {run.id}'"
 
 
-def _by_output(run: Run, remotes: Sequence[Remote], folder: RunFolder, force: bool) -> _Fate:
+def _by_output(run: Run, remotes: Sequence[Remote], folder: RunFolder, force: bool) -> _Finding:
     """Looks at the cluster and not at what the record says was left, which older releases did not note."""
     record = run.read()
     if not record.attempts:
-        return _Fate()
+        return _Finding()
     inventory = inventory_on(remotes, folder, run, record.attempts[-1])
     items = side_files.unstored(record, inventory, record.files)
     only_here = side_files.describe([item for item in items if item.path.startswith(f"{folder.path}/")])
     if only_here and not force:
         cure = f"fetch that with 'trainflow collect {run.id} --all', or add --force to lose it"
-        return _Fate(f"the store lacks {only_here}; {cure}")
+        return _Finding(f"the store lacks {only_here}; {cure}")
     older = [save for save in side_files.replaced(record, inventory) if not (save.area or "").startswith("/")]
     thinned = f"{counted(len(older), 'superseded checkpoint')} ({human_size(sum(save.bytes for save in older))})"
-    return _Fate(loss=", and ".join(filter(None, (only_here, thinned if older else ""))))
+    return _Finding(loss=", and ".join(filter(None, (only_here, thinned if older else ""))))
 
 
-def _orphan(backend: Backend, remote: Remote, run_id: str, remove: bool, dry_run: bool) -> _Fate:
+def _orphan(backend: Backend, remote: Remote, run_id: str, remove: bool, dry_run: bool) -> _Finding:
     """For a run whose record has been deleted."""
     folder = Root(backend.cluster.root).run(run_id)
-    numbers = sorted(map(int, remote.call("requests.names", folder=folder.attempts)))
+    numbers = sorted(map(int, remote.call(storage.names, folder=folder.attempts)))
     written = Area(Folder.survey([remote], folder.path, folder), run_id, searched=False)
     loss = side_files.describe([side_files.Item(written, name, [name]) for name in written.folder.copies])
     was_collected = remote.exists(folder.collected)
     if not numbers or (was_collected and not loss):
-        return _Fate()
+        return _Finding()
     attempt = folder.attempt(numbers[-1])
     alive = False
-    if not was_collected and (document := remote.read_json(attempt.launch)):
+    document = None if was_collected else remote.read_json(attempt.launch)
+    if document:
         launch = Launch.from_json(document)
         job = Job(name=launch.job, path=attempt.path, nodes=launch.agents, hosts=tuple(launch.placement.hosts))
         alive = not ending.is_over(backend, job)
@@ -120,6 +122,6 @@ def _orphan(backend: Backend, remote: Remote, run_id: str, remove: bool, dry_run
             request_cancel(backend, job, "its run is gone from the store")
             ending.confirm_gone(backend, job, launch.limits.lease)
     state = "its job is STILL RUNNING" if alive else f"only the cluster has {loss or 'its logs'}"
-    return _Fate(
+    return _Finding(
         None if remove else f"its record is gone from the store, and {state}; add --orphans to remove it", loss
     )

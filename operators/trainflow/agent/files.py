@@ -10,7 +10,9 @@ import json
 import os
 import re
 import stat
-from typing import Any, Callable, Iterator, Sequence, Tuple
+from typing import Callable, Iterator, Sequence, Tuple, cast
+
+from trainflow.agent.protocol.layout import JsonFile, T
 
 CHUNK = 1 << 20
 
@@ -18,7 +20,7 @@ Rules = Sequence[Sequence[Tuple[str, bool]]]
 
 
 class AgentError(Exception):
-    """Something that the user can put right. The message reaches them as it is."""
+    """A problem that the user can fix. They see the message unchanged."""
 
 
 def temporary_name(path: str) -> str:
@@ -41,15 +43,15 @@ def write(path: str, data: bytes, mode: int = 0o666, replace: bool = True) -> No
         raise
 
 
-def write_json(path: str, value: Any) -> None:
-    write(path, json.dumps(value).encode())
+def write_json(path: JsonFile[T], value: T, replace: bool = True) -> None:
+    write(path, json.dumps(value).encode(), replace=replace)
 
 
-def read_json(path: str) -> Any:
+def read_json(path: JsonFile[T]) -> T | None:
     """The file's value, or None if there is no such file."""
     try:
         with open(path, "rb") as file:
-            return json.load(file)
+            return cast(T, json.load(file))
     except FileNotFoundError:
         return None
 
@@ -105,7 +107,7 @@ def walk(
 def walk_dataset(
     top: str, rules: Rules, prefix: str = "", above: tuple[str, ...] = ()
 ) -> Iterator[tuple[str, os.stat_result]]:
-    """The files under `top` that `rules` select, following links. Nothing unreadable is passed over in silence."""
+    """The files under `top` that `rules` select, following links. Raises for anything that cannot be read."""
     if (real := os.path.realpath(top)) in above:
         raise AgentError(f"{top} links back to a folder that holds it; remove the link")
     with os.scandir(top) as entries:

@@ -1,14 +1,38 @@
-"""Decides which of several failed processes is the cause, and what kind of failure it was."""
+"""Decides why an attempt ended, and whether another one follows. Nothing here reads a file or a clock.
+
+Three parties see an attempt end, and each sees only a part:
+
+- The leader sees processes exit and nodes fall silent. When several processes fail, the earliest is the cause, unless
+  it only lost its connection to another. The leader calls `diagnose` with that event, and reports the result.
+- The controller may have asked the job to stop.
+- The scheduler knows why it ended a job, where the leader only saw a signal.
+
+`decide` weighs all three, and compares the checkpoints with those of earlier attempts. An attempt that saved a new
+checkpoint is followed by another. One that did not is repeated only if the cause lay outside the program.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import re
 import signal
-from typing import Any
+from itertools import takewhile
+from typing import NamedTuple, Sequence
 
-# What the survivors print when another rank has died.
-_ECHO = re.compile(
+from trainflow.agent.observations import EventKind, Exit, Observed, Outcome, ResumePoint
+from trainflow.agent.protocol.documents import Cause, Diagnosis
+
+_CAUSE_OF: dict[EventKind, Cause] = {
+    "finished": "completed",
+    "not_started": "cannot_start",
+    "node_lost": "node_failure",
+    "signalled": "terminated",
+    "deadline": "time_limit",
+    "no_activity": "stalled",
+}
+_ERRORS = ("program_error", "out_of_memory")
+_FROM_OUTSIDE = (None, "terminated", "killed", "node_failure")
+"""What a leader reports, if anything, when something outside the job has hit it."""
+_LOST_PEER = re.compile(
     r"Connection (reset|closed) by (remote )?peer|Broken pipe|ncclRemoteError|remote process exited|Read error \[",
     re.IGNORECASE,
 )
@@ -17,34 +41,77 @@ _OUT_OF_MEMORY = re.compile(
 )
 
 
-def is_echo(failure: dict[str, Any]) -> bool:
-    """Whether this may only be the consequence of another process's failure."""
-    return failure["rank"] is None or (
-        _signal(failure["code"]) != signal.SIGKILL and bool(_ECHO.search(failure["tail"]))
-    )
+class Rules(NamedTuple):
+    restarts: int
+    max_attempts: int
 
 
-def judge(failures: list[dict[str, Any]]) -> dict[str, Any]:
-    first = min(failures, key=lambda failure: (is_echo(failure), failure["rank"] is None, failure["at"]))
-    code, number = first["code"], _signal(first["code"])
-    if (number == signal.SIGKILL and first["oom_killed"]) or _OUT_OF_MEMORY.search(
-        "\n".join(first["tail"].split("\n")[-5:])
-    ):
+class Decision(NamedTuple):
+    diagnosis: Diagnosis
+    outcome: Outcome
+    refusal: str | None
+    """Why no attempt follows, where the cause alone does not explain it."""
+
+
+def decide(observed: Observed, attempts: Sequence[Outcome], rules: Rules, owner: str | None = None) -> Decision:
+    """For the last of `attempts`, which has just ended. `owner` is the try of the training task that is asking."""
+    diagnosis, earlier = diagnose(observed), attempts[:-1]
+    ended = _with_progress(attempts[-1]._replace(cause=diagnosis["cause"]), earlier, observed.resume_points)
+    refusal = _refusal(_since_reopened([*earlier, ended]), rules)
+    # A task that was cleared cancels its job, and the task that replaces it carries on.
+    if refusal is None or (owner and diagnosis.get("stopped_by") not in (None, owner)):
+        return Decision(diagnosis, ended._replace(verdict="relaunch"), None)
+    return Decision(diagnosis, ended._replace(verdict="stop", suspect=None), refusal)
+
+
+def diagnose(observed: Observed) -> Diagnosis:
+    """The first half of `decide`, for those who must act on the cause before the checkpoints can be listed."""
+    if observed.saved:
+        return observed.saved
+    if observed.failures:
+        return _first_failure(observed.failures)
+    if event := observed.event:
+        return Diagnosis(cause=_CAUSE_OF[event.kind], message=event.message, failed_node=event.host, tail=event.tail)
+    status, stop, job = observed.status or {}, observed.stop or {}, observed.job
+    if not job:  # The leader is asking, and has been told to stop.
+        return Diagnosis(cause=stop["cause"], message=stop["message"])
+    said = status.get("cause")
+    if stop.get("cause") == "cancelled" and said in (*_FROM_OUTSIDE, "cancelled"):
+        return Diagnosis(cause="cancelled", message=stop["message"], stopped_by=stop.get("owner"))
+    rank, node, message = status.get("failed_rank"), status.get("failed_node"), status.get("message")
+    found = Diagnosis(message=message, failed_rank=rank, failed_node=node, tail=status.get("tail"))
+    may_be_a_symptom = said in ("program_error", "cannot_start") and job.reason != "cancelled"
+    if job.reason and (said in _FROM_OUTSIDE or may_be_a_symptom):
+        message = "; ".join(filter(None, (message if said != "cannot_start" else None, job.detail)))
+        return {**found, "cause": job.reason, "message": message, "tail": found["tail"] or job.log}
+    if said == "terminated":
+        return {**found, "cause": "preempted" if observed.signal_means_preemption else "killed"}
+    if said:
+        return {**found, "cause": said}
+    if status:
+        return Diagnosis(cause="killed", message="the first node's agent died without a word", tail=job.log)
+    cure = "check that the nodes have the cluster's 'python' and see its 'root'"
+    return Diagnosis(cause="cannot_start", message=f"the job ended before its agent started; {cure}", tail=job.log)
+
+
+def is_consequence(failure: Exit) -> bool:
+    """Whether it may have failed only because another process did."""
+    return failure.rank is None or (_signal(failure.code) != signal.SIGKILL and bool(_LOST_PEER.search(failure.tail)))
+
+
+def _first_failure(failures: Sequence[Exit]) -> Diagnosis:
+    first = min(failures, key=lambda failure: (is_consequence(failure), failure.rank is None, failure.at))
+    number, last_lines = _signal(first.code), "\n".join(first.tail.split("\n")[-5:])
+    cause: Cause = "program_error"
+    if (number == signal.SIGKILL and first.oom_killed) or _OUT_OF_MEMORY.search(last_lines):
         cause = "out_of_memory"
     elif number in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP):
         cause = "killed"
-    elif code in (126, 127) or (first["rank"] is None and not first["ranks_started"]):
+    elif first.code in (126, 127) or (first.rank is None and not first.ranks_started):
         cause = "cannot_start"
-    else:
-        cause = "program_error"
-    how = f"was killed by {signal.Signals(number).name}" if number else f"exited with status {code}"
-    return {
-        "cause": cause,
-        "message": f"{first['label']} on node {first['node']} ({first['host']}) {how}",
-        "failed_rank": first["rank"],
-        "failed_node": first["host"],
-        "tail": first["tail"],
-    }
+    how = f"was killed by {signal.Signals(number).name}" if number else f"exited with status {first.code}"
+    message = f"{first.label} on node {first.node} ({first.host}) {how}"
+    return Diagnosis(cause=cause, message=message, failed_rank=first.rank, failed_node=first.host, tail=first.tail)
 
 
 def _signal(code: int) -> int | None:
@@ -53,12 +120,51 @@ def _signal(code: int) -> int | None:
     return number if 0 < number < 32 else None
 
 
-def oom_kills() -> int:
-    """How many processes the kernel has killed for memory in this process's control group."""
-    with contextlib.suppress(OSError), open("/proc/self/cgroup") as groups:
-        for _, controllers, path in (line.rstrip("\n").split(":", 2) for line in groups):
-            base, name = ("/memory", "oom_control") if controllers == "memory" else ("", "events")
-            for folder in (path, "") if controllers in ("memory", "") else ():
-                with contextlib.suppress(OSError), open(f"/sys/fs/cgroup{base}{folder}/memory.{name}") as counters:
-                    return int(dict(line.split() for line in counters).get("oom_kill", 0))
-    return 0
+def _with_progress(ended: Outcome, earlier: Sequence[Outcome], points: Sequence[ResumePoint]) -> Outcome:
+    furthest = max(filter(None, (each.reached for each in earlier)), default=None)
+    if not points:
+        return ended._replace(reached=furthest)
+    newest = points[-1]
+    name = re.sub(r"version_\d+", "version_N", newest.name)  # Lightning saves to a new one after each restart.
+    is_its_own = newest.attempt in (0, ended.number) and newest.label not in (each.newest for each in earlier)
+    if newest.position:
+        progress = not furthest or newest.position > furthest
+    else:  # A numbered name that comes again shows that training repeated those steps.
+        progress = is_its_own and (newest.step is None or name not in (each.newest_name for each in earlier))
+    # A program that fails straight after resuming may have been given a bad checkpoint. The one before is tried once.
+    failing = takewhile(lambda each: each.cause == "program_error", reversed(_since_reopened([*earlier, ended])))
+    suspects = [each.suspect for each in failing]
+    may_fall_back = suspects and not any(suspects) and ended.resumed_from and not progress and len(points) > 1
+    suspect = newest.label if may_fall_back and not is_its_own else None
+    reached = max(filter(None, (furthest, newest.position)), default=None)
+    return ended._replace(reached=reached, newest=newest.label, newest_name=name, progress=progress, suspect=suspect)
+
+
+def _refusal(attempts: Sequence[Outcome], rules: Rules) -> str | None:
+    """Why no attempt is to follow the last of these; None if one is."""
+    last, newest_first = attempts[-1], attempts[::-1]
+    if last.cause in ("cannot_start", "cancelled", "completed"):
+        return ""
+    if rules.restarts == 0:
+        return "recovery.restarts is 0"
+    if len(attempts) >= rules.max_attempts:
+        return f"it has had {len(attempts):,} attempt{'s' * (len(attempts) > 1)}, which is recovery.max_attempts"
+    if last.progress:
+        # A file that is overwritten looks like progress every time, so repeated errors are counted too.
+        same = list(
+            takewhile(lambda each: (each.cause, each.newest_name) == (last.cause, last.newest_name), newest_first)
+        )
+        if last.cause in _ERRORS and last.newest_name and len(same) > rules.restarts:
+            return f"{len(same)} attempts in a row failed after writing {last.newest_name} again"
+        return None
+    if last.suspect:
+        return None
+    if last.cause in (*_ERRORS, "time_limit"):
+        return "it saved no new checkpoint, so another attempt would end the same way"
+    fruitless = sum(each.cause != "cancelled" for each in takewhile(lambda each: not each.progress, newest_first))
+    return f"{fruitless} attempts in a row saved no new checkpoint" if fruitless > rules.restarts else None
+
+
+def _since_reopened(attempts: Sequence[Outcome]) -> Sequence[Outcome]:
+    """When a person asks for a failed run again, every count starts from zero."""
+    return attempts[max((each.number for each in attempts if each.verdict == "reopened"), default=0) :]

@@ -1,12 +1,13 @@
-"""Finding and ending processes, so that nothing of a job outlives it."""
+"""Finds and ends processes, so that none outlives its job, and starts threads."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import signal
+import threading
 import time
-from typing import Iterable, Iterator
+from typing import Callable, Iterable, Iterator
 
 JOB_VARIABLE = "TRAINFLOW_JOB"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -79,3 +80,20 @@ def kill_descendants(*ancestors: int) -> None:
     while (pids := descendants(*ancestors)) and time.monotonic() < deadline:
         send(pids, signal.SIGKILL)
         time.sleep(0.01)
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory in this process's control group."""
+    with contextlib.suppress(OSError), open("/proc/self/cgroup") as groups:
+        for _, controllers, path in (line.rstrip("\n").split(":", 2) for line in groups):
+            base, name = ("/memory", "oom_control") if controllers == "memory" else ("", "events")
+            for folder in (path, "") if controllers in ("memory", "") else ():
+                with contextlib.suppress(OSError), open(f"/sys/fs/cgroup{base}{folder}/memory.{name}") as counters:
+                    return int(dict(line.split() for line in counters).get("oom_kill", 0))
+    return 0
+
+
+def background(work: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    thread.start()
+    return thread

@@ -1,6 +1,6 @@
-"""Claims that hold across all users of a machine, and end with the process that holds them.
+"""Reservations of a host or a port. They hold across all users of a machine, and end with their process.
 
-A claim is a name in Linux's abstract socket namespace, so no file is left behind and no root is shared.
+A reservation is a name in Linux's abstract socket namespace, so no file is left behind and no root is shared.
 """
 
 from __future__ import annotations
@@ -9,10 +9,10 @@ import contextlib
 import random
 import socket
 
-from trainflow.agent.job.link import background
+from trainflow.agent.processes import background
 
 
-class Claim:
+class Reservation:
     def __init__(self, name: str, holder: str) -> None:
         """Raises OSError if the name is taken."""
         self._socket = socket.socket(socket.AF_UNIX)
@@ -43,11 +43,11 @@ def holder(name: str) -> str | None:
     return None
 
 
-def claim_port(job: str) -> int:
-    """A free port that no other job on this node will be given. It lies below those that the kernel hands out."""
+def reserve_port(job: str) -> int:
+    """A free port that no other job on this node will be given. It is below those that the kernel hands out."""
     while True:
         port = random.SystemRandom().randrange(20000, 32000)
         with contextlib.suppress(OSError), socket.socket() as probe:
             probe.bind(("", port))
-            Claim(f"port-{port}", job)
+            Reservation(f"port-{port}", job)
             return port

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from trainflow.agent.protocol.layout import Root, RunFolder
+from trainflow.agent.serve import storage
 from trainflow.artifacts.download import Folder, Vanished
 from trainflow.artifacts.inventory import Candidate, Inventory
 from trainflow.artifacts.saves import Save, Stored
@@ -68,10 +69,10 @@ def set_aside(inventory: Inventory, saves: Sequence[Candidate | Stored], target:
                 paths = [*([save.name] if save.is_folder else []), *save.files]
             else:
                 paths = [posixpath.join(save.base, name) for name in save.files]
-            remote.call("requests.move", source=inventory.folder_of(save).path, target=target, paths=paths)
+            remote.call(storage.move, source=inventory.folder_of(save).path, target=target, paths=paths)
         for area in inventory.areas.values():
             if area.searched:
-                remote.call("requests.remove_empty_folders", folder=area.folder.path, pattern=_NUMBERED_FOLDER)
+                remote.call(storage.remove_empty_folders, folder=area.folder.path, pattern=_NUMBERED_FOLDER)
 
     in_parallel(on, inventory.remotes)
 
@@ -82,7 +83,7 @@ def point_at(inventory: Inventory, save: Candidate) -> None:
     if save.pointer:
         remote.write(posixpath.join(folder, save.pointer[0]), save.pointer[1])
     if save.aliases:
-        remote.call("requests.copy", pairs=[(f"{folder}/{file}", f"{folder}/{alias}") for alias, file in save.aliases])
+        remote.call(storage.copy, pairs=[(f"{folder}/{file}", f"{folder}/{alias}") for alias, file in save.aliases])
 
 
 def redirect(inventory: Inventory, moved: Sequence[Save], save: Save) -> None:
@@ -93,8 +94,10 @@ def redirect(inventory: Inventory, moved: Sequence[Save], save: Save) -> None:
     ]
     for note in notes:
         for remote in folder.copies[note]:
-            text = (remote.read_tail(path := f"{folder.path}/{note}") or "").strip()
-            if (named := posixpath.basename(text)) in {posixpath.basename(each.name) for each in moved if each.name}:
+            path = f"{folder.path}/{note}"
+            text = (remote.call(storage.read_tail, path) or "").strip()
+            named = posixpath.basename(text)
+            if named in {posixpath.basename(each.name) for each in moved if each.name}:
                 remote.write(path, text.removesuffix(named) + wanted)
 
 
@@ -127,8 +130,9 @@ def restore(target: Folder, root: str, run: RunFolder, source: Source) -> None:
     """
 
     def on(remote: Remote) -> None:
-        tree = Root(root).tree(upload(remote, root, source, f"checkpoint to {remote.name}").name)
+        uploaded, _ = upload(remote, root, source, f"checkpoint to {remote.name}")
+        tree = Root(root).tree(uploaded["tree"])
         pairs = [(f"{tree}/{file.path}", f"{target.path}/{file.path}") for file in source.files]
-        remote.call("requests.copy", pairs=pairs, older_than=run.marker)
+        remote.call(storage.copy, pairs=pairs, older_than=run.marker)
 
     in_parallel(on, target.remotes)

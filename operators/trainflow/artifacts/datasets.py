@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 
 from trainflow.agent.protocol.layout import Root
+from trainflow.agent.protocol.replies import Tree
+from trainflow.agent.serve import archives, cache, in_place
 from trainflow.artifacts.patterns import rules, split_glob
 from trainflow.artifacts.sources import Missing, Source
-from trainflow.artifacts.upload import Tree, upload
+from trainflow.artifacts.upload import upload
 from trainflow.errors import TrainflowError
 from trainflow.spec.keys.inputs import Dataset
 from trainflow.transport.remote import Remote, in_parallel
@@ -33,26 +35,25 @@ class Staged(BaseModel):
 def stage(
     remotes: Sequence[Remote], root: str, name: str, dataset: Dataset, source: Source, pins: str | None
 ) -> Staged:
-    def to(remote: Remote) -> Tree:
+    def to(remote: Remote) -> tuple[Tree, int]:
         label = name if len(remotes) == 1 else f"{name} to {remote.name}"
-        tree = upload(remote, root, source, label, pins, dataset.sha256)
+        tree, sent = upload(remote, root, source, label, pins, dataset.sha256)
         if dataset.extract:
-            return tree._replace(
-                name=remote.call("archives.extract_tree", root=root, tree=tree.name, pins=pins)["tree"]
-            )
-        return tree
+            tree["tree"] = remote.call(archives.extract_tree, root, tree["tree"], pins)
+        return tree, sent
 
-    trees = in_parallel(to, remotes)
-    if len({tree.sha256 for tree in trees}) > 1:
+    results = in_parallel(to, remotes)
+    if len({tree["sha256"] for tree, _ in results}) > 1:
         raise TrainflowError(f"{source.address} changed while it was being copied to the hosts; run again")
-    folder = Root(root).tree(trees[0].name)
+    tree = results[0][0]
+    folder = Root(root).tree(tree["tree"])
     return Staged(
         path=posixpath.join(folder, source.files[0].path) if source.single and not dataset.extract else folder,
-        sha256=trees[0].sha256,
-        bytes=trees[0].bytes,
-        bytes_sent=sum(tree.bytes_sent for tree in trees),
+        sha256=tree["sha256"],
+        bytes=tree["bytes"],
+        bytes_sent=sum(sent for _, sent in results),
         files=len(source.files),
-        tree=trees[0].name,
+        tree=tree["tree"],
         scratch=dataset.scratch,
         origin=source.address,
     )
@@ -66,19 +67,17 @@ def check_in_place(remotes: Sequence[Remote], dataset: Dataset) -> Staged:
     select = [list(patterns) for patterns in (glob, dataset.include) if patterns]
 
     def on(remote: Remote) -> Staged:
-        found = remote.call(
-            "in_place.inspect", path=path, rules=rules(*select), by_content=bool(dataset.sha256), listed=False
-        )
-        if not found or not found["bytes"]:
+        found = remote.call(in_place.inspect, path, rules(*select), by_content=bool(dataset.sha256), listed=False)
+        if not found or not found.bytes:
             state = "has no files with content that match" if found else "does not exist"
             raise Missing(f"{dataset.source} {state} on {remote.name}; in_place data must be on the cluster already")
-        if dataset.sha256 not in (None, found["sha256"]):
-            raise TrainflowError(f"{path} on {remote.name} has SHA-256 {found['sha256']}, not {dataset.sha256}")
+        if dataset.sha256 not in (None, found.sha256):
+            raise TrainflowError(f"{path} on {remote.name} has SHA-256 {found.sha256}, not {dataset.sha256}")
         return Staged(
             path=path,
-            sha256=found["sha256"],
-            bytes=found["bytes"],
-            files=found["count"],
+            sha256=found.sha256,
+            bytes=found.bytes,
+            files=found.files,
             select=select,
             scratch=dataset.scratch,
             origin=dataset.source,
@@ -92,11 +91,7 @@ def list_files(remote: Remote, root: str, staged: Staged) -> list[str]:
     if not staged.path:
         return []
     if staged.tree:
-        return [
-            posixpath.join(Root(root).tree(staged.tree), name)
-            for name in remote.call("cache.tree_files", root=root, name=staged.tree) or ()
-        ]
-    found = remote.call(
-        "in_place.inspect", path=staged.path, rules=rules(*staged.select), by_content=False, listed=True
-    )
-    return list(found["files"]) if found else []
+        names = remote.call(cache.tree_files, root, staged.tree) or ()
+        return [posixpath.join(Root(root).tree(staged.tree), name) for name in names]
+    found = remote.call(in_place.inspect, staged.path, rules(*staged.select), by_content=False, listed=True)
+    return found.paths if found else []

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, field
-from typing import Any
 
-from trainflow.agent.checkpoints.reading.written import Stamp
+from trainflow.agent.checkpoints.reading import written
 from trainflow.agent.protocol.layout import RunFolder
+from trainflow.agent.protocol.replies import Stamp
+from trainflow.agent.serve import storage
 from trainflow.artifacts.store import Store
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import Progress, log
@@ -39,15 +40,15 @@ class Folder:
     def survey(cls, remotes: Sequence[Remote], path: str, written_by: RunFolder | None = None) -> "Folder":
         """All of its files, or only those that a run's program wrote."""
 
-        def on(remote: Remote) -> Any:
+        def on(remote: Remote) -> dict[str, Stamp]:
             if written_by:
-                return remote.call("written.survey", run_folder=written_by.path, folder=path)
-            return remote.call("requests.survey", folder=path)
+                return remote.call(written.survey, written_by.path, path)
+            return remote.call(storage.survey, folder=path)
 
         copies: dict[str, dict[Remote, Stamp]] = {}
         for remote, found in zip(remotes, in_parallel(on, remotes), strict=True):
             for name, stamp in found.items():
-                copies.setdefault(name, {})[remote] = Stamp(*stamp)
+                copies.setdefault(name, {})[remote] = stamp
         return cls(remotes, path, copies)
 
     def split_off(self, path: str) -> "Folder":
@@ -81,7 +82,7 @@ class Folder:
             try:
                 sha256 = download(first, path, store, f"{target}/{name}", count)
                 for other in others:
-                    if other.call("requests.sha256", path=path) != sha256:
+                    if other.call(storage.sha256, path=path) != sha256:
                         download(other, path, store, f"{target}/{name}.{other.name}")
             except Unreachable:
                 raise
@@ -114,7 +115,7 @@ class Folder:
         first, *others = self.copies[name]
         sha256 = download(first, path, store, target, count)
         for other in others:
-            if other.call("requests.sha256", path=path) != sha256:
+            if other.call(storage.sha256, path=path) != sha256:
                 store.remove(target)
                 raise TrainflowError(
                     f"{path} has different contents on {first.name} and {other.name}; "
@@ -133,7 +134,7 @@ def download(remote: Remote, path: str, store: Store, target: str, count: Count 
             if count:
                 count(len(chunk))
 
-        sent = remote.download(path, receive)
+        sent = remote.call(storage.send_file, path, 0, receive)
         if sent is None:
             raise Vanished(path)
         if sent != digest.hexdigest():

@@ -2,24 +2,27 @@
 
 import hashlib
 import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TypeVar
 
 from pydantic import Field
 
 from trainflow.agent.checkpoints.formats import Found, Wanted, names, recognise
-from trainflow.agent.checkpoints.reading import scores
-from trainflow.agent.checkpoints.reading.probes import Probe
+from trainflow.agent.checkpoints.reading import probes, scores
 from trainflow.agent.checkpoints.reading.written import BULK, BY_SETUP
 from trainflow.agent.protocol.layout import RunFolder
+from trainflow.agent.protocol.replies import Probe
+from trainflow.agent.serve import storage
 from trainflow.artifacts.areas import Area, survey_areas
 from trainflow.artifacts.download import Folder
 from trainflow.artifacts.saves import Save, Score, Stored, current, oldest_first
 from trainflow.plugins import FORMATS
 from trainflow.spec.keys.model import Model
 from trainflow.transport.remote import Remote, in_parallel
+
+T = TypeVar("T")
 
 
 class Candidate(Save):
@@ -89,9 +92,9 @@ class Inventory:
         assert model.checkpoints
         stamps = {name: stamp for name in folder.copies if (stamp := folder.stamp(name)).attempt != BY_SETUP}
         probed: dict[str, Probe] = {}
-        for name, answer in _ask(folder, "probes.probe", [name for name in stamps if not BULK.search(name)]):
+        for name, answer in _ask(folder, probes.probe, [name for name in stamps if not BULK.search(name)]):
             if name not in probed or probed[name].whole:  # Every host's copy must be whole.
-                probed[name] = Probe(*answer)
+                probed[name] = answer
         world_size = model.world_size if model.launcher.starts_every_rank else None
         wanted = Wanted(model.checkpoints.format, model.checkpoints.pattern, model.checkpoints.complete_when)
         return recognise(stamps, probed, wanted, world_size, [FORMATS[name] for name in FORMATS])
@@ -108,9 +111,10 @@ class Inventory:
             save for save in whole if save.format == "orbax" or any(save is each for each in newest.values())
         ):
             holding = [name for name in holder.files if scores.HOLDERS.search(name)]
-            for _, entries in _ask(self.folder_of(holder), "scores.read", holding):
-                for entry in (scores.Entry(*entry) for entry in entries):
-                    if scored := holder if entry.path is None else _named_by(entry.path, saves, holder):
+            for _, entries in _ask(self.folder_of(holder), scores.read, holding):
+                for entry in entries:
+                    scored = holder if entry.path is None else _named_by(entry.path, saves, holder)
+                    if scored:
                         scored.score = Score(values=entry.scores, monitor=entry.monitor, goal=entry.goal)
         best = next(
             (save for save in reversed(saves) if save.score and save.score.monitor and not save.score.goal), None
@@ -128,18 +132,20 @@ class Inventory:
                 return save.files.get(name)
             folder, path = self.folder_of(save), posixpath.join(save.name, name)
             remote = next(iter(folder.copies.get(path, ())), None)
-            return str(remote.call("requests.sha256", path=posixpath.join(folder.path, path))) if remote else None
+            return remote.call(storage.sha256, posixpath.join(folder.path, path)) if remote else None
 
         inner = map(posixpath.basename, weights)
         return bool(weights) and all((known := sha256(best, name)) and known == sha256(export, name) for name in inner)
 
 
-def _ask(folder: Folder, request: str, wanted: Sequence[str]) -> Iterable[tuple[str, Any]]:
+def _ask(
+    folder: Folder, request: Callable[[str, list[str]], dict[str, T]], wanted: Sequence[str]
+) -> Iterable[tuple[str, T]]:
     """What each host says of those of the files that it has."""
 
-    def on(remote: Remote) -> Any:
+    def on(remote: Remote) -> dict[str, T]:
         own = [name for name in wanted if remote in folder.copies[name]]
-        return remote.call(request, folder=folder.path, names=own) if own else {}
+        return remote.call(request, folder.path, own) if own else {}
 
     return (pair for answers in in_parallel(on, folder.remotes) for pair in answers.items())
 

@@ -2,13 +2,15 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
+from trainflow.agent.protocol.replies import Tree
+from trainflow.agent.serve import cache
+from trainflow.agent.serve.receiving import Staging
 from trainflow.artifacts.sources import Source, SourceFile
 from trainflow.errors import TrainflowError
 from trainflow.events import Progress
 from trainflow.humanize import human_size
-from trainflow.transport.remote import Remote, Session, in_parallel
+from trainflow.transport.remote import Remote, in_parallel
 
 _RESUMABLE_FROM = 4 << 20
 _BATCH_BYTES = 1 << 20
@@ -17,36 +19,22 @@ _BATCH_FILES = 500
 _OFFER_FILES = 5000
 
 
-class Tree(NamedTuple):
-    name: str
-    sha256: str
-    bytes: int
-    bytes_sent: int
-
-
 def upload(
     remote: Remote, root: str, source: Source, label: str, pins: str | None = None, expected: str | None = None
-) -> Tree:
-    """Publish `source` as a tree under `root`, pinned in the folder `pins`. A tree with an unexpected hash is not."""
-    listing = "\0".join([f"{file.path}\0{file.version}" for file in source.files])
-    request = {
-        "root": root,
-        "source": _sha256("\0".join([source.address, *source.include]))[:32],
-        "listing": _sha256(listing),
-        "pins": pins,
-    }
-    sent = 0
-    if not (result := remote.call("cache.recall", **request)):
-        with remote.session() as session:
-            session.ask("receiving.receive", request, streams=True)
-            sent = _Upload(session, source, label).run()
-            session.send(["finish", source.single, expected])
-            result = session.reply()
-    if expected and result["sha256"] != expected:
+) -> tuple[Tree, int]:
+    """Publish `source` as a tree under `root`, unless its hash is not `expected`. Also returns the bytes sent."""
+    listing = _sha256("\0".join([f"{file.path}\0{file.version}" for file in source.files]))
+    name = _sha256("\0".join([source.address, *source.include]))[:32]
+    tree, sent = remote.call(cache.recall, root, name, listing, pins), 0
+    if not tree:
+        with remote.open(Staging, root, name) as staging:
+            sent = _Upload(staging, remote.name, source, label).run()
+            tree = staging.finish(listing, source.single, expected, pins)
+    if expected and tree["sha256"] != expected:
         raise TrainflowError(
-            f"{source.address} has SHA-256 {result['sha256']}, not {expected}; fetch it again, or update 'sha256'"
+            f"{source.address} has SHA-256 {tree['sha256']}, not {expected}; fetch it again, or update 'sha256'"
         )
-    return Tree(result["tree"], result["sha256"], result["bytes"], sent)
+    return tree, sent
 
 
 def _sha256(text: str) -> str:
@@ -54,26 +42,27 @@ def _sha256(text: str) -> str:
 
 
 class _Upload:
-    def __init__(self, session: Session, source: Source, label: str) -> None:
-        self.session = session
+    def __init__(self, staging: Staging, host: str, source: Source, label: str) -> None:
+        self.staging = staging
+        self.host = host
         self.source = source
         self.progress = Progress(label, 0)
-        self.free = 0
 
     def run(self) -> int:
         wanted, doubtful = self._offer(self.source.files)
         if self.source.over_network:
             wanted += doubtful
         elif doubtful:
-            # The cache holds something of the same size, as after a `touch` or a fresh checkout. Hashing tells.
+            # The cache may hold these under an older version, as after a `touch` or a fresh checkout.
             wanted += [file for some in self._offer([self._hashed(file) for file in doubtful]) for file in some]
         self.progress.total = sum(file.size or 0 for file in wanted)
         large = [file for file in wanted if file.size is None or file.size >= _RESUMABLE_FROM]
-        # The largest file is let off, since much of it may be there from an interrupted copy.
-        if self.progress.total - max((file.size or 0 for file in large), default=0) > self.free:
+        # The largest file is not counted, since much of it may be there from an interrupted copy.
+        free = self.staging.free_bytes()
+        if self.progress.total - max((file.size or 0 for file in large), default=0) > free:
             raise TrainflowError(
-                f"the disk is full on {self.session.name}: {human_size(self.progress.total)} to send and "
-                f"{human_size(self.free)} free; free some space, for instance with 'trainflow gc'"
+                f"the disk is full on {self.host}: {human_size(self.progress.total)} to send and "
+                f"{human_size(free)} free; free some space, for instance with 'trainflow gc'"
             )
         for batch in self._batches([file for file in wanted if file.size is not None and file.size < _RESUMABLE_FROM]):
             self._send_batch(batch)
@@ -85,10 +74,7 @@ class _Upload:
         """The files that the host lacks, and those that it may have under another name."""
         found: tuple[list[SourceFile], list[SourceFile]] = ([], [])
         for start in range(0, len(offered), _OFFER_FILES):
-            self.session.send(["offer", offered[start : start + _OFFER_FILES]])
-            answer = self.session.reply()
-            self.free = answer["free"]
-            for index, size_is_known in answer["wanted"]:
+            for index, size_is_known in self.staging.offer(offered[start : start + _OFFER_FILES]):
                 file = offered[start + index]
                 found[size_is_known and not file.sha256].append(file)
         return found
@@ -120,17 +106,16 @@ class _Upload:
 
         contents = in_parallel(whole, batch) if self.source.over_network else [whole(file) for file in batch]
         entries = [
-            (file.path, len(data), file.version, self._checked(file, hashlib.sha256(data)))
+            (file.path, len(data), file.version, self._checked(file, hashlib.sha256(data).hexdigest()))
             for file, data in zip(batch, contents, strict=True)
         ]
-        self.session.send(["batch", entries], body := b"".join(contents))
-        self.progress.add(len(body))
+        self.staging.batch(entries, b"".join(contents))
+        self.progress.add(sum(map(len, contents)))
 
     def _send_large(self, file: SourceFile) -> None:
-        self.session.send(["large", file.path, file.version])
-        offset, prefix = self.session.reply()
+        offset, prefix = self.staging.begin_large(file.version)
         if not self._send_from(file, offset, prefix):
-            self.session.send("restart")
+            self.staging.restart_large()
             self._send_from(file, 0, "")
 
     def _send_from(self, file: SourceFile, offset: int, prefix: str) -> bool:
@@ -138,20 +123,21 @@ class _Upload:
         digest = hashlib.sha256()
         for chunk in self.source.read(file):
             if offset:
-                digest.update(held := chunk[:offset])
+                held = chunk[:offset]
+                digest.update(held)
                 offset, chunk = offset - len(held), chunk[len(held) :]  # noqa: PLW2901
                 if not offset and digest.hexdigest() != prefix:
                     return False
             if chunk:
                 digest.update(chunk)
-                self.session.send(None, chunk)
+                self.staging.append(chunk)
                 self.progress.add(len(chunk))
         if not offset:
-            self.session.send({"sha256": self._checked(file, digest)})
+            self.staging.end_large(file.path, file.version, self._checked(file, digest.hexdigest()))
         return not offset
 
-    def _checked(self, file: SourceFile, digest: Any) -> str:
-        if file.sha256 not in (None, found := str(digest.hexdigest())):
+    def _checked(self, file: SourceFile, found: str) -> str:
+        if file.sha256 not in (None, found):
             raise TrainflowError(
                 f"{self.source.address}/{file.path} is damaged: its SHA-256 is {found}, not {file.sha256}"
             )

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar
 
 from pydantic import BaseModel
 
+from trainflow.agent.observations import JobState
+from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Placement
 from trainflow.agent.protocol.layout import AttemptFolder
 from trainflow.backends.attempt import Attempt
@@ -16,18 +17,6 @@ from trainflow.spec.keys.cluster import Cluster
 from trainflow.transport.credentials import Credentials
 from trainflow.transport.remote import Remote
 
-Cause = Literal[
-    "completed",
-    "program_error",
-    "out_of_memory",
-    "killed",
-    "preempted",
-    "node_failure",
-    "time_limit",
-    "stalled",
-    "cannot_start",
-    "cancelled",
-]
 Check = tuple[str, Callable[[], str]]
 """A label, and a function that returns what it found or raises TrainflowError with the cure."""
 
@@ -50,23 +39,9 @@ class Job(BaseModel, frozen=True):
         return AttemptFolder(self.path)
 
 
-@dataclass(frozen=True)
-class Observation:
-    phase: Literal["queued", "running", "ended", "unknown"]
-    detail: str = ""
-    cause: Cause | None = None
-    """Why it ended, where the scheduler knows better than the agent can."""
-    log: str = ""
-    """The last lines of the scheduler's own log."""
-    lingers: bool = False
-    """The outcome is known, but something of the job is left that `cancel` must remove."""
-    saw_exit: bool = False
-    """The scheduler saw the agents exit, so no lease need be waited out."""
-
-
 class Backend(ABC):
-    sigterm_means: ClassVar[Cause] = "killed"
-    """The cause when the agents were told to stop and the scheduler does not say why."""
+    signal_means_preemption: ClassVar[bool] = False
+    """If the agents were sent a stop signal and the scheduler does not say why, it has preempted the job."""
     uses_images: ClassVar[bool] = False
     """Jobs run in the model's image, whether or not the cluster names a `container`."""
 
@@ -98,11 +73,11 @@ class Backend(ABC):
         return []
 
     @abstractmethod
-    def submit(self, job: Job, files: Mapping[str, str], secrets: dict[str, Any]) -> str:
+    def submit(self, job: Job, files: Mapping[str, str], secrets: Secrets) -> str:
         """Start the job, whose folder is ready, unless it was started before. Returns its id either way."""
 
     @abstractmethod
-    def observe(self, job: Job, max_age: float = 0) -> Observation:
+    def observe(self, job: Job, max_age: float = 0) -> JobState:
         """Raises Unreachable rather than guess. The answer may come from a poll up to `max_age` seconds old."""
 
     @abstractmethod

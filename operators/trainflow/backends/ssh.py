@@ -1,15 +1,16 @@
-"""A list of hosts with no scheduler. Agents run detached, and claim their hosts among themselves."""
+"""A list of hosts with no scheduler. Agents run detached, and reserve their hosts themselves."""
 
 import contextlib
-import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
 
+from trainflow.agent.observations import JobState
+from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Placement
+from trainflow.agent.serve import attempts, machine, storage
 from trainflow.backends.attempt import Attempt
-from trainflow.backends.base import Backend, Check, Job, Observation
+from trainflow.backends.base import Backend, Check, Job
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.transport.credentials import Connection
 from trainflow.transport.remote import Remote, in_parallel
@@ -33,7 +34,7 @@ class SshBackend(Backend):
     def _answering(self, names: Sequence[str], required: Sequence[str] = ()) -> list[str]:
         def failure(name: str) -> Unreachable | None:
             try:
-                self.machines[name].missing([])
+                self.machines[name].call(storage.missing, [])
             except Unreachable as error:
                 return error
             return None
@@ -56,40 +57,40 @@ class SshBackend(Backend):
 
     def choose_hosts(self, nodes: int, needs: Sequence[str]) -> tuple[str, ...]:
         answering = self._answering(list(self.machines))
-        ready = [name for name in answering if not self.machines[name].missing(needs)]
+        ready = [name for name in answering if not self.machines[name].call(storage.missing, needs)]
         if len(ready) < nodes and len(answering) < len(self.machines):
             silent = ", ".join(sorted(set(self.machines) - set(answering)))
             raise Unreachable(f"{nodes} hosts are needed, and there is no answer from {silent}")
-        # A host that lacks something comes last, and the launch then says what.
-        ranked = sorted(answering, key=lambda name: (name not in ready, self.machines[name].call("attempts.busy")))
+        # A host that lacks something comes last, and submitting then says what.
+        ranked = sorted(answering, key=lambda name: (name not in ready, self.machines[name].call(attempts.busy)))
         return tuple(name for name in self.machines if name in ranked[:nodes])
 
     def addresses(self, hosts: Sequence[str]) -> list[str]:
         # A host's name here may be an alias that only Airflow's ~/.ssh/config knows.
-        facts = self.machines[hosts[0]].describe()
-        return list(dict.fromkeys(filter(None, (hosts[0], facts["address"], facts["hostname"]))))
+        facts = self.machines[hosts[0]].call(machine.describe)
+        return list(dict.fromkeys(filter(None, (hosts[0], facts.address, facts.hostname))))
 
-    def submit(self, job: Job, files: Mapping[str, str], secrets: dict[str, Any]) -> str:
+    def submit(self, job: Job, files: Mapping[str, str], secrets: Secrets) -> str:
         first = self.machines[job.hosts[0]]
-        text = first.read_tail(job.folder.secrets, 1 << 24) or json.dumps(secrets)
-        first.write(job.folder.secrets, text, 0o600, replace=False)
+        secrets = first.read_json(job.folder.secrets) or secrets
+        first.write_json(job.folder.secrets, secrets, 0o600, replace=False)
 
         def start(node: int) -> int:
-            host = self.machines[job.hosts[node]]
-            host.write(job.folder.secrets, text, 0o600, replace=False)
+            remote = self.machines[job.hosts[node]]
+            remote.write_json(job.folder.secrets, secrets, 0o600, replace=False)
             argv = job.folder.agent_command(self.cluster.python, "node", job.path, str(node))
-            return int(host.call("attempts.start", folder=job.path, node=node, argv=argv))
+            return remote.call(attempts.start, job.path, node, argv)
 
         return f"{job.hosts[0]}:{in_parallel(start, range(job.nodes))[0]}"
 
-    def observe(self, job: Job, max_age: float = 0) -> Observation:
+    def observe(self, job: Job, max_age: float = 0) -> JobState:
         def alive(node: int) -> bool | None:
             with contextlib.suppress(Unreachable):
-                return bool(self.machines[job.hosts[node]].call("attempts.alive", folder=job.path, node=node))
+                return self.machines[job.hosts[node]].call(attempts.alive, job.path, node)
             return None
 
         if leader := alive(0):
-            return Observation("running")
+            return JobState("running")
         others = in_parallel(alive, range(1, job.nodes))
         if leader is None:
             # Only a node that has itself given up on the leader can tell a dead host from a broken route to it.
@@ -97,18 +98,16 @@ class SshBackend(Backend):
             records = (self.machines[job.hosts[node]].read_json(job.folder.exit_record(node)) for node in witnesses)
             if not any(record and record["gave_up"] for record in records):
                 raise Unreachable(f"cannot reach {job.hosts[0]}")
-            return Observation(
+            return JobState(
                 "ended", f"{job.hosts[0]} answers neither Airflow nor its peers", "node_failure", lingers=any(others)
             )
-        log = self.machines[job.hosts[0]].read_tail(job.folder.log("agent-0")) or ""
-        return Observation("ended", log=log, lingers=any(others), saw_exit=None not in others)
+        log = self.machines[job.hosts[0]].call(storage.read_tail, job.folder.log("agent-0")) or ""
+        return JobState("ended", log=log, lingers=any(others), saw_exit=None not in others)
 
     def cancel(self, job: Job, gently: bool = False) -> None:
         def on(node: int) -> None:
             with contextlib.suppress(Unreachable):
-                self.machines[job.hosts[node]].call(
-                    "attempts.end", folder=job.path, node=node, job=job.name, gently=gently
-                )
+                self.machines[job.hosts[node]].call(attempts.end, job.path, node, job.name, gently)
 
         in_parallel(on, range(job.nodes))
 
@@ -116,7 +115,7 @@ class SshBackend(Backend):
         hosts = self.remotes()
         if self.cluster.has_one_filesystem:
             return hosts[0]
-        return next((host for host in hosts if host.name == job.hosts[0]), None)
+        return next((remote for remote in hosts if remote.name == job.hosts[0]), None)
 
     def log_remote(self, job: Job) -> Remote | None:
         return self.machines[job.hosts[0]]
@@ -124,22 +123,24 @@ class SshBackend(Backend):
     def vet(self, attempt: Attempt) -> None:
         config, resources = attempt.config, attempt.config.model.resources
         needed = int(resources.cpus_per_process or 0) * config.model.processes_per_node
-        for host in self.remotes() if resources.bind_cpus else ():
-            if (cores := host.describe()["cpus"]) < needed:
+        for remote in self.remotes() if resources.bind_cpus else ():
+            cores = remote.call(machine.describe).cpus
+            if cores < needed:
                 raise TrainflowError(
-                    f"{config.where('resources')}: bind_cpus needs {needed} cores, and {host.name} has {cores}; "
+                    f"{config.where('resources')}: bind_cpus needs {needed} cores, and {remote.name} has {cores}; "
                     "lower cpus_per_process or processes_per_node"
                 )
 
     def checks(self) -> Iterator[Check]:
         def answers(name: str) -> str:
-            return f"Python {self.machines[name].describe()['python']}"
+            return f"Python {self.machines[name].call(machine.describe).python}"
 
         def sharing() -> str:
             first, *others = self.machines.values()
-            first.write(probe := f"{self.cluster.root}/.probe-{os.urandom(6).hex()}", "")
-            blind = [host.name for host in others if not host.exists(probe)]
-            first.remove(probe)
+            probe = f"{self.cluster.root}/.probe-{os.urandom(6).hex()}"
+            first.write(probe, "")
+            blind = [remote.name for remote in others if not remote.exists(probe)]
+            first.call(storage.remove, probe)
             if blind and self.cluster.shared_filesystem:
                 raise TrainflowError(
                     f"{blind[0]} does not see the files of {first.name}; set 'shared_filesystem: false'"

@@ -15,6 +15,7 @@ from trainflow.agent.job import environment
 from trainflow.agent.job.children import Start
 from trainflow.agent.job.output import Mask
 from trainflow.agent.job.tools import ascend, mpi, sshd
+from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Launch, Process
 from trainflow.agent.protocol.layout import AttemptFolder
 
@@ -23,7 +24,7 @@ _SET_BY_CONTAINER = ("PATH", "LD_", "APPTAINER", "SINGULARITY", "HOME", "PS1", "
 
 
 class Builder:
-    def __init__(self, attempt: AttemptFolder, launch: Launch, index: int, secrets: dict[str, Any]) -> None:
+    def __init__(self, attempt: AttemptFolder, launch: Launch, index: int, secrets: Secrets) -> None:
         self.attempt = attempt
         self.launch = launch
         self.index = index

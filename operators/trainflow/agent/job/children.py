@@ -10,8 +10,9 @@ from typing import Callable, NamedTuple, Sequence
 
 from trainflow.agent import processes
 from trainflow.agent.files import AgentError
-from trainflow.agent.job.link import Link, background
+from trainflow.agent.job.link import Link
 from trainflow.agent.job.output import Mask, Pump
+from trainflow.agent.processes import background
 
 
 class Start(NamedTuple):

@@ -15,6 +15,9 @@ from typing import Sequence
 
 from trainflow.agent import files
 from trainflow.agent.checkpoints.reading.written import identity, walk
+from trainflow.agent.protocol.documents import (
+    JournalFile,
+)
 from trainflow.agent.protocol.layout import FORMAT, AttemptFolder
 
 _SHORTEST_PAUSE = 0.2
@@ -39,12 +42,12 @@ class Journal:
         self._replaced: dict[str, float] = {}
         self._zero: float | None = None
         self._last_look = 0.0
-        self._times = {"opened": files.touch(self._clock)}
+        self._opened = self._started = files.touch(self._clock)
 
     def start(self) -> None:
         """Call between `setup` and the ranks."""
         self._before = set(map(identity, self._list().values()))
-        self._times["started"] = files.touch(self._clock)
+        self._started = files.touch(self._clock)
         self._zero = time.monotonic()
         self._save()
 
@@ -85,8 +88,14 @@ class Journal:
         return {f"{top}/{name}": status for top in self._folders for name, status in walk(run, top, only_saves=True)}
 
     def _save(self) -> None:
-        document = {"format": FORMAT, **self._times, "looked": self._last_look, "files": self._seen}
-        document["replaced"] = self._replaced
+        document = JournalFile(
+            format=FORMAT,
+            opened=self._opened,
+            started=self._started,
+            looked=self._last_look,
+            files=self._seen,
+            replaced=self._replaced,
+        )
         with contextlib.suppress(OSError):
             files.write_json(self._attempt.journal, document)
 

@@ -1,4 +1,4 @@
-"""The group's one decision maker, on the first node: when to start, when to stop, and why."""
+"""Runs on the first node. Starts all nodes together, watches them, stops them, and reports how the job ended."""
 
 from __future__ import annotations
 
@@ -11,10 +11,16 @@ import socket
 import subprocess
 import threading
 import time
-from typing import Any, Sequence
+from typing import Any, Sequence, cast
 
 from trainflow.agent import files, policy, reservations
 from trainflow.agent.job.link import Link, Message
+from trainflow.agent.observations import Event, Exit, Observed
+from trainflow.agent.protocol.documents import (
+    Cause,
+    Status,
+    StopRequest,
+)
 from trainflow.agent.protocol.launch import Launch
 from trainflow.agent.protocol.layout import FORMAT, AttemptFolder
 
@@ -26,8 +32,10 @@ _SETTLE_FOR_CAUSE = 3.0
 
 
 class _Ended(Exception):
-    def __init__(self, cause: str, message: str, **details: Any) -> None:
-        self.outcome = {"cause": cause, "message": message, **details}
+    def __init__(
+        self, event: Event | None = None, failures: Sequence[Exit] = (), stop: StopRequest | None = None
+    ) -> None:
+        self.observed = Observed(event, failures, stop)
 
 
 class Leader:
@@ -55,29 +63,30 @@ class Leader:
         try:
             self._lead()
         except _Ended as ended:
-            outcome = ended.outcome
+            observed = ended.observed
         except Exception as error:
-            outcome = {"cause": "cannot_start", "message": files.explain(error)}
+            observed = Observed(Event("not_started", files.explain(error)))
+        diagnosis = policy.diagnose(observed)
         try:
-            self._stop(outcome["cause"], outcome.get("stop", {}))
+            self._stop(diagnosis["cause"], observed.stop or {})
             files.remove(os.path.dirname(self.attempt.secrets))
-            self._report("ended", **outcome)
+            self._report(cast(Status, {"state": "ended", **diagnosis}))
         finally:
             for link in self.accepted:  # Even one whose hello has not been read, this node's own included.
-                link.send("leave", code=int(outcome["cause"] != "completed"))
+                link.send("leave", code=int(diagnosis["cause"] != "completed"))
 
     def _lead(self) -> None:
-        self._report("starting")
+        self._report({"state": "starting"})
         peers = self._join()
         if self.launch.placement.exclusive:
-            self._claim_hosts()
+            self._reserve_hosts()
             self._restart_clock()
         self._broadcast("prepare")
         for node, facts in self._gather("prepared").items():
             peers[node].update(facts)
-        self._broadcast("arrange", peers=peers, port=reservations.claim_port(self.launch.job))
+        self._broadcast("arrange", peers=peers, port=reservations.reserve_port(self.launch.job))
         self._gather("arranged")
-        self._report("running")
+        self._report({"state": "running"})
         self._broadcast("start")
         self.active = time.monotonic()
         self._supervise()
@@ -87,11 +96,9 @@ class Leader:
         while len(self.links) < self.size:
             if time.monotonic() > deadline:
                 absent = ", ".join([self.hosts[node] for node in range(self.size) if node not in self.links][:8])
-                raise _Ended(
-                    "cannot_start",
-                    f"only {len(self.links)} of {self.size} nodes joined within {self.limits.start_timeout} s "
-                    f"(missing: {absent}); check that they can reach the first, or raise recovery.start_timeout",
-                )
+                problem = f"only {len(self.links)} of {self.size} nodes joined within {self.limits.start_timeout} s"
+                cure = "check that they can reach the first, or raise recovery.start_timeout"
+                raise _Ended(Event("not_started", f"{problem} (missing: {absent}); {cure}"))
             self._next()
         if self.size == 1:
             return [{"address": "127.0.0.1"}]
@@ -99,18 +106,18 @@ class Leader:
         others = [self.links[node].connection.getpeername()[0] for node in range(1, self.size)]
         return [{"address": address} for address in (self.links[1].connection.getsockname()[0], *others)]
 
-    def _claim_hosts(self) -> None:
+    def _reserve_hosts(self) -> None:
         """All hosts or none, so that two jobs cannot each hold what the other waits for."""
         while True:
-            self._broadcast("claim")
+            self._broadcast("reserve")
             taken = sorted(
-                (node, reply["holder"]) for node, reply in self._gather("claimed").items() if reply["holder"]
+                (node, reply["holder"]) for node, reply in self._gather("reserved").items() if reply["holder"]
             )
             if not taken:
-                self._report("starting")
+                self._report({"state": "starting"})
                 return
             self._broadcast("release")
-            self._report("waiting", detail=f"{self.hosts[taken[0][0]]} is in use by {taken[0][1]}")
+            self._report({"state": "waiting", "detail": f"{self.hosts[taken[0][0]]} is in use by {taken[0][1]}"})
             again = time.monotonic() + random.uniform(0.5, 1.5)
             while time.monotonic() < again:
                 self._restart_clock()
@@ -123,33 +130,35 @@ class Leader:
 
     def _supervise(self) -> None:
         waiting = {(p.name, p.node if p.rank is None else None) for p in self.launch.processes}
-        failures: list[dict[str, Any]] = []
+        failures: list[Exit] = []
+        first_failed = 0.0
         while waiting or failures:
-            if (message := self._next()) and message["kind"] == "exited":
-                message.update(at=time.monotonic() - message["ago"], host=self.hosts[message["node"]])
-                waiting.discard((message["name"], message["node"] if message["rank"] is None else None))
-                if message["code"]:
-                    failures.append({**message, "seen": time.monotonic()})
-                elif self.launch.stop_workers and message["rank"] == 0 and not failures:
-                    raise _Ended("completed", "the first node's command exited 0, and the workers were stopped")
-                elif message["rank"] is None and not message["ranks_started"]:
+            message = self._next()
+            if message and message.pop("kind") == "exited":
+                ended = Exit(at=time.monotonic() - message.pop("ago"), host=self.hosts[message["node"]], **message)
+                waiting.discard((ended.name, ended.node if ended.rank is None else None))
+                if ended.code:
+                    failures.append(ended)
+                    first_failed = first_failed or time.monotonic()
+                elif self.launch.stop_workers and ended.rank == 0 and not failures:
+                    raise _Ended(Event("finished", "the first node's command exited 0, and the workers were stopped"))
+                elif ended.rank is None and not ended.ranks_started:
                     raise _Ended(
-                        "cannot_start", f"{message['label']} returned without starting a rank", tail=message["tail"]
+                        Event("not_started", f"{ended.label} returned without starting a rank", tail=ended.tail)
                     )
             ranks_left = any(node is None for _, node in waiting)
-            if failures and not ranks_left and all(failure["rank"] is None for failure in failures):
-                break  # A tool that stumbles on its way out, as MindSpore's scheduler can, undoes no training.
-            if failures:
-                # An echo waits for the failure that caused it, which may be slower to exit.
-                settle = _SETTLE_FOR_CAUSE if waiting and all(map(policy.is_echo, failures)) else _SETTLE
-                if time.monotonic() > failures[0]["seen"] + settle:
-                    raise _Ended(**policy.judge(failures))
+            if failures and not ranks_left and all(failure.rank is None for failure in failures):
+                break  # Every rank succeeded. A tool may still fail as it exits, as MindSpore's scheduler can.
+            # The process that caused a failure may be slower to exit than those that it brought down.
+            settle = _SETTLE_FOR_CAUSE if waiting and all(map(policy.is_consequence, failures)) else _SETTLE
+            if failures and time.monotonic() > first_failed + settle:
+                raise _Ended(failures=failures)
         # Ranks that exit 0 just after sbatch --signal has warned them of the limit have saved, not finished.
         if self.deadline < float("inf") and time.monotonic() - self.warned < _WARNING_HOLDS:
-            raise _Ended("time_limit", "the ranks ended after a warning signal")
-        raise _Ended("completed", "every rank exited 0")
+            raise _Ended(Event("deadline", "the ranks ended after a warning signal"))
+        raise _Ended(Event("finished", "every rank exited 0"))
 
-    def _stop(self, cause: str, request: dict[str, Any]) -> None:
+    def _stop(self, cause: Cause, request: StopRequest) -> None:
         if cause in ("time_limit", "terminated", "cancelled"):
             name, grace = self.limits.signal, self.limits.grace
         else:
@@ -163,13 +172,16 @@ class Leader:
                 link, message = self.inbox.get(timeout=_TICK)
                 if message["kind"] == "stopped":
                     running.discard(link)
-            if grace and not request and (request := files.read_json(self.attempt.stop) or {}).get("at_once"):
-                self._broadcast("stop", signal=name, grace=0)
+            if grace and not request:
+                request = files.read_json(self.attempt.stop) or {}
+                if request.get("at_once"):
+                    self._broadcast("stop", signal=name, grace=0)
 
     def _gather(self, kind: str) -> dict[int, Message]:
         replies: dict[int, Message] = {}
         while len(replies) < self.size:
-            if (message := self._next()) and message.pop("kind") == kind:
+            message = self._next()
+            if message and message.pop("kind") == kind:
                 replies[message.pop("node")] = message
         return replies
 
@@ -188,13 +200,11 @@ class Leader:
         node = message["node"] = self.nodes[link]
         where = f"node {node} ({self.hosts[node]})"
         if kind == "closed":
-            raise _Ended("node_failure", f"the agent on {where} died", failed_node=self.hosts[node])
+            raise _Ended(Event("node_lost", f"the agent on {where} died", self.hosts[node]))
         if kind == "signalled":
-            raise _Ended("terminated", f"{where} was sent {message['signal']}")
+            raise _Ended(Event("signalled", f"{where} was sent {message['signal']}"))
         if kind == "failed":
-            raise _Ended(
-                "cannot_start", f"{where}: {message['message']}", tail=message["tail"], failed_node=self.hosts[node]
-            )
+            raise _Ended(Event("not_started", f"{where}: {message['message']}", self.hosts[node], message["tail"]))
         if kind == "warned":
             self.warned = time.monotonic()
         if kind == "relay":
@@ -202,21 +212,23 @@ class Leader:
         return message
 
     def _check(self) -> None:
-        if (now := time.monotonic()) < self.next_check:
+        now = time.monotonic()
+        if now < self.next_check:
             return
         self.next_check = now + 2 * _TICK
         if request := files.read_json(self.attempt.stop):
-            raise _Ended(request["cause"], request["message"], stop=request)
+            raise _Ended(stop=request)
         for link, node in self.nodes.items():
             if self._expired(link):
                 message = f"node {node} ({self.hosts[node]}) was silent for {self.limits.lease} s"
-                raise _Ended("node_failure", message, failed_node=self.hosts[node])
+                raise _Ended(Event("node_lost", message, self.hosts[node]))
         if now > self.deadline:
             self.deadline = self._deadline()  # An administrator may have extended the job.
             if now > self.deadline - 2:
-                raise _Ended("time_limit", "the time limit is near")
-        if (stall := self.limits.stall_timeout) and self.active and now - self.active > stall:
-            raise _Ended("stalled", f"no rank wrote a log line or an output file for {stall} s")
+                raise _Ended(Event("deadline", "the time limit is near"))
+        stall = self.limits.stall_timeout
+        if stall and self.active and now - self.active > stall:
+            raise _Ended(Event("no_activity", f"no rank wrote a log line or an output file for {stall} s"))
 
     def _expired(self, link: Link) -> bool:
         return time.monotonic() - link.heard > self.limits.lease
@@ -224,7 +236,8 @@ class Leader:
     def _deadline(self) -> float:
         """When to warn the ranks, so that they can save before the limit."""
         ends = [self.born + self.limits.time_limit] if self.limits.time_limit else []
-        if (ask := self.launch.placement.time_left) and (left := _ask_time_left(ask)) is not None:
+        left = _ask_time_left(self.launch.placement.time_left) if self.launch.placement.time_left else None
+        if left is not None:
             # Slurm counts in whole minutes; a limit given in seconds is the stricter.
             ends = [time.monotonic() + left, *(ends if (self.limits.time_limit or 0) % 60 else ())]
         end = min(ends, default=float("inf"))
@@ -246,8 +259,9 @@ class Leader:
         for link in self.nodes:
             link.send(kind, **fields)
 
-    def _report(self, state: str, **fields: Any) -> None:
-        files.write_json(self.attempt.status, {"format": FORMAT, "state": state, **fields})
+    def _report(self, status: Status) -> None:
+        status["format"] = FORMAT
+        files.write_json(self.attempt.status, status)
 
 
 def _ask_time_left(argv: Sequence[str]) -> int | None:

@@ -7,7 +7,8 @@ import os
 import time
 
 from trainflow.agent.files import AgentError
-from trainflow.agent.job.link import Link, background
+from trainflow.agent.job.link import Link
+from trainflow.agent.processes import background
 
 
 class Lease:

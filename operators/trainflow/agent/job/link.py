@@ -13,22 +13,16 @@ import json
 import os
 import queue
 import socket
-import threading
 import time
 from typing import Any, Callable, Dict
 
 from trainflow.agent.files import AgentError
+from trainflow.agent.processes import background
 
 Message = Dict[str, Any]
 
 BEAT_SECONDS = 1.0
 _BACKLOG = 64
-
-
-def background(work: Callable[..., object], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=work, args=arguments, daemon=True)
-    thread.start()
-    return thread
 
 
 class Link:

@@ -1,6 +1,6 @@
 """One node of a job: obeys the leader, supervises its own processes, and kills them if it loses its lease.
 
-All that happens arrives in one inbox: the leader's orders, signals, shims' requests and the ends of processes. A
+Everything that happens arrives in one inbox: the leader's orders, signals, shims' requests and the ends of processes. A
 message of kind X is handled by the method `_on_X`.
 """
 
@@ -17,17 +17,22 @@ import sys
 import time
 from typing import Any, Callable
 
-from trainflow.agent import files, policy, processes, reservations
+from trainflow.agent import files, processes, reservations
 from trainflow.agent.job import environment, link, scratch
 from trainflow.agent.job.builder import Builder
 from trainflow.agent.job.children import Child, Start
 from trainflow.agent.job.journal import Journal
 from trainflow.agent.job.leader import Leader
 from trainflow.agent.job.lease import Lease
-from trainflow.agent.job.link import Link, Message, background
+from trainflow.agent.job.link import Link, Message
 from trainflow.agent.job.tools import shims
+from trainflow.agent.processes import background
+from trainflow.agent.protocol.documents import (
+    ExitRecord,
+    Secrets,
+)
 from trainflow.agent.protocol.launch import Launch, Process
-from trainflow.agent.protocol.layout import FORMAT, AttemptFolder
+from trainflow.agent.protocol.layout import FORMAT, AttemptFolder, JsonFile
 
 
 class Node:
@@ -43,7 +48,7 @@ class Node:
         self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         watches = index == 0 or not launch.placement.shared
         self.journal = Journal(attempt, index, launch.outputs) if watches else None
-        self.claim: reservations.Claim | None = None
+        self.reservation: reservations.Reservation | None = None
         self.planned: list[tuple[Process, Start]] = []
         self.children: list[Child] = []
         self.ranks: list[Child] = []
@@ -51,7 +56,7 @@ class Node:
         self.exits: list[dict[str, Any]] = []
         self.stop_by: float | None = None
         self.stopped = False
-        self.oom_kills = policy.oom_kills()
+        self.oom_kills = processes.oom_kills()
 
     def run(self) -> int:
         for number in processes.STOP_SIGNALS:
@@ -69,12 +74,12 @@ class Node:
         if reason:
             print(f"trainflow: node {self.index} stopped: {reason}", file=sys.stderr, flush=True)
         files.write_json(
-            self.attempt.exit_record(self.index), {"format": FORMAT, "gave_up": reason, "processes": self.exits}
+            self.attempt.exit_record(self.index), ExitRecord(format=FORMAT, gave_up=reason, processes=self.exits)
         )
         return code
 
     def _serve(self) -> int:
-        secrets = files.read_json(self.launch.placement.secrets or self.attempt.secrets)
+        secrets = files.read_json(JsonFile[Secrets](self.launch.placement.secrets or self.attempt.secrets))
         if not secrets:
             raise files.AgentError("the attempt is over")
         self.builder = Builder(self.attempt, self.launch, self.index, secrets)
@@ -86,7 +91,8 @@ class Node:
                 message = self.inbox.get(timeout=0.02 if self.stop_by else 0.5)
             except queue.Empty:
                 message = {"kind": "tick"}
-            if (kind := message.pop("kind")) == "leave":
+            kind = message.pop("kind")
+            if kind == "leave":
                 return int(message["code"])
             if kind == "closed":
                 raise files.AgentError("the leader is gone")
@@ -115,7 +121,8 @@ class Node:
             over = os.path.exists(self.attempt.stop) or (files.read_json(self.attempt.status) or {}).get("cause")
             if over or not self.inbox.empty() or time.monotonic() > deadline:
                 raise files.AgentError(f"the leader at {' or '.join(addresses)} could not be reached")
-            time.sleep(pause := min(pause * 1.3, 1))
+            pause = min(pause * 1.3, 1)
+            time.sleep(pause)
         return connection
 
     def _watch_activity(self, period: float) -> None:
@@ -139,17 +146,17 @@ class Node:
         else:
             self.link.send("signalled", signal=signal.Signals(number).name)
 
-    def _on_claim(self) -> None:
+    def _on_reserve(self) -> None:
         try:
-            self.claim = reservations.Claim("host", self.launch.job)
-            self.link.send("claimed", holder=None)
+            self.reservation = reservations.Reservation("host", self.launch.job)
+            self.link.send("reserved", holder=None)
         except OSError:
-            self.link.send("claimed", holder=reservations.holder("host") or "another job")
+            self.link.send("reserved", holder=reservations.holder("host") or "another job")
 
     def _on_release(self) -> None:
-        if self.claim:
-            self.claim.release()
-            self.claim = None
+        if self.reservation:
+            self.reservation.release()
+            self.reservation = None
 
     def _on_prepare(self) -> None:
         background(self._guarded, self._prepare, {})
@@ -177,7 +184,8 @@ class Node:
             how = f"failed with status {child.code}" if child.code else "left the shell; remove its 'exit' or 'exec'"
             self.link.send("failed", message=f"setup {how}", tail="\n".join(child.pump.tail))
             return False
-        environment.adopt(report := json.loads(chunks[0]))
+        report = json.loads(chunks[0])
+        environment.adopt(report)
         builder.env, builder.cwd = report["env"], report["cwd"]
         return True
 
@@ -221,7 +229,8 @@ class Node:
     def _start(self, start: Start, on_exit: Callable[[Child], None]) -> Child:
         if self.stop_by:
             raise files.AgentError("the job is stopping")
-        self.children.append(child := Child(start, self.builder.mask, self.link, on_exit))
+        child = Child(start, self.builder.mask, self.link, on_exit)
+        self.children.append(child)
         return child
 
     def _supervise(self, process: Process, start: Start, shim: socket.socket | None = None) -> None:
@@ -241,10 +250,10 @@ class Node:
             label=child.start.label,
             ago=time.monotonic() - child.ended_at,
             tail="\n".join(child.pump.tail),
-            oom_killed=policy.oom_kills() > self.oom_kills,
+            oom_killed=processes.oom_kills() > self.oom_kills,
             ranks_started=bool(self.ranks),
         )
-        # A tool hears only of success. Told of a failure, it would kill the other ranks before they could save.
+        # The tool is told only of success. After a failure it would kill the other ranks before they could save.
         if shim and child.code == 0 and not self.stop_by:
             with contextlib.suppress(OSError):
                 shim.sendall(b"0")
@@ -261,7 +270,8 @@ class Node:
     def _warn(self, name: str) -> None:
         members = [pid for child in self.ranks for pid in child.members()]
         # srun answers SIGTERM by killing its tasks, so they are signalled through Slurm instead.
-        if (steps := self.launch.placement.signal_steps) and (sruns := processes.named("srun", members)):
+        steps, sruns = self.launch.placement.signal_steps, processes.named("srun", members)
+        if steps and sruns:
             members = [pid for pid in members if pid not in sruns]
             subprocess.run([os.path.expandvars(word) for word in steps], stdin=subprocess.DEVNULL)
         processes.send(members, signal.Signals[name])

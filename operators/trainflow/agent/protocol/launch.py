@@ -24,7 +24,7 @@ class Placement(NamedTuple):
     first_node_only: bool = False
     """The other nodes run no agent."""
     exclusive: bool = False
-    """No scheduler hands out the hosts, so the agents must claim them."""
+    """No scheduler hands out the hosts, so the agents must reserve them."""
     resolve_hosts: bool = False
     """The hosts' names are new, and must be waited for."""
     ssh: bool = False
@@ -133,7 +133,7 @@ class Launch(NamedTuple):
         }
 
     @classmethod
-    def from_json(cls, document: dict[str, Any]) -> Launch:
+    def from_json(cls, document: Any) -> Launch:
         fields = {
             **document,
             **{name: kind(**document[name]) for name, kind in _PARTS.items() if document[name]},

@@ -1,4 +1,4 @@
-"""Where everything lies under a cluster's root. Both the agent and Airflow's side ask here.
+"""Where everything is under a cluster's root, for both the agent and the controller.
 
 format.json
 objects/<size>-<sha256>-<mtime>      every file ever staged, read-only
@@ -13,17 +13,37 @@ runs/<run>/
 from __future__ import annotations
 
 from posixpath import dirname, join
+from typing import Any, Generic, TypeVar
+
+from trainflow.agent.protocol.documents import (
+    Diagnosis,
+    ExitRecord,
+    JournalFile,
+    RunMarker,
+    Secrets,
+    Status,
+    StopRequest,
+    Versioned,
+)
+from trainflow.agent.protocol.replies import Tree
 
 FORMAT = 1
 CODE_ARCHIVE = "_submitted_code/model.zip"
 LONG_AGO = 946684800
-"""The date of copies that trainflow makes among a program's files, so that they do not pass for its output."""
+"""The date of copies that trainflow makes among a program's files, so that they are not taken for its output."""
+
+
+T = TypeVar("T")
+
+
+class JsonFile(str, Generic[T]):
+    """The path of a file, with the type of its content."""
 
 
 class Root:
     def __init__(self, path: str) -> None:
         self.path = path
-        self.format = join(path, "format.json")
+        self.format: JsonFile[Versioned] = JsonFile(join(path, "format.json"))
         self.objects = join(path, "objects")
         self.trees = join(path, "trees")
         self.sources = join(path, "sources")
@@ -34,8 +54,11 @@ class Root:
     def tree(self, name: str) -> str:
         return join(self.trees, name)
 
-    def manifest(self, name: str) -> str:
-        return join(self.trees, f"{name}.json")
+    def manifest(self, name: str) -> JsonFile[Any]:
+        return JsonFile(join(self.trees, f"{name}.json"))
+
+    def last_tree(self, source: str) -> JsonFile[Tree]:
+        return JsonFile(join(self.sources, f"{source}.json"))
 
     def run(self, run_id: str) -> RunFolder:
         return RunFolder(join(self.runs, run_id))
@@ -44,8 +67,8 @@ class Root:
 class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = path
-        self.marker = join(path, "run.json")
-        self.owner = join(path, "owner")
+        self.marker: JsonFile[RunMarker] = JsonFile(join(path, "run.json"))
+        self.owner: JsonFile[str] = JsonFile(join(path, "owner"))
         self.pins = join(path, "pins")
         self.collected = join(path, "collected")
         self.output = join(path, "output")
@@ -55,7 +78,7 @@ class RunFolder:
 
     @property
     def bookkeeping(self) -> set[str]:
-        """What the program did not write, although it lies in the run's folder or in output_dir."""
+        """What the program did not write, although it is in the run's folder or in output_dir."""
         packages = dirname(self.code_archive), dirname(join(self.output, CODE_ARCHIVE))
         return {self.marker, self.owner, self.pins, self.collected, self.torn, self.attempts, *packages}
 
@@ -72,16 +95,17 @@ class AttemptFolder:
         self.run = RunFolder(dirname(dirname(path)))
         self.agent = join(path, "agent.pyz")
         self.shims = join(path, "bin")
-        self.launch = join(path, "launch.json")
-        self.secrets = join(path, "secrets", "secrets.json")
-        self.claim = join(path, "claim")
+        self.launch: JsonFile[Any] = JsonFile(join(path, "launch.json"))
+        self.secrets: JsonFile[Secrets] = JsonFile(join(path, "secrets", "secrets.json"))
+        self.submit_lock = join(path, "claim")
         self.lock = join(path, "lock")
-        self.stop = join(path, "stop.json")
-        self.status = join(path, "status.json")
-        self.journal = join(path, "journal.json")
-        self.diagnosis = join(path, "diagnosis.json")
+        self.stop: JsonFile[StopRequest] = JsonFile(join(path, "stop.json"))
+        self.status: JsonFile[Status] = JsonFile(join(path, "status.json"))
+        self.journal: JsonFile[JournalFile] = JsonFile(join(path, "journal.json"))
+        self.scheduler_id: JsonFile[str] = JsonFile(join(path, "slurm-id.json"))
+        self.diagnosis: JsonFile[Diagnosis] = JsonFile(join(path, "diagnosis.json"))
         self.output = join(path, "output.log")
-        self.shown = join(path, "shown")
+        self.shown: JsonFile[int] = JsonFile(join(path, "shown"))
         self.logs = join(path, "logs")
         self.nodes = join(path, "nodes")
 
@@ -98,5 +122,8 @@ class AttemptFolder:
     def heartbeat(self, index: int) -> str:
         return join(self.node(index), "heartbeat")
 
-    def exit_record(self, index: int) -> str:
-        return join(self.node(index), "exit.json")
+    def exit_record(self, index: int) -> JsonFile[ExitRecord]:
+        return JsonFile(join(self.node(index), "exit.json"))
+
+    def keeper_process(self, index: int) -> JsonFile[Any]:
+        return JsonFile(join(self.path, f"started-{index}.json"))

@@ -1,4 +1,4 @@
-"""The framing between Airflow's side and `serve`: a JSON header, then raw bytes."""
+"""How messages travel between the controller and `serve`: a JSON header, then raw bytes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,11 @@ import struct
 from typing import IO, Any
 
 GREETING = b"trainflow agent ready\n"
-"""Everything before this line is the login shell's noise."""
+"""Anything before this line was printed by the login shell."""
+
+BODY = {"$": "body"}
+CALLBACK = {"$": "callback"}
+"""These two stand for a request's arguments that JSON cannot carry."""
 
 _LENGTHS = struct.Struct(">II")
 

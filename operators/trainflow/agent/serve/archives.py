@@ -9,10 +9,11 @@ import stat
 import tarfile
 import zipfile
 import zlib
-from typing import IO, Any, Iterator, NamedTuple
+from typing import IO, Iterator, NamedTuple
 
 from trainflow.agent import files
 from trainflow.agent.protocol.layout import Root
+from trainflow.agent.protocol.requests import BULK_WORK, request
 from trainflow.agent.serve import cache
 
 
@@ -23,8 +24,9 @@ class _Member(NamedTuple):
     link: str | None = None
 
 
-def extract_tree(root: str, tree: str, pins: str | None) -> dict[str, Any]:
-    """Publish a second tree with the archives of `tree` unpacked where they lay."""
+@request(BULK_WORK)
+def extract_tree(root: str, tree: str, pins: str | None) -> str:
+    """Publish a second tree in which each archive of `tree` is replaced by its content. Returns its name."""
     place = Root(root)
     name = f"{tree}-unpacked"
     with files.locked(place.lock, shared=True):
@@ -39,7 +41,7 @@ def extract_tree(root: str, tree: str, pins: str | None) -> dict[str, Any]:
             finally:
                 files.remove(work)
         cache.pin(pins, name)
-    return {"tree": name}
+    return name
 
 
 def _extract_all(source: str, target: str) -> None:
@@ -49,7 +51,8 @@ def _extract_all(source: str, target: str) -> None:
     if not archives:
         raise files.AgentError("there is no zip or tar archive to extract; remove 'extract'")
     for name in names:
-        os.makedirs(folder := os.path.dirname(os.path.join(target, name)), exist_ok=True)
+        folder = os.path.dirname(os.path.join(target, name))
+        os.makedirs(folder, exist_ok=True)
         if name in archives:
             _unpack(os.path.join(source, name), folder, 0o555)
         else:
@@ -57,9 +60,11 @@ def _extract_all(source: str, target: str) -> None:
             shutil.copy2(os.path.join(source, name), os.path.join(target, name))
 
 
+@request(BULK_WORK)
 def unpack_once(archive: str, target: str) -> None:
     if not os.path.isdir(target):
-        os.makedirs(work := files.temporary_name(target))
+        work = files.temporary_name(target)
+        os.makedirs(work)
         try:
             _unpack(archive, work, 0o777)
             os.rename(work, target)
@@ -78,7 +83,8 @@ def _unpack(archive: str, target: str, allowed: int) -> None:
     links = []
     try:
         for member in _members(archive):
-            inside(path := os.path.join(top, member.name), member.name)
+            path = os.path.join(top, member.name)
+            inside(path, member.name)
             if stat.S_ISDIR(member.mode):
                 os.makedirs(path, exist_ok=True)
                 continue
@@ -99,7 +105,7 @@ def _unpack(archive: str, target: str, allowed: int) -> None:
 
 
 def _members(archive: str) -> Iterator[_Member]:
-    # A tar that ends in a zip file (a PyTorch checkpoint, say) passes for a zip, so the first bytes decide.
+    # A tar that ends in a zip file (a PyTorch checkpoint, say) looks like a zip to zipfile, so the first bytes decide.
     with open(archive, "rb") as file:
         is_zip = file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
     if is_zip:

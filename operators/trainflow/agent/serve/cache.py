@@ -12,6 +12,8 @@ from typing import Any, Iterable
 
 from trainflow.agent import files
 from trainflow.agent.protocol.layout import Root
+from trainflow.agent.protocol.replies import Tree
+from trainflow.agent.protocol.requests import BULK_WORK, SCAN, request
 
 
 def digest_of(hashes: Iterable[tuple[str, str]]) -> str:
@@ -57,17 +59,19 @@ def pin(folder: str | None, name: str) -> None:
         files.write(os.path.join(folder, name), b"")
 
 
-def recall(root: str, source: str, listing: str, pins: str | None) -> dict[str, Any] | None:
+@request(BULK_WORK)
+def recall(root: str, source: str, listing: str, pins: str | None) -> Tree | None:
     """What staging this source gave last time, if its listing is the same and that tree is still whole."""
     place = Root(root)
     with files.locked(place.lock, shared=True):
-        last: dict[str, Any] | None = files.read_json(os.path.join(place.sources, f"{source}.json"))
+        last = files.read_json(place.last_tree(source))
         if last and last["listing"] == listing and intact(place, last["tree"]):
             pin(pins, last["tree"])
             return last
     return None
 
 
+@request(SCAN)
 def tree_files(root: str, name: str) -> list[str] | None:
     manifest = intact(Root(root), name)
     return manifest["files"] if manifest else None

@@ -1,15 +1,17 @@
-"""Describes data that lies on the cluster already."""
+"""Describes data that is on the cluster already."""
 
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from trainflow.agent import files
+from trainflow.agent.protocol.replies import InPlace
+from trainflow.agent.protocol.requests import BULK_WORK, request
 from trainflow.agent.serve.cache import digest_of
 
 
-def inspect(path: str, rules: files.Rules, by_content: bool, listed: bool) -> dict[str, Any] | None:
+@request(BULK_WORK)
+def inspect(path: str, rules: files.Rules, by_content: bool, listed: bool) -> InPlace | None:
     """None if there is no such path. Unless `by_content`, sizes and times stand for the content."""
     if not os.path.exists(path):
         return None
@@ -21,9 +23,7 @@ def inspect(path: str, rules: files.Rules, by_content: bool, listed: bool) -> di
         (name[len(path) + 1 :], files.sha256_of(name) if by_content else f"{status.st_size} {status.st_mtime_ns}")
         for name, status in found.items()
     ]
-    return {
-        "sha256": hashes[0][1] if single and by_content else digest_of(hashes),
-        "bytes": sum(status.st_size for status in found.values()),
-        "count": len(found),
-        "files": sorted(found) if listed else [],
-    }
+    sha256 = hashes[0][1] if single and by_content else digest_of(hashes)
+    return InPlace(
+        sha256, sum(status.st_size for status in found.values()), len(found), sorted(found) if listed else []
+    )

@@ -1,4 +1,4 @@
-"""Reads metrics out of logs and JSON Lines files where they lie, so that only the numbers travel."""
+"""Reads metrics out of logs and JSON Lines files on the cluster, so that only the numbers are sent."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import contextlib
 import json
 import math
 import re
-from typing import Any, Iterator
+from typing import Iterator
+
+from trainflow.agent.protocol.replies import Curve
+from trainflow.agent.protocol.requests import BULK_WORK, request
 
 MAX_POINTS = 2000
 _PREFIX = re.compile(r"\[rank (\d+)\] ")
@@ -30,7 +33,6 @@ class _Series:
         self.seen = 0
         self.stride = 1
         self.unread: str | None = None
-        """The last text that stood in a value's place and is no number."""
 
     def add(self, step: object, value: object) -> None:
         number, position = _number(value), _number(step)
@@ -48,10 +50,9 @@ class _Series:
             self.spaced = self.spaced[::2]
             self.stride *= 2
 
-    def answer(self) -> dict[str, Any]:
+    def answer(self) -> Curve:
         points = {index: (step, value) for index, step, value in (*self.spaced, *self.notable.values())}
-        # As text, since JSON has no NaN.
-        return {"points": [(step, repr(value)) for _, (step, value) in sorted(points.items())], "unread": self.unread}
+        return Curve([point for _, point in sorted(points.items())], self.unread)
 
 
 def _number(value: object) -> float | None:
@@ -64,7 +65,8 @@ def _lines(path: str) -> Iterator[str]:
         yield from file
 
 
-def from_logs(paths: list[str], patterns: dict[str, str]) -> dict[str, Any]:
+@request(BULK_WORK)
+def from_logs(paths: list[str], patterns: dict[str, str]) -> dict[str, Curve]:
     """Each pattern's points, from the lowest rank that prints it."""
     compiled = {name: re.compile(pattern) for name, pattern in patterns.items()}
     found: dict[str, dict[int, _Series]] = {name: {} for name in patterns}
@@ -73,7 +75,8 @@ def from_logs(paths: list[str], patterns: dict[str, str]) -> dict[str, Any]:
             continue
         text = line[prefix.end() :].rstrip("\n")
         for name, pattern in compiled.items():
-            if point := _point(pattern, _COLOUR.sub("", text)) or ("\x1b" in text and _point(pattern, text)):
+            point = _point(pattern, _COLOUR.sub("", text)) or ("\x1b" in text and _point(pattern, text))
+            if point:
                 found[name].setdefault(int(prefix[1]), _Series()).add(*point)
     return {
         name: min(ranks.items(), key=lambda item: (not item[1].seen, item[0]), default=(0, _Series()))[1].answer()
@@ -87,7 +90,7 @@ def _point(pattern: re.Pattern[str], text: str) -> tuple[str | None, str] | None
     value = groups.get("value", 2 if groups.get("step") == 1 else 1)
     if match := pattern.search(text):
         return match.groupdict().get("step"), match[value]
-    # A pattern that takes only digits would pass over the very line that says that training has diverged.
+    # A pattern that takes only digits would skip the line that shows that training has diverged.
     words = list(_NOT_FINITE.finditer(text))
     if words and (match := pattern.search(_NOT_FINITE.sub(_STAND_IN, text))):
         starts = {len(_NOT_FINITE.sub(_STAND_IN, text[: word.start()])): word[0] for word in words}
@@ -95,7 +98,8 @@ def _point(pattern: re.Pattern[str], text: str) -> tuple[str | None, str] | None
     return None
 
 
-def from_file(path: str, key: str) -> dict[str, Any]:
+@request(BULK_WORK)
+def from_file(path: str, key: str) -> Curve:
     series = _Series()
     for line in _lines(path):
         with contextlib.suppress(ValueError):  # The last line may be half written.

@@ -6,38 +6,32 @@ import contextlib
 import fcntl
 import hashlib
 import os
-from typing import TYPE_CHECKING, Any
+import shutil
+from typing import IO, Optional, Sequence, Tuple
 
 from trainflow.agent import files
 from trainflow.agent.protocol.layout import Root
+from trainflow.agent.protocol.replies import Tree
+from trainflow.agent.protocol.requests import BULK_WORK, request
 from trainflow.agent.serve.cache import digest_of, pin, publish
-
-if TYPE_CHECKING:
-    from trainflow.agent.serve.server import Peer
 
 _READ_ONLY = 0o444
 
-
-def receive(peer: Peer, root: str, source: str, listing: str, pins: str | None) -> dict[str, Any]:
-    """One staging. The other side drives it with the messages that `_Staging` has methods for."""
-    place = Root(root)
-    with files.locked(place.lock, shared=True), contextlib.closing(_Staging(peer, place, source)) as staging:
-        while True:
-            (step, *arguments), body = peer.receive()
-            if step == "finish":
-                break
-            getattr(staging, step)(body, *arguments)
-        result = {"listing": listing, **staging.finish(*arguments)}
-        pin(pins, result["tree"])
-        files.write_json(os.path.join(place.sources, f"{source}.json"), result)
-        return result
+Offered = Tuple[str, Optional[int], str, Optional[str]]
+"""A file's path, size, version at its source, and SHA-256 if that is known."""
 
 
-class _Staging:
-    def __init__(self, peer: Peer, root: Root, source: str) -> None:
-        self.peer = peer
-        self.root = root
+@request(BULK_WORK)
+class Staging:
+    """Builds one tree. The controller calls `offer`, sends what is lacking, and calls `finish`."""
+
+    def __init__(self, root_path: str, source: str) -> None:
+        self.root = root = Root(root_path)
+        self.source = source
+        self.held = contextlib.ExitStack()
+        self.held.enter_context(files.locked(root.lock, shared=True))
         self.work = files.temporary_name(root.tree("staging"))
+        self.held.callback(files.remove, self.work)
         for folder in (root.objects, root.sources, root.partial, self.work):
             os.makedirs(folder, exist_ok=True)
         self.objects: dict[str, list[str]] = {}
@@ -46,11 +40,11 @@ class _Staging:
             size, sha256, _ = name.split("-", 2)
             self.objects.setdefault(sha256, []).append(name)
             self.sizes.add(int(size))
-        # Which content each version of a source's file had. Appended to as files arrive, so that it survives a cut.
-        self.journal_path = os.path.join(root.sources, f"{source}.log")
-        self.journal = open(self.journal_path, "a+")  # noqa: SIM115
-        self.journal.seek(0)
-        self.known = {fields[0]: fields[1] for fields in map(str.split, self.journal) if len(fields) == 2}
+        # Which content each version of a source's file had. Appended to as files arrive, to survive an interruption.
+        self.versions_path = os.path.join(root.sources, f"{source}.log")
+        self.versions = self.held.enter_context(open(self.versions_path, "a+"))  # noqa: SIM115
+        self.versions.seek(0)
+        self.known = {fields[0]: fields[1] for fields in map(str.split, self.versions) if len(fields) == 2}
         self.placed: dict[str, tuple[str, str, int, int]] = {}
         self.folders = {""}
         self.work_fd = os.open(self.work, os.O_RDONLY)
@@ -60,22 +54,20 @@ class _Staging:
         os.close(self.work_fd)
         os.close(self.objects_fd)
         with contextlib.suppress(OSError):
-            self.journal.close()
-        files.remove(self.work)
+            self.held.close()
 
-    def offer(self, _: bytes, entries: list[list[Any]]) -> None:
-        """Places each [path, size, version, hash or None] that is cached.
-
-        Replies with the indexes of the rest, and whether a cached file of the same size makes each worth hashing.
-        """
-        wanted = [
+    def offer(self, entries: Sequence[Offered]) -> list[tuple[int, bool]]:
+        """Links the cached files. Returns the index of each other one, and whether its size is in the cache."""
+        return [
             (index, size in self.sizes)
             for index, (path, size, version, sha256) in enumerate(entries)
             if not self._reuse(path, version, sha256 or self.known.get(version, ""))
         ]
-        self.peer.reply({"wanted": wanted, "free": (status := os.statvfs(self.work)).f_bavail * status.f_frsize})
 
-    def batch(self, body: bytes, entries: list[list[Any]]) -> None:
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.work).free
+
+    def batch(self, entries: list[tuple[str, int, str, str]], body: bytes) -> None:
         """Small files, one after another in `body`."""
         view = memoryview(body)
         for path, size, version, sha256 in entries:
@@ -89,41 +81,42 @@ class _Staging:
             finally:
                 os.close(descriptor)
             self._keep(path, version, sha256)
-        self.journal.flush()
+        self.versions.flush()
 
-    def large(self, _: bytes, path: str, version: str) -> None:
-        """One file in chunks, going on from where an interrupted copy stopped."""
-        partial = os.path.join(self.root.partial, version)
-        with contextlib.ExitStack() as stack:
-            file = stack.enter_context(open(partial, "a+b"))
-            if not files.try_lock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB) or not _is_at(file.fileno(), partial):
-                file = stack.enter_context(open(partial := files.temporary_name(partial), "a+b"))
-            digest = hashlib.sha256()
-            file.seek(0)
-            while chunk := file.read(files.CHUNK):
-                digest.update(chunk)
-            self.peer.reply([file.tell(), digest.hexdigest()])
-            while True:
-                header, chunk = self.peer.receive()
-                if header is None:
-                    digest.update(chunk)
-                    file.write(chunk)
-                elif header == "restart":
-                    file.truncate(0)
-                    digest = hashlib.sha256()
-                else:
-                    break
+    def begin_large(self, version: str) -> tuple[int, str]:
+        """Opens a file that comes in chunks. Returns the size and hash of what an interrupted copy left of it."""
+        path = os.path.join(self.root.partial, version)
+        self.large = self.held.enter_context(open(path, "a+b"))  # noqa: SIM115
+        if not files.try_lock(self.large.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB) or not _is_at(self.large, path):
+            self.large.close()
+            self.large = self.held.enter_context(open(files.temporary_name(path), "a+b"))  # noqa: SIM115
+        self.digest = hashlib.sha256()
+        self.large.seek(0)
+        while chunk := self.large.read(files.CHUNK):
+            self.digest.update(chunk)
+        return self.large.tell(), self.digest.hexdigest()
+
+    def restart_large(self) -> None:
+        self.large.truncate(0)
+        self.digest = hashlib.sha256()
+
+    def append(self, chunk: bytes) -> None:
+        self.digest.update(chunk)
+        self.large.write(chunk)
+
+    def end_large(self, path: str, version: str, sha256: str) -> None:
+        with self.large as file:
             file.flush()
-            if digest.hexdigest() != header["sha256"]:
-                os.unlink(partial)
-            self._verify(path, digest.hexdigest(), header["sha256"])
+            if self.digest.hexdigest() != sha256:
+                os.unlink(file.name)
+            self._verify(path, self.digest.hexdigest(), sha256)
             self._make_parent(path)
-            os.chmod(partial, os.fstat(file.fileno()).st_mode & _READ_ONLY)
-            os.rename(partial, path, dst_dir_fd=self.work_fd)
-        self._keep(path, version, header["sha256"])
-        self.journal.flush()
+            os.chmod(file.name, os.fstat(file.fileno()).st_mode & _READ_ONLY)
+            os.rename(file.name, path, dst_dir_fd=self.work_fd)
+        self._keep(path, version, sha256)
+        self.versions.flush()
 
-    def finish(self, single: bool, expected: str | None) -> dict[str, Any]:
+    def finish(self, listing: str, single: bool, expected: str | None, pins: str | None) -> Tree:
         paths = sorted(self.placed)
         entries = [self.placed[path] for path in paths]
         name = digest_of((path, entry[1]) for path, entry in zip(paths, entries))
@@ -133,11 +126,15 @@ class _Staging:
             stamp = hashlib.sha256(repr([entry[2:] for entry in entries]).encode()).hexdigest()
             publish(self.root, name, self.work, paths, size, stamp)
         if len(self.known) > 2 * len(entries):
-            files.write(self.journal_path, "".join(f"{entry[0]} {entry[1]}\n" for entry in entries).encode())
-        return {"tree": name, "sha256": sha256, "bytes": size}
+            files.write(self.versions_path, "".join(f"{entry[0]} {entry[1]}\n" for entry in entries).encode())
+        tree = Tree(listing=listing, tree=name, sha256=sha256, bytes=size)
+        pin(pins, name)
+        files.write_json(self.root.last_tree(self.source), tree)
+        return tree
 
     def _make_parent(self, path: str) -> None:
-        if (folder := path.rpartition("/")[0]) not in self.folders:
+        folder = path.rpartition("/")[0]
+        if folder not in self.folders:
             os.makedirs(os.path.join(self.work, folder), exist_ok=True)
             self.folders.add(folder)
 
@@ -158,8 +155,6 @@ class _Staging:
             try:
                 os.link(name, path, src_dir_fd=self.objects_fd, dst_dir_fd=self.work_fd)
             except OSError:  # Too many links to one file.
-                import shutil
-
                 shutil.copy2(os.path.join(self.root.objects, name), os.path.join(self.work, path))
             self._note(path, version, sha256, status)
             return True
@@ -180,11 +175,11 @@ class _Staging:
     def _note(self, path: str, version: str, sha256: str, status: os.stat_result) -> None:
         self.placed[path] = (version, sha256, status.st_size, status.st_mtime_ns)
         if self.known.get(version) != sha256:
-            self.journal.write(f"{version} {sha256}\n")
+            self.versions.write(f"{version} {sha256}\n")
 
 
-def _is_at(descriptor: int, path: str) -> bool:
+def _is_at(file: IO[bytes], path: str) -> bool:
     try:
-        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
     except FileNotFoundError:
         return False

@@ -1,4 +1,4 @@
-"""Answers requests from Airflow's side on standard input and output, one at a time."""
+"""Answers the controller's requests on standard input and output, one at a time."""
 
 from __future__ import annotations
 
@@ -12,63 +12,46 @@ from typing import IO, Any
 
 from trainflow.agent import files
 from trainflow.agent.protocol import wire
+from trainflow.agent.protocol.requests import IDLE_SECONDS, gets_reply
 
-IDLE_SECONDS = 60
 _SET_PIPE_SIZE = 1031  # Named in Python from 3.10.
 
 
-class Peer:
-    """The other end, for requests that stream."""
-
-    def __init__(self, reader: IO[bytes], writer: IO[bytes]) -> None:
-        self.reader = reader
-        self.writer = writer
-        self.body = b""
-        self.held = contextlib.ExitStack()
-        self.holding = False
-
-    def send(self, header: Any, body: bytes = b"") -> None:
-        wire.send(self.writer, header, body)
-
-    def reply(self, value: Any, body: bytes = b"") -> None:
-        self.send({"value": value}, body)
-        self.writer.flush()
-
-    def receive(self) -> tuple[Any, bytes]:
-        return wire.receive(self.reader)
-
-
 def serve() -> None:
-    peer = Peer(sys.stdin.buffer, open(os.dup(1), "wb", 1 << 16))  # noqa: SIM115
+    """Ends at the first error, since the rest of an upload may still be on its way. The controller connects again."""
+    writer = open(os.dup(1), "wb", 1 << 16)  # noqa: SIM115
     for pipe in (0, 1):
         with contextlib.suppress(OSError):
             fcntl.fcntl(pipe, _SET_PIPE_SIZE, 1 << 20)  # Fewer switches between this process and sshd.
     os.dup2(2, 1)
-    peer.writer.write(b"\n" + wire.GREETING)
-    peer.writer.flush()
-    with contextlib.suppress(EOFError, BrokenPipeError):
-        while _answer(peer):
-            pass
-
-
-def _answer(peer: Peer) -> bool:
-    # The alarm ends a session that was forgotten, and with it a pod that exists only to serve it.
-    signal.alarm(0 if peer.holding else IDLE_SECONDS)
-    request, peer.body = peer.receive()
-    signal.alarm(0)
-    module, name = request["call"].split(".")
-    module = {"requests": "storage", "sweeping": "cleanup"}.get(module, module)
-    package = "checkpoints.reading" if module in ("probes", "scores", "written") else "serve"
-    function = getattr(import_module(f"trainflow.agent.{package}.{module}"), name)
-    wants_peer = function.__code__.co_varnames[:1] == ("peer",)
+    writer.write(b"\n" + wire.GREETING)
+    conversations: dict[str, Any] = {}
     try:
-        value = function(peer, **request["with"]) if wants_peer else function(**request["with"])
-    except (EOFError, BrokenPipeError):
-        raise
+        while True:
+            writer.flush()
+            _answer(writer, conversations)
     except Exception as error:
-        peer.send({"error": files.explain(error)})
-        peer.writer.flush()
-        # What is still on its way of a stream cannot be told from the next request.
-        return not request.get("streams")
-    peer.reply(value)
-    return True
+        for conversation in conversations.values():
+            conversation.close()
+        with contextlib.suppress(BrokenPipeError), writer:
+            wire.send(writer, {"error": files.explain(error)})
+
+
+def _answer(writer: IO[bytes], conversations: dict[str, Any]) -> None:
+    # The alarm ends a session that was forgotten, and with it a pod that exists only to serve it.
+    signal.alarm(0 if conversations else IDLE_SECONDS)
+    (module, name, args, kwargs), body = wire.receive(sys.stdin.buffer)
+    signal.alarm(0)
+    owner, _, method = name.partition(".")
+    function = getattr(conversations[owner], method) if method else getattr(import_module(module), owner)
+    if wire.BODY in args:
+        args[args.index(wire.BODY)] = body
+    if wire.CALLBACK in args:
+        args[args.index(wire.CALLBACK)] = lambda chunk: wire.send(writer, None, chunk)
+    value = function(*args, **kwargs)
+    if isinstance(function, type):
+        conversations[owner], value = value, None
+    elif method == "close":
+        del conversations[owner]
+    if gets_reply(function):
+        wire.send(writer, {"value": value})

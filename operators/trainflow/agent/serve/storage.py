@@ -1,35 +1,29 @@
-"""The general requests that `serve` answers: facts about the host, files and commands."""
+"""Requests that read, write, move and remove files."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import os
-import sys
-from typing import TYPE_CHECKING, Any
+import re
+import shutil
+from typing import Callable, Sequence
 
 from trainflow.agent import files
 from trainflow.agent.protocol import layout
-
-if TYPE_CHECKING:
-    from trainflow.agent.serve.server import Peer
-
-
-def describe() -> dict[str, Any]:
-    return {
-        "python": ".".join(map(str, sys.version_info[:3])),
-        "hostname": os.uname().nodename,
-        "uid": os.getuid(),
-        "cpus": len(os.sched_getaffinity(0)),
-        "address": [*os.environ.get("SSH_CONNECTION", "").split()[2:3], ""][0],
-    }
+from trainflow.agent.protocol.documents import (
+    Versioned,
+)
+from trainflow.agent.protocol.replies import Stamp
+from trainflow.agent.protocol.requests import BULK_WORK, SCAN, request
 
 
+@request()
 def open_root(path: str) -> int:
     """Make sure that trainflow can work under `path`. Returns the free bytes there."""
     root = layout.Root(path)
     try:
-        files.write(root.format, b'{"format": %d}\n' % layout.FORMAT, replace=False)
+        files.write_json(root.format, Versioned(format=layout.FORMAT), replace=False)
         probe = files.temporary_name(root.format)
         files.write(probe, b"writable")
         os.unlink(probe)
@@ -38,51 +32,31 @@ def open_root(path: str) -> int:
         raise files.AgentError(
             f"cannot write under {path}: {files.explain(error)}; check the cluster's 'root'"
         ) from None
-    if files.read_json(root.format)["format"] > layout.FORMAT:
+    found = files.read_json(root.format)
+    if found and found["format"] > layout.FORMAT:
         raise files.AgentError(f"{path} was laid out by a newer trainflow; upgrade this one")
-    return free_bytes(path)
+    return shutil.disk_usage(path).free
 
 
-def free_bytes(path: str) -> int:
-    status = os.statvfs(path)
-    return status.f_bavail * status.f_frsize
+@request(SCAN)
+class Lock:
+    """Held until the conversation or the session ends."""
+
+    def __init__(self, path: str) -> None:
+        self._held = contextlib.ExitStack()
+        self._held.enter_context(files.locked(path))
+
+    def close(self) -> None:
+        self._held.close()
 
 
-def run(argv: list[str], cwd: str | None = None, timeout: float = 120) -> dict[str, Any]:
-    import subprocess
-
-    try:
-        # In a session of its own, so that a dropped connection cannot end sbatch half way.
-        done = subprocess.run(
-            argv, cwd=cwd, timeout=timeout, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True
-        )
-    except FileNotFoundError as error:
-        return {"code": 127, "out": "", "err": f"{error.filename}: not found"}
-    except subprocess.TimeoutExpired:
-        return {"code": 124, "out": "", "err": f"{argv[0]} timed out after {timeout:g} s"}
-    return {
-        "code": done.returncode,
-        "out": done.stdout.decode(errors="replace"),
-        "err": done.stderr.decode(errors="replace"),
-    }
+@request()
+def write(path: str, content: bytes, mode: int = 0o666, replace: bool = True) -> None:
+    files.write(path, content, mode, replace)
 
 
-def lock(peer: Peer, path: str) -> None:
-    """Held until `unlock`, or until the session ends."""
-    peer.held.enter_context(files.locked(path))
-    peer.holding = True
-
-
-def unlock(peer: Peer) -> None:
-    peer.held.close()
-    peer.holding = False
-
-
-def write(peer: Peer, path: str, mode: int = 0o666, replace: bool = True) -> None:
-    files.write(path, peer.body, mode, replace)
-
-
-def read_tail(path: str, limit: int) -> str | None:
+@request()
+def read_tail(path: str, limit: int = 4000) -> str | None:
     try:
         with open(path, "rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - limit))
@@ -91,27 +65,30 @@ def read_tail(path: str, limit: int) -> str | None:
         return None
 
 
+@request()
 def make_folders(paths: list[str]) -> None:
     for path in paths:
         os.makedirs(path, exist_ok=True)
 
 
-def missing(paths: list[str]) -> list[str]:
+@request()
+def missing(paths: Sequence[str]) -> list[str]:
     return [path for path in paths if not os.path.exists(path)]
 
 
+@request()
 def names(folder: str) -> list[str]:
     return sorted(files.names(folder))
 
 
+@request(SCAN)
 def remove(path: str) -> None:
     files.remove(path)
 
 
+@request(BULK_WORK)
 def move(source: str, target: str, paths: list[str]) -> None:
     """Move `paths` from one folder to the same places in another."""
-    import shutil
-
     for path in paths:
         if os.path.lexists(old := os.path.join(source, path)):
             files.remove(new := os.path.join(target, path))
@@ -119,10 +96,9 @@ def move(source: str, target: str, paths: list[str]) -> None:
             shutil.move(old, new)
 
 
+@request(SCAN)
 def remove_empty_folders(folder: str, pattern: str) -> None:
     """Those under `folder` whose name matches."""
-    import re
-
     for parent, folders, _ in os.walk(folder):
         for name in folders:
             if re.search(pattern, name):
@@ -130,10 +106,9 @@ def remove_empty_folders(folder: str, pattern: str) -> None:
                     os.rmdir(os.path.join(parent, name))
 
 
-def copy(pairs: list[list[str]], older_than: str | None = None) -> None:
-    """Copies, never links: the target is the program's to overwrite. `older_than` hides them from `written.survey`."""
-    import shutil
-
+@request(BULK_WORK)
+def copy(pairs: list[tuple[str, str]], older_than: str | None = None) -> None:
+    """Never links, since the program may overwrite a target. `older_than` hides the copies from `written.survey`."""
     for source, target in pairs:
         os.makedirs(os.path.dirname(target), exist_ok=True)
         shutil.copyfile(source, temporary := files.temporary_name(target))
@@ -142,26 +117,25 @@ def copy(pairs: list[list[str]], older_than: str | None = None) -> None:
         os.replace(temporary, target)
 
 
-def survey(folder: str) -> dict[str, list[int]]:
-    """Size, mtime, ctime and mode of each file under `folder`."""
-    return {
-        name: [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode]
-        for name, status in files.walk(folder)
-    }
+@request(SCAN)
+def survey(folder: str) -> dict[str, Stamp]:
+    return {name: Stamp(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_mode) for name, s in files.walk(folder)}
 
 
+@request(BULK_WORK)
 def sha256(path: str) -> str:
     return files.sha256_of(path)
 
 
-def send_file(peer: Peer, path: str, offset: int) -> str | None:
-    """Stream a file as far as it now goes. Returns the hash of what was sent, or None if the file is gone."""
+@request()
+def send_file(path: str, offset: int, send: Callable[[bytes], object]) -> str | None:
+    """Send a file up to its present end. Returns the hash of what was sent, or None if the file is gone."""
     digest = hashlib.sha256()
     with contextlib.suppress(FileNotFoundError), open(path, "rb", 0) as file:
         left = os.fstat(file.fileno()).st_size - file.seek(offset)
         while left > 0 and (chunk := file.read(min(left, files.CHUNK))):
             left -= len(chunk)
             digest.update(chunk)
-            peer.send(None, chunk)
+            send(chunk)
         return digest.hexdigest()
     return None

@@ -8,9 +8,11 @@ from typing import Any
 
 import yaml
 
+from trainflow.agent.observations import JobState
+from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Placement
 from trainflow.backends.attempt import Attempt
-from trainflow.backends.base import Backend, Caveat, Check, Job, Observation
+from trainflow.backends.base import Backend, Caveat, Check, Job
 from trainflow.backends.kubernetes import manifests, pods
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
@@ -38,7 +40,7 @@ class _PlainDumper(yaml.SafeDumper):
 
 
 class KubernetesBackend(Backend):
-    sigterm_means = "preempted"
+    signal_means_preemption = True
     uses_images = True
 
     def __init__(self, cluster: Cluster, credentials: Credentials, start_timeout: int) -> None:
@@ -73,14 +75,14 @@ class KubernetesBackend(Backend):
     def remotes(self, required: Sequence[str] = ()) -> list[Remote]:
         return [self._files]
 
-    def submit(self, job: Job, files: Mapping[str, str], secrets: dict[str, Any]) -> str:
+    def submit(self, job: Job, files: Mapping[str, str], secrets: Secrets) -> str:
         # The API server refuses a second object of a name, which is all the idempotence needed.
         for manifest in (manifests.secret(job.name, secrets), *yaml.safe_load_all(files[_MANIFEST])):
             self.api.create(manifest)
         self._mover_watches_until = time.monotonic() + _MOVER_WATCH_SECONDS
         return f"{self.api.namespace}/{job.name}"
 
-    def observe(self, job: Job, max_age: float = 0) -> Observation:
+    def observe(self, job: Job, max_age: float = 0) -> JobState:
         observation, found = self._observe(job.name, job.nodes)
         first = next((pod for pod in found if pod["spec"].get("hostname") == f"{job.name}-0"), None)
         if first and "running" in pods.state_of(first):
@@ -140,7 +142,7 @@ class KubernetesBackend(Backend):
     def _find(self, kind: str, name: str) -> list[Object]:
         return self.api.find(kind, labelSelector=f"{manifests.JOB_LABEL}={name}")
 
-    def _observe(self, name: str, size: int) -> tuple[Observation, list[Object]]:
+    def _observe(self, name: str, size: int) -> tuple[JobState, list[Object]]:
         jobs, found = self._find("jobs", name), self._find("pods", name)
         return pods.assess(
             jobs, found, size, lambda: self.api.find("events", fieldSelector="type=Warning"), self.start_timeout
@@ -160,7 +162,7 @@ class KubernetesBackend(Backend):
             if observation.phase == "ended":
                 self._stop_mover()
                 problem = f"the pod that moves files did not start: {observation.detail or observation.log}"
-                raise TrainflowError(problem) if observation.cause in ("cannot_start", None) else Unreachable(problem)
+                raise TrainflowError(problem) if observation.reason in ("cannot_start", None) else Unreachable(problem)
             if (waited := time.monotonic() - started) > 10 and observation.detail != said:
                 log.info("waiting for the pod that moves files: %s", said := observation.detail)
             time.sleep(min(0.1 + waited / 20, 3))

@@ -5,6 +5,7 @@ import json
 import posixpath
 from typing import Any
 
+from trainflow.agent.protocol.documents import Secrets
 from trainflow.backends.attempt import Attempt
 from trainflow.spec.keys.cluster import Cluster
 from trainflow.spec.keys.resources import NodeResources
@@ -94,7 +95,7 @@ def _training_job(attempt: Attempt, first: int, name: str, size: int, resources:
     }
 
 
-def secret(name: str, values: dict[str, Any]) -> Object:
+def secret(name: str, values: Secrets) -> Object:
     data = {posixpath.basename(SECRETS_FILE): base64.b64encode(json.dumps(values).encode()).decode()}
     return {"apiVersion": "v1", "kind": "Secret", "metadata": _metadata(name, name), "immutable": True, "data": data}
 

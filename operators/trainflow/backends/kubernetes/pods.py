@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
-from trainflow.backends.base import Cause, Observation
+from trainflow.agent.observations import JobState
+from trainflow.agent.protocol.documents import Cause
 from trainflow.backends.kubernetes.manifests import CONTAINER
 from trainflow.transport.kubernetes import Object
 
@@ -41,12 +42,12 @@ def is_abandoned(pod: Object) -> bool:
 
 def assess(
     jobs: list[Object], pods: list[Object], size: int, events: Callable[[], list[Object]], patience: float
-) -> Observation:
+) -> JobState:
     if not jobs:
-        return Observation("ended", "the Job was deleted", "cancelled", lingers=bool(pods))
+        return JobState("ended", "the Job was deleted", "cancelled", lingers=bool(pods))
     for pod in pods:
         if trouble := _fatal(pod):
-            return Observation("ended", trouble[1], trouble[0], lingers=True)
+            return JobState("ended", trouble[1], trouble[0], lingers=True)
     conditions = [{c["type"] for c in job["status"].get("conditions", ()) if c["status"] == "True"} for job in jobs]
     states = [state_of(pod) for pod in pods]
     failed = any(kinds & {"Failed", "FailureTarget"} for kinds in conditions)
@@ -54,24 +55,22 @@ def assess(
     if (failed or all(kinds & {"Complete", "SuccessCriteriaMet"} for kinds in conditions)) and not running:
         ends = [state["terminated"] for state in states if "terminated" in state]
         log = next((end["message"] for end in ends if end.get("message")), "")
-        return Observation("ended", log=log, lingers=True, saw_exit=len(ends) == size)
+        return JobState("ended", log=log, lingers=True, saw_exit=len(ends) == size)
     if any(job["spec"].get("suspend") for job in jobs):
-        return Observation("queued", "the Job is suspended until its queue admits it")
+        return JobState("queued", "the Job is suspended until its queue admits it")
     if failed or sum("running" in state or "terminated" in state for state in states) >= size:
-        return Observation("running")
+        return JobState("running")
     waited = min(age(job["status"]["startTime"]) if "startTime" in job["status"] else 0 for job in jobs)
     names = {item["metadata"]["name"] for item in (*jobs, *(pod for pod in pods if "running" not in state_of(pod)))}
     reason, message = next(_delays(pods, events if waited > 1 else list, names, len(pods) < size), ("", ""))
     detail = f"{running} of {size} pods are up" + (f"; {reason}: {message}" if reason else "")
     # A quota frees up as other jobs end; any other refusal to create a pod stands.
     if reason == "FailedCreate" and "exceeded quota" not in message:
-        return Observation(
-            "ended", f"{detail}; change 'resources' or 'kubernetes' to suit", "cannot_start", lingers=True
-        )
+        return JobState("ended", f"{detail}; change 'resources' or 'kubernetes' to suit", "cannot_start", lingers=True)
     if waited > (min(patience, _MOUNT_PATIENCE) if reason == "FailedMount" else patience):
         cure = _CURES.get(reason, "raise recovery.start_timeout if the image is slow to pull")
-        return Observation("ended", f"after {waited:.0f} s, {detail}; {cure}", "cannot_start", lingers=True)
-    return Observation("queued", detail)
+        return JobState("ended", f"after {waited:.0f} s, {detail}; {cure}", "cannot_start", lingers=True)
+    return JobState("queued", detail)
 
 
 def _fatal(pod: Object) -> tuple[Cause, str] | None:

@@ -1,24 +1,26 @@
 """Slurm, from a login node over SSH or from this machine. A job is judged by its state, never by an exit code."""
 
-import json
 import posixpath
 import re
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from trainflow.agent.observations import JobState
+from trainflow.agent.protocol.documents import Cause, Secrets
 from trainflow.agent.protocol.launch import Placement
+from trainflow.agent.protocol.replies import Completed
+from trainflow.agent.serve import attempts, machine, storage
 from trainflow.backends.attempt import Attempt
-from trainflow.backends.base import Backend, Cause, Check, Job, Observation
+from trainflow.backends.base import Backend, Check, Job
 from trainflow.backends.slurm.sbatch import SCHEDULER_LOG, batch_script
 from trainflow.errors import TrainflowError, Unreachable, last_line
 from trainflow.spec.config import Config
 from trainflow.spec.keys.cluster import Cluster
 from trainflow.transport.channel import LocalTransport, Transport
 from trainflow.transport.credentials import Credentials
-from trainflow.transport.remote import Completed, Remote
+from trainflow.transport.remote import Remote
 from trainflow.transport.ssh import SshTransport
 
 _SCRIPT = "job.sbatch"
@@ -61,20 +63,20 @@ class Row(NamedTuple):
     reason: str
 
 
-def interpret(row: Row) -> Observation:
+def interpret(row: Row) -> JobState:
     if row.state in _QUEUED.split():
         if _NEVER_GRANTED.fullmatch(row.reason):
             detail = (
                 f"Slurm will never start job {row.id}: {row.reason}; check 'resources' and 'slurm' against the limits"
             )
-            return Observation("ended", detail, "cannot_start", lingers=True)
-        return Observation("queued", row.state if row.reason == "None" else f"{row.state} ({row.reason})")
+            return JobState("ended", detail, "cannot_start", lingers=True)
+        return JobState("queued", row.state if row.reason == "None" else f"{row.state} ({row.reason})")
     if row.state in _RUNNING.split():
-        return Observation("running", "" if row.state in ("RUNNING", "COMPLETING") else row.state)
+        return JobState("running", "" if row.state in ("RUNNING", "COMPLETING") else row.state)
     if row.state in _ENDED:
         cause = _ENDED[row.state]
-        return Observation("ended", f"Slurm says {row.state}", cause, saw_exit=cause != "node_failure")
-    return Observation("unknown", f"Slurm says {row.state}, a state that trainflow does not know")
+        return JobState("ended", f"Slurm says {row.state}", cause, saw_exit=cause != "node_failure")
+    return JobState("unknown", f"Slurm says {row.state}, a state that trainflow does not know")
 
 
 class SlurmBackend(Backend):
@@ -113,37 +115,39 @@ class SlurmBackend(Backend):
     def remotes(self, required: Sequence[str] = ()) -> list[Remote]:
         return [self.login]
 
-    def submit(self, job: Job, files: Mapping[str, str], secrets: dict[str, Any]) -> str:
-        # Slurm accepts duplicate names, so the name is claimed first, and looked for in case a reply was lost.
-        with self.login.locked(job.folder.claim):
-            if known := self.login.read_json(receipt := posixpath.join(job.path, "slurm-id.json")):
-                return str(known)
+    def submit(self, job: Job, files: Mapping[str, str], secrets: Secrets) -> str:
+        # Slurm accepts duplicate names, so submit under a lock, and look for the name in case a reply was lost.
+        with self.login.open(storage.Lock, job.folder.submit_lock):
+            if known := self.login.read_json(job.folder.scheduler_id):
+                return known
             if rows := self._read_queue(f"--name={job.name}").get(job.name):
                 return rows[0].id
-            if started := self.login.call("attempts.started_as", folder=job.path):
-                return str(started)
-            self.login.write(job.folder.secrets, json.dumps(secrets), 0o600, replace=False)
+            if started := self.login.call(attempts.started_as, folder=job.path):
+                return started
+            self.login.write_json(job.folder.secrets, secrets, 0o600, replace=False)
             done = self._command("sbatch", "--parsable", _SCRIPT, cwd=job.path, profile=True)
-            if done.code or not (found := re.findall(r"^(\d+)(?:;.*)?$", done.out, re.MULTILINE)):
+            found: list[str] = re.findall(r"^(\d+)(?:;.*)?$", done.out, re.MULTILINE)
+            if done.code or not found:
                 raise _refusal(done)
-            self.login.write(receipt, json.dumps(found[-1]))
-            return str(found[-1])
+            self.login.write_json(job.folder.scheduler_id, found[-1])
+            return found[-1]
 
-    def observe(self, job: Job, max_age: float = 0) -> Observation:
+    def observe(self, job: Job, max_age: float = 0) -> JobState:
         # A job that an older poll lacks may just have been submitted since.
         rows = self._rows(job, max_age) or (max_age and self._rows(job, 0)) or self._accounting(job)
         seen = [interpret(row) for row in sorted(rows, key=lambda row: row.id != job.id)]
         if live := next((observation for observation in seen if observation.phase != "ended"), None):
             return live
-        ended = seen[0] if seen else Observation("ended", "Slurm has forgotten the job")
-        log = self.login.read_tail(posixpath.join(job.path, SCHEDULER_LOG)) or ""
+        ended = seen[0] if seen else JobState("ended", "Slurm has forgotten the job")
+        log = self.login.call(storage.read_tail, posixpath.join(job.path, SCHEDULER_LOG)) or ""
         logged = next((cause for pattern, cause in _IN_LOG if re.search(pattern, log)), None)
-        cause = logged if logged and (logged == "out_of_memory" or not seen) else ended.cause
-        return replace(ended, cause=cause, log=log)
+        cause = logged if logged and (logged == "out_of_memory" or not seen) else ended.reason
+        return ended._replace(reason=cause, log=log)
 
     def cancel(self, job: Job, gently: bool = False) -> None:
         state = ["--state=PENDING"] if gently else []
-        if (done := self._command("scancel", f"--user={self._user()}", f"--name={job.name}", *state)).code:
+        done = self._command("scancel", f"--user={self._user()}", f"--name={job.name}", *state)
+        if done.code:
             raise Unreachable(f"scancel failed: {done.err.strip()}")
 
     def vet(self, attempt: Attempt) -> None:
@@ -154,7 +158,8 @@ class SlurmBackend(Backend):
 
     def checks(self) -> Iterator[Check]:
         def scheduler() -> str:
-            if (done := self._command("sinfo", "--noheader", "--format=%P")).code:
+            done = self._command("sinfo", "--noheader", "--format=%P")
+            if done.code:
                 raise TrainflowError(f"{done.err.strip()}; 'connection' must lead to a login node of a running Slurm")
             self._read_queue()
             return f"{self._command('sinfo', '--version').out.strip()}, partitions {', '.join(done.out.split())}"
@@ -170,13 +175,14 @@ class SlurmBackend(Backend):
 
     def _user(self) -> int:
         if self._uid is None:
-            self._uid = int(self.login.describe()["uid"])
+            self._uid = self.login.call(machine.describe).uid
         return self._uid
 
     def _command(self, *argv: str, cwd: str | None = None, profile: bool = False) -> Completed:
         """Some sites put Slurm on the PATH only in a login shell, and a job expects that shell's environment."""
         if not (profile or self._needs_profile):
-            if (done := self.login.run(*argv, cwd=cwd)).code != 127:
+            done = self.login.run(*argv, cwd=cwd)
+            if done.code != 127:
                 return done
             self._needs_profile = True
         return self.login.run("bash", "-lc", 'cd "$0" && exec "$@"', cwd or ".", *argv, cwd=cwd)

@@ -1,25 +1,30 @@
-"""An attempt ends: learn why, make sure that nothing of it is alive, and see what it saved."""
+"""Ends an attempt: gathers what was observed, makes sure that no process is left, and records the policy's decision."""
 
 import posixpath
 import time
-from typing import Any
 
+from trainflow.agent import policy
+from trainflow.agent.observations import JobState, Observed, ResumePoint
+from trainflow.agent.protocol.documents import (
+    Status,
+    StopRequest,
+)
+from trainflow.agent.serve import attempts, storage
 from trainflow.artifacts.saves import resume_points
-from trainflow.backends.base import Backend, Job, Observation
+from trainflow.backends.base import Backend, Job
 from trainflow.errors import Unreachable
 from trainflow.events import log
-from trainflow.runs.attempts import policy
 from trainflow.runs.attempts.watch import relay, request_cancel
 from trainflow.runs.results.checkpoints import is_offered, take_inventory, trusted
 from trainflow.runs.retrying import only_warning
 from trainflow.runs.state.record import AttemptRecord, Record, now
-from trainflow.runs.state.run import Run, assign
+from trainflow.runs.state.run import Run
 
 # How long after its ranks a job may take to leave the scheduler before it is removed by force.
 _EXIT_SECONDS = 15
 
 
-def status_of(backend: Backend, job: Job) -> dict[str, Any]:
+def status_of(backend: Backend, job: Job) -> Status:
     remote = backend.leader_remote(job)
     return (remote.read_json(job.folder.status) if remote else None) or {}
 
@@ -33,7 +38,7 @@ def is_carrying_on(backend: Backend, job: Job) -> bool:
     return not is_over(backend, job) and not backend.remotes()[0].exists(job.folder.stop)
 
 
-def await_end(backend: Backend, job: Job, seconds: float) -> Observation:
+def await_end(backend: Backend, job: Job, seconds: float) -> JobState:
     started = time.monotonic()
     while True:
         seen, waited = backend.observe(job), time.monotonic() - started
@@ -43,7 +48,7 @@ def await_end(backend: Backend, job: Job, seconds: float) -> Observation:
 
 
 def cancel(run: Run) -> Record:
-    """Stop a run for good, from outside Airflow. Its tasks then fail, and `collect` brings home what it saved."""
+    """Stop a run for good, from outside Airflow. Its tasks then fail, and `collect` stores what it saved."""
     message = "cancelled with 'trainflow cancel'"
     for child in run.children().values():
         if child.exists():
@@ -77,45 +82,49 @@ def stop(run: Run, message: str, owner: str | None = None) -> Record:
 def conclude(run: Run, attempt: AttemptRecord, owner: str | None) -> Record:
     workspace = run.workspace(attempt)
     backend, job, recovery = workspace.backend, workspace.job(attempt), workspace.config.model.recovery
-    seen = Observation("ended")
-    if (status := status_of(backend, job)).get("cause") != "completed":
+    seen = JobState("ended")
+    status = status_of(backend, job)
+    if status.get("cause") != "completed":
         seen = await_end(backend, job, _EXIT_SECONDS)
         status = status_of(backend, job)
     remote = backend.leader_remote(job)
-    requested = backend.remotes()[0].read_json(job.folder.stop) or {}
-    found = policy.diagnose(status, requested, seen, backend.sigterm_means)
-    if found["cause"] == "completed":
+    requested = backend.remotes()[0].read_json(job.folder.stop)
+    observed = Observed(
+        stop=requested, status=status, job=seen, signal_means_preemption=backend.signal_means_preemption
+    )
+    diagnosis = policy.diagnose(observed)
+    if diagnosis["cause"] == "completed":
         _forget_secrets(backend, job)
         backend.cancel(job, gently=True)
     else:
-        # Kept on the cluster, since removing the job also removes the scheduler's account of it.
-        found = backend.remotes()[0].call("attempts.save_once", path=job.folder.diagnosis, value=found)
+        # Saved on the cluster, since removing the job also removes what the scheduler knows of it.
+        observed = observed._replace(saved=backend.remotes()[0].call(attempts.save_diagnosis, job.path, diagnosis))
         confirm_gone(backend, job, recovery.lease, seen.saw_exit)
-    offset = None
-    while remote and (answer := relay(remote, job, offset))["more"]:
-        offset = answer["offset"]
-    return record_end(run, attempt, owner, **found)
+    if remote:
+        answer = relay(remote, job, None)
+        while answer.more:
+            answer = relay(remote, job, answer.offset)
+    return record_end(run, attempt, owner, observed)
 
 
-def record_end(run: Run, attempt: AttemptRecord, owner: str | None, **found: Any) -> Record:
-    ended = attempt.model_copy(update={**found, "ended_at": now()})
-    may_go_on = run.config.model.checkpoints and ended.job_id and ended.cause != "completed"
-    saves = trusted(run.read(), take_inventory(run, ended)) if may_go_on else []
-    points = [save for save in resume_points(saves) if is_offered(save)]
+def record_end(run: Run, attempt: AttemptRecord, owner: str | None, observed: Observed) -> Record:
+    """List the checkpoints that the attempt left, have the policy decide, and write its decision to the record."""
+    model, index = run.config.model, attempt.number - 1
+    ended = attempt.model_copy(update={**policy.diagnose(observed), "ended_at": now()})
+    if model.checkpoints and ended.job_id and ended.cause != "completed":
+        saves = filter(is_offered, resume_points(trusted(run.read(), take_inventory(run, ended))))
+        points = [ResumePoint(save.label, save.name, save.order[0], save.step, save.position) for save in saves]
+        observed = observed._replace(resume_points=points)
 
     def finish(record: Record) -> None:
-        before = record.attempts[: attempt.number - 1]
-        if record.attempts[attempt.number - 1].cause:
+        if record.attempts[index].cause:
             return
-        assign(ended, **policy.achievement(before, ended, points))
-        reason = policy.refusal([*before, ended], run.config.model.recovery)
-        # A task that was cleared cancels its job, and the task that replaces it carries on.
-        superseded = ended.stopped_by not in (None, owner) and owner is not None
-        verdict = {"verdict": "relaunch"} if reason is None or superseded else {"verdict": "stop", "suspect": None}
-        final = ended.model_copy(update=verdict)
-        record.attempts[attempt.number - 1] = final
+        history = [each.outcome for each in record.attempts[: attempt.number]]
+        rules = policy.Rules(model.recovery.restarts, model.recovery.max_attempts)
+        decision = policy.decide(observed, history, rules, owner)
+        record.attempts[index] = final = ended.model_copy(update=decision.outcome._asdict())
         if final.verdict == "stop" and final.cause != "completed":
-            record.error = describe_failure(final, reason)
+            record.error = describe_failure(final, decision.refusal)
 
     return run.update(finish)
 
@@ -130,11 +139,11 @@ def describe_failure(attempt: AttemptRecord, refusal: str | None = None) -> str:
 def confirm_gone(backend: Backend, job: Job, lease: int, saw_exit: bool = False) -> None:
     """Returns only when no process of the job can still write."""
     started = time.monotonic()
-    # The fence: for agents that the scheduler has lost sight of, and for a job that has yet to start.
-    fence = {"cause": "killed", "message": "the scheduler gave up on the job", "at_once": True}
+    # This stops agents that the scheduler has lost track of, and a job that has not started yet.
+    request = StopRequest(cause="killed", message="the scheduler gave up on the job", at_once=True)
     for remote in backend.remotes():
-        with only_warning("cannot fence the job off", unless=(Unreachable,)):
-            remote.call("attempts.request_stop", folder=job.path, reason=fence)
+        with only_warning("cannot tell the job's agents to stop", unless=(Unreachable,)):
+            remote.call(attempts.request_stop, folder=job.path, reason=request)
     while True:
         waited = time.monotonic() - started
         seen = backend.observe(job)
@@ -151,12 +160,12 @@ def confirm_gone(backend: Backend, job: Job, lease: int, saw_exit: bool = False)
 def _leases_ended(backend: Backend, job: Job, lease: int, waited: float) -> bool:
     try:
         return not any(
-            remote.call("attempts.leases", folder=job.path, lease=lease) for remote in backend.remotes(job.hosts)
+            remote.call(attempts.leases, folder=job.path, lease=lease) for remote in backend.remotes(job.hosts)
         )
     except Unreachable:
-        return waited > lease  # A host that answers nobody has stopped its ranks by now.
+        return waited > lease  # A host that is cut off has lost its lease by now, and stopped its ranks.
 
 
 def _forget_secrets(backend: Backend, job: Job) -> None:
     for remote in backend.remotes():
-        remote.remove(posixpath.dirname(job.folder.secrets))
+        remote.call(storage.remove, posixpath.dirname(job.folder.secrets))

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 
+from trainflow.agent.serve import storage
 from trainflow.runs.state.record import AttemptRecord
 from trainflow.runs.state.run import Run
 
@@ -33,5 +34,5 @@ class LogReader:
         folder = workspace.folder.attempt(attempt.number)
         path = folder.output if self.name == "output.log" else f"{folder.logs}/{self.name}"
         for remote in workspace.backend.remotes():
-            if remote.download(path, take, offset):
+            if remote.call(storage.send_file, path, offset, take):
                 return

@@ -1,9 +1,11 @@
-"""What an attempt must know and nobody else may: the model's secrets, and keys made for that attempt alone."""
+"""An attempt's secrets: the model's secrets, and keys made for that attempt alone."""
 
 import json
 import os
-from typing import Any
 
+from trainflow.agent.protocol.documents import (
+    Secrets,
+)
 from trainflow.errors import TrainflowError, suggest
 from trainflow.spec.config import Config
 from trainflow.spec.keys.inputs import Secret
@@ -24,13 +26,14 @@ def _value(secret: Secret, credentials: Credentials) -> str:
     connection = credentials.connection(secret.connection)
     standard = {name: getattr(connection, name) for name in ("host", "port", "login", "password", "schema")}
     fields = {name: value for name, value in {**connection.extra, **standard}.items() if value is not None}
-    if (field := secret.field.removeprefix("extra.")) not in fields:
+    field = secret.field.removeprefix("extra.")
+    if field not in fields:
         raise TrainflowError(f"connection '{connection.id}' has no '{field}'; {suggest(field, fields)}")
     return fields[field] if isinstance(fields[field], str) else json.dumps(fields[field])
 
 
-def attempt_secrets(config: Config, credentials: Credentials, ssh_key: bool) -> dict[str, Any]:
-    values: dict[str, Any] = {"token": os.urandom(32).hex(), "env": resolve_secrets(config, credentials)}
+def attempt_secrets(config: Config, credentials: Credentials, ssh_key: bool) -> Secrets:
+    values = Secrets(token=os.urandom(32).hex(), env=resolve_secrets(config, credentials))
     if ssh_key:
         from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
         from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat

@@ -1,9 +1,9 @@
 """Puts an attempt's files on the cluster and submits it. Safe to repeat at any point."""
 
-import json
 import posixpath
 
 from trainflow.agent.protocol.layout import CODE_ARCHIVE, Root
+from trainflow.agent.serve import archives, storage
 from trainflow.artifacts.datasets import list_files
 from trainflow.backends.attempt import Attempt
 from trainflow.errors import TrainflowError
@@ -38,8 +38,9 @@ def submit(run: Run, record: Record, entry: AttemptRecord) -> str:
     files = planned.files
 
     def write(remote: Remote) -> None:
-        remote.write(workspace.folder.owner, json.dumps(record.owner), replace=False)
-        remote.write(job.folder.agent, bundle.zipapp(), replace=False)
+        if record.owner:
+            remote.write_json(workspace.folder.owner, record.owner, replace=False)
+        remote.call(storage.write, job.folder.agent, bundle.zipapp(), replace=False)
         for name, text in files.items():
             remote.write(posixpath.join(job.path, name), text, replace=False)
 
@@ -52,17 +53,17 @@ def _lay_out(remote: Remote, attempt: Attempt, record: Record) -> None:
     config, model, root = attempt.config, attempt.config.model, Root(attempt.config.cluster.root)
     for tree in trees_of(record):
         remote.write(posixpath.join(attempt.run.pins, tree), "")
-    if gone := remote.missing([root.tree(tree) for tree in trees_of(record)]):
+    if gone := remote.call(storage.missing, [root.tree(tree) for tree in trees_of(record)]):
         raise TrainflowError(f"{gone[0]} is gone from {remote.name}; clear the tasks that stage the data and the code")
     if record.code:
         archive = posixpath.join(root.tree(record.code.tree), posixpath.basename(CODE_ARCHIVE))
-        remote.call("archives.unpack_once", archive=archive, target=attempt.code)
+        remote.call(archives.unpack_once, archive=archive, target=attempt.code)
         copies = [attempt.run.code_archive]
         if model.code and model.code.archive_in_output:
             copies.append(posixpath.join(attempt.run.output, CODE_ARCHIVE))
-        remote.call("requests.copy", pairs=[(archive, copy) for copy in copies], older_than=attempt.run.marker)
+        remote.call(storage.copy, pairs=[(archive, copy) for copy in copies], older_than=attempt.run.marker)
         if (script := script_of(config)) and not remote.exists(posixpath.join(attempt.code, script)):
             raise TrainflowError(
                 f"{config.where('command')}: '{script}' is not in the code package; check 'code' and 'workdir'"
             )
-    remote.call("requests.make_folders", paths=[attempt.code, *attempt.output_folders])
+    remote.call(storage.make_folders, paths=[attempt.code, *attempt.output_folders])

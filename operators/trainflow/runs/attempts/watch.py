@@ -2,10 +2,14 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 from pydantic import BaseModel
 
+from trainflow.agent.protocol.documents import (
+    StopRequest,
+)
+from trainflow.agent.protocol.replies import Polled
+from trainflow.agent.serve import attempts
 from trainflow.backends import open_backend
 from trainflow.backends.base import Backend, Job
 from trainflow.errors import TrainflowError, Unreachable
@@ -81,12 +85,12 @@ class Watcher:
         seen = self.backend.observe(job, max_age=min(1 + (time.time() - self.changed) / 10, 10))
         if seen.phase == "ended" or (seen.phase == "queued" and self.has_run):
             return None
-        answer: dict[str, Any] = {"status": None, "more": False}
+        answer = Polled({})
         if remote := self.backend.log_remote(job):
             answer = relay(remote, job, self.offset)
-            self.offset = answer["offset"]
-        status = answer["status"] or {}
-        if answer["more"]:
+            self.offset = answer.offset
+        status = answer.status
+        if answer.more:
             return 0
         if status.get("state") == "ended":
             return None
@@ -106,12 +110,12 @@ class Watcher:
             self.said = (message, time.time())
 
 
-def relay(remote: Remote, job: Job, offset: int | None) -> dict[str, Any]:
+def relay(remote: Remote, job: Job, offset: int | None) -> Polled:
     """Show the next piece of a job's output, and return the agent's answer."""
-    answer: dict[str, Any] = remote.call("attempts.poll", folder=job.path, offset=offset)
-    show_output(answer["text"])
-    if answer["text"]:
-        remote.call("attempts.mark_shown", folder=job.path, offset=answer["offset"])
+    answer = remote.call(attempts.poll, folder=job.path, offset=offset)
+    show_output(answer.text)
+    if answer.text:
+        remote.call(attempts.mark_shown, folder=job.path, offset=answer.offset)
     return answer
 
 
@@ -119,12 +123,12 @@ def request_cancel(
     backend: Backend, job: Job, message: str, owner: str | None = None, owner_file: str | None = None
 ) -> None:
     """Tell a job to stop, without waiting for it. Void if `owner_file` names another than `owner`."""
-    reason = {"cause": "cancelled", "message": message, "owner": owner}
+    reason = StopRequest(cause="cancelled", message=message, owner=owner)
     asked = False
     # On a full disk the request cannot be written, and the job must be stopped all the same.
     with only_warning("cannot ask the job to stop, so ending it by force", unless=(Unreachable,)):
         for remote in backend.remotes():
-            if not remote.call("attempts.request_stop", folder=job.path, reason=reason, owner_file=owner_file):
+            if not remote.call(attempts.request_stop, folder=job.path, reason=reason, owner_file=owner_file):
                 log.info("job %s has a newer owner, and goes on", job.name)
                 return
         asked = True

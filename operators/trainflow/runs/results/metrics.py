@@ -6,6 +6,7 @@ import posixpath
 from collections.abc import Sequence
 
 from trainflow.agent.checkpoints.formats import names
+from trainflow.agent.serve.metrics import from_file, from_logs
 from trainflow.artifacts.saves import Save
 from trainflow.artifacts.store import FORMAT
 from trainflow.runs.results.scoring import best_of, judged, recorded_for
@@ -23,20 +24,19 @@ def collect_metrics(run: Run, remotes: Sequence[Remote]) -> list[str]:
     patterns = {name: metric.pattern for name, metric in metrics.items() if metric.pattern}
     folder = run.workspace(attempts[-1]).folder
     logs = [folder.attempt(each.number).output for each in attempts if each.cluster == attempts[-1].cluster]
-    found: dict[str, list[tuple[float, str]]] = {}
+    found: dict[str, list[tuple[float, float]]] = {}
     unread: dict[str, str] = {}
     # The last attempt's first host comes last, since the final value must be its.
     for remote in sorted(remotes, key=lambda remote: (remote.name,) == attempts[-1].hosts[:1]):
-        here = remote.call("metrics.from_logs", paths=logs, patterns=patterns) if patterns else {}
+        here = remote.call(from_logs, logs, patterns) if patterns else {}
         for name, metric in metrics.items():
             if metric.file:
-                here[name] = remote.call(
-                    "metrics.from_file", path=posixpath.join(folder.output, metric.file), key=metric.key or name
-                )
-        found |= {name: answer["points"] for name, answer in here.items() if answer["points"]}
-        unread |= {name: answer["unread"] for name, answer in here.items() if answer["unread"]}
+                here[name] = remote.call(from_file, posixpath.join(folder.output, metric.file), metric.key or name)
+        found |= {name: answer.points for name, answer in here.items() if answer.points}
+        unread |= {name: answer.unread for name, answer in here.items() if answer.unread}
     curves = read_curves(run) | {
-        name: [(step, _finite(value)) for step, value in points] for name, points in found.items()
+        name: [(step, value if math.isfinite(value) else None) for step, value in points]
+        for name, points in found.items()
     }
     lines = (_line(name, *point) for name, points in curves.items() for point in points if math.isfinite(point[0]))
     run.store.write(f"{run.path}/metrics.jsonl", "".join(lines).encode())
@@ -86,10 +86,6 @@ def _is_the_last(result: Save) -> bool:
 def _line(metric: str, step: float, value: float | None) -> str:
     point = {"format": FORMAT, "metric": metric, "step": int(step) if float(step).is_integer() else step}
     return json.dumps({**point, "value": value}) + "\n"
-
-
-def _finite(text: str) -> float | None:
-    return value if math.isfinite(value := float(text)) else None
 
 
 def read_curves(run: Run) -> Curves:

@@ -5,11 +5,12 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from trainflow.agent.observations import Outcome
+from trainflow.agent.protocol.documents import Cause
 from trainflow.artifacts.code import Packaged
 from trainflow.artifacts.datasets import Staged
 from trainflow.artifacts.saves import Stored
 from trainflow.artifacts.store import FORMAT
-from trainflow.backends.base import Cause
 from trainflow.spec.config import Config
 
 State = Literal["running", "succeeded", "failed", "cancelled", "skipped"]
@@ -44,6 +45,11 @@ class AttemptRecord(BaseModel, extra="allow"):
     stopped_by: str | None = None
     """The owner that cancelled it, if Airflow did."""
     verdict: Literal["relaunch", "stop", "reopened"] | None = None
+    """Whether another attempt follows. `reopened` means that it was `stop` until a person asked for the run again."""
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(**self.model_dump(include=set(Outcome._fields)))
 
 
 class InputCheckpoint(BaseModel, extra="allow"):

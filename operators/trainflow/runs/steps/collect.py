@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from trainflow.agent import files
 from trainflow.agent.protocol.layout import CODE_ARCHIVE, RunFolder
+from trainflow.agent.serve import storage
 from trainflow.artifacts.download import Folder, Vanished, download
 from trainflow.artifacts.patterns import rules
 from trainflow.errors import TrainflowError, Unreachable
@@ -126,7 +127,7 @@ def _fetch_logs(run: Run, remotes: Sequence[Remote]) -> None:
     for attempt in {each.cluster: each for each in attempts}.values():
         folder = run.workspace(attempt).folder.attempts
         for remote in remotes if attempt is attempts[-1] else remotes_after(run, attempt):
-            for name, (size, *_) in remote.call("requests.survey", folder=folder).items():
+            for name, (size, *_) in remote.call(storage.survey, folder=folder).items():
                 number, _, rest = name.partition("/")
                 if size and _LOG.fullmatch(rest):
                     with contextlib.suppress(Vanished):

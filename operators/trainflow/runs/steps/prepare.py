@@ -1,11 +1,14 @@
 """A run begins: its configuration is frozen, other runs' checkpoints are chosen, and the cluster is checked."""
 
 import contextlib
-import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from trainflow.agent.protocol.documents import (
+    RunMarker,
+)
 from trainflow.agent.protocol.layout import FORMAT
+from trainflow.agent.serve import storage
 from trainflow.artifacts.store import open_store
 from trainflow.errors import TrainflowError
 from trainflow.events import log
@@ -79,12 +82,13 @@ def prepare(run: Run, store_of: StoreOf) -> None:
 
 
 def open_folder(run: Run, workspace: Workspace) -> None:
-    """The marker says whose run this is, and its time is the line between this run's files and older ones."""
-    marker = json.dumps({"format": FORMAT, **run.reference, "store_id": run.store.identity()})
+    """Make the run's folder on every file system of the cluster."""
+    store = run.store.address.model_dump()
+    marker = RunMarker(format=FORMAT, store=store, model=run.model, run_id=run.id, store_id=run.store.identity())
 
     def on(remote: Remote) -> None:
-        remote.call("requests.open_root", path=workspace.config.cluster.root)
-        remote.write(workspace.folder.marker, marker, replace=False)
-        remote.remove(workspace.folder.collected)
+        remote.call(storage.open_root, path=workspace.config.cluster.root)
+        remote.write_json(workspace.folder.marker, marker, replace=False)
+        remote.call(storage.remove, workspace.folder.collected)
 
     in_parallel(on, workspace.backend.remotes())

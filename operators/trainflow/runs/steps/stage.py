@@ -4,11 +4,12 @@ import posixpath
 from collections.abc import Mapping
 
 from trainflow.agent.protocol.layout import CODE_ARCHIVE
+from trainflow.agent.serve import storage
 from trainflow.artifacts import checkpoints, datasets
 from trainflow.artifacts.code import Packaged, build_package
 from trainflow.artifacts.datasets import Staged
 from trainflow.artifacts.sources import Missing, in_memory, open_source
-from trainflow.artifacts.upload import Tree, upload
+from trainflow.artifacts.upload import upload
 from trainflow.backends import open_backend
 from trainflow.errors import TrainflowError
 from trainflow.events import log
@@ -37,7 +38,7 @@ class Stager:
             self.config.cluster, self.credentials, self.config.model.recovery.start_timeout
         ).remotes()
         if not self.pins:
-            in_parallel(lambda remote: remote.call("requests.open_root", path=self.config.cluster.root), remotes)
+            in_parallel(lambda remote: remote.call(storage.open_root, path=self.config.cluster.root), remotes)
         for remote in remotes:
             remote.dial()
         return remotes
@@ -82,8 +83,8 @@ class Stager:
             raise TrainflowError(f"{self.config.where('code')}: {error}") from None
         source = in_memory(posixpath.basename(CODE_ARCHIVE), data)
 
-        def to(remote: Remote) -> Tree:
-            return upload(remote, self.config.cluster.root, source, "code", self.pins)
+        def to(remote: Remote) -> str:
+            return upload(remote, self.config.cluster.root, source, "code", self.pins)[0]["tree"]
 
         trees = until_reachable(lambda: in_parallel(to, self._hosts()), _PATIENCE)
         if run:
@@ -91,7 +92,7 @@ class Stager:
         commit = f", commit {summary.git_commit[:8]}" if summary.git_commit else ""
         commit += " with uncommitted changes" if commit and summary.dirty else ""
         log.info("model.zip: %s, %s%s", counted(summary.files, "file"), human_size(summary.bytes), commit)
-        return summary.model_copy(update={"tree": trees[0].name})
+        return summary.model_copy(update={"tree": trees[0]})
 
 
 def stage_data(run: Run) -> dict[str, Staged]:

@@ -1,9 +1,9 @@
 """The one lifecycle of training, for the deferred and the blocking mode: `advance`, watch, `advance` again."""
 
-import json
 import time
 import uuid
 
+from trainflow.agent.observations import Event, Observed
 from trainflow.agent.protocol.layout import Root
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
@@ -42,7 +42,7 @@ def take_over(run: Run, generation: int) -> str:
     def publish() -> None:
         open_folder(run, workspace := run.workspace(record.unfinished))
         for remote in workspace.backend.remotes():
-            remote.write(workspace.folder.owner, json.dumps(owner))
+            remote.write_json(workspace.folder.owner, owner)
 
     record = until_reachable(lambda: run.update(claim))
     if not record.collected:
@@ -130,7 +130,7 @@ def _submit(run: Run, record: Record, attempt: AttemptRecord, owner: str) -> Att
     except TrainflowError as error:
         workspace = run.workspace(attempt)
         ending.confirm_gone(workspace.backend, workspace.job(attempt), workspace.config.model.recovery.lease)
-        ending.record_end(run, attempt, owner, cause="cannot_start", message=str(error))
+        ending.record_end(run, attempt, owner, Observed(Event("not_started", str(error))))
         return None
     log.info("submitted job %s (attempt %d) to %s", job_id, attempt.number, attempt.cluster)
     index = attempt.number - 1

@@ -3,9 +3,10 @@
 Nothing here opens a file. Files that are part of no save are side files.
 """
 
-from collections.abc import Iterator, Mapping
+from __future__ import annotations
+
 from dataclasses import replace
-from typing import Callable, Iterable, NamedTuple, Sequence
+from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from trainflow.agent.checkpoints.formats import roles, wholeness
 from trainflow.agent.checkpoints.formats.frameworks import in_folders
@@ -14,8 +15,7 @@ from trainflow.agent.checkpoints.formats.loose import loose
 from trainflow.agent.checkpoints.formats.names import Role
 from trainflow.agent.checkpoints.formats.own import own_layout
 from trainflow.agent.checkpoints.formats.prefixes import mindspore, tensorflow
-from trainflow.agent.checkpoints.reading.probes import Probe
-from trainflow.agent.checkpoints.reading.written import Stamp
+from trainflow.agent.protocol.replies import Probe, Stamp
 
 __all__ = ["Finder", "Found", "Listing", "Order", "Role", "Wanted", "recognise"]
 

@@ -1,10 +1,12 @@
 """Finds the folders that saves made. From each file of training state it climbs to the outermost such folder."""
 
+from __future__ import annotations
+
 import functools
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from typing import Callable
 
 from trainflow.agent.checkpoints.formats import names
 from trainflow.agent.checkpoints.formats.listing import Listing
@@ -34,7 +36,7 @@ _PRETRAINED = re.compile(
 
 def save_folders(listing: Listing) -> dict[str, tuple[list[str], bool]]:
     """Each folder's files, and whether they are all that lies under it."""
-    folder_at = functools.cache(functools.partial(_Folder, listing))
+    folder_at = functools.lru_cache(None)(functools.partial(_Folder, listing))
     members: dict[str, list[str]] = defaultdict(list)
     loose: list[str] = []
     for path in sorted(listing.unassigned):
@@ -58,7 +60,7 @@ def is_pretrained(children: set[str]) -> bool:
     return bool(described or children & {"saved_model.pb", "model_index.json", "modules.json"})
 
 
-def _outermost(folder_at: Callable[[str], "_Folder"], path: str) -> str:
+def _outermost(folder_at: Callable[[str], _Folder], path: str) -> str:
     """The save that a file is part of, which may be the file itself."""
     save = child = path
     while child:
@@ -126,7 +128,7 @@ class _Folder:
 
     def hosts(self, path: str) -> bool:
         """For a save into a folder that holds other things too, such as output_dir: whether a file is part of it."""
-        top, _, rest = path.removeprefix(posixpath.join(self.path, "")).partition("/")
+        top, _, rest = names.without_prefix(path, posixpath.join(self.path, "")).partition("/")
         if not rest:
             is_log = BULK.search(top) or top.endswith((".out", ".jsonl")) or top == "log"
             return not is_log and (self.listing.probe(path).whole or bool(re.search("config|token|index|args", top)))

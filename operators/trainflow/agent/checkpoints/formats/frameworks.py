@@ -3,11 +3,13 @@
 One folder may hold several layouts, as a Trainer's holds DeepSpeed's, and every one of them must be whole.
 """
 
+from __future__ import annotations
+
 import posixpath
 import re
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Callable, Iterator
 
 from trainflow.agent.checkpoints.formats import names
 from trainflow.agent.checkpoints.formats.folders import is_pretrained, save_folders
@@ -31,7 +33,7 @@ class _Save:
     @cached_property
     def top(self) -> set[str]:
         """The names directly inside."""
-        return {path.removeprefix(self.at("")).partition("/")[0] for path in self.files}
+        return {names.without_prefix(path, self.at("")).partition("/")[0] for path in self.files}
 
     @property
     def siblings(self) -> list[str]:
@@ -180,7 +182,7 @@ def in_folders(listing: Listing) -> Iterator[Found]:
         save = _Save(listing, folder, files)
         layouts = [found for layout in LAYOUTS if (found := layout(save))]
         first = layouts[0] if layouts else save.found(kind_of(files))
-        inner = [path.removeprefix(save.at("")) for path in files if listing.holds_state(path)]
+        inner = [names.without_prefix(path, save.at("")) for path in files if listing.holds_state(path)]
         weightless = inner and all(any(map(names.is_never_weights, path.split("/"))) for path in inner)
         weightless = weightless and not any(re.match(r"(model|weights)\.", name) for name in save.top)
         is_export = is_pretrained(save.top) and not any(map(names.is_optimizer, files)) and names.step(folder) is None

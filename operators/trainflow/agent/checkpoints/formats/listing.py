@@ -1,19 +1,21 @@
 """What saves are recognised from, and what is found."""
 
+from __future__ import annotations
+
 import posixpath
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Iterable, Mapping, Tuple
 
 from trainflow.agent.checkpoints.formats import names
 from trainflow.agent.checkpoints.formats.names import Role
-from trainflow.agent.checkpoints.reading.probes import Probe
-from trainflow.agent.checkpoints.reading.written import BULK, Stamp
+from trainflow.agent.checkpoints.reading.written import BULK
+from trainflow.agent.protocol.replies import Probe, Stamp
 
-Order = tuple[int, float]
+Order = Tuple[int, float]
 """The attempt that made a save, and the seconds from its start."""
 
 _FEW = 6

@@ -1,9 +1,11 @@
 """Saves that have no folder of their own: one file, a file for each rank, or weights with an optimizer beside them."""
 
+from __future__ import annotations
+
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterator, Sequence
+from typing import Container, Hashable, Iterator, Sequence
 
 from trainflow.agent.checkpoints.formats import names
 from trainflow.agent.checkpoints.formats.listing import Found, Listing

@@ -1,5 +1,7 @@
 """What the name of a save says. Names group files and tell a save's purpose; they never put saves in order."""
 
+from __future__ import annotations
+
 import itertools
 import posixpath
 import re
@@ -44,6 +46,14 @@ _ROLE_FOLDER = re.compile(
 )
 
 
+def without_prefix(text: str, prefix: str) -> str:
+    return text[len(prefix) :] if text.startswith(prefix) else text
+
+
+def without_suffix(text: str, suffix: str) -> str:
+    return text[: len(text) - len(suffix)] if text.endswith(suffix) else text
+
+
 def stem(path: str) -> str:
     """The last part of a path, in lower case, without its suffix, rank and shard number."""
     name = _SUFFIX.sub("", TEMPORARY.sub("", posixpath.basename(path).lower()))
@@ -82,7 +92,7 @@ def series(path: str) -> str | None:
     if re.search(r"epochs|steps=", posixpath.basename(text)):  # How long a whole training was.
         return None
     for pattern in _counters(text):
-        text = pattern.sub(lambda match: match[0].removesuffix(match[1]) + "#", text)
+        text = pattern.sub(lambda match: without_suffix(match[0], match[1]) + "#", text)
     return None if text == original else text
 
 

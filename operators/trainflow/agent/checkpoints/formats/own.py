@@ -1,9 +1,11 @@
 """A layout that the user describes with `pattern` and `complete_when`."""
 
+from __future__ import annotations
+
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from typing import Iterable, Iterator, Sequence
 
 from trainflow.agent.checkpoints.formats import names
 from trainflow.agent.checkpoints.formats.listing import Found, Listing, lacking, lacking_rank

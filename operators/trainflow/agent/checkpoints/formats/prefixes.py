@@ -1,9 +1,11 @@
 """Saves whose files share the start of their names: TensorFlow's, and MindSpore's with one for each rank."""
 
+from __future__ import annotations
+
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from typing import Iterable, Iterator
 
 from trainflow.agent.checkpoints.formats import names
 from trainflow.agent.checkpoints.formats.listing import Found, Listing, beside, lacking, shorter_than

@@ -1,9 +1,11 @@
 """Corrects what names say of saves by what the other saves and the frameworks' pointers show."""
 
+from __future__ import annotations
+
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Iterator, Sequence
 
 from trainflow.agent.checkpoints.formats import names
 from trainflow.agent.checkpoints.formats.listing import Found, Listing
@@ -13,7 +15,7 @@ def with_roles(listing: Listing, saves: Sequence[Found]) -> Iterator[Found]:
     """Beside real checkpoints, a tiny file is a side file, and weights without an optimizer are an export."""
 
     def trains(found: Found) -> bool:
-        inside = (path.removeprefix(posixpath.dirname(found.path)) for path in found.files)
+        inside = (names.without_prefix(path, posixpath.dirname(found.path)) for path in found.files)
         return any(map(names.is_optimizer, inside)) or any(listing.probe(path).has_optimizer for path in found.files)
 
     whole = [found for found in saves if found.role == "state" and not found.flaw]

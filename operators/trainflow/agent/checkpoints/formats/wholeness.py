@@ -1,10 +1,12 @@
 """The checks that hold for every save: its files' ends, its shards, and its likeness to the saves before it."""
 
+from __future__ import annotations
+
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Iterator, Sequence
 
 from trainflow.agent.checkpoints.formats import names
 from trainflow.agent.checkpoints.formats.listing import Found, Listing, lacking_rank
@@ -20,7 +22,7 @@ _STEADY_FROM = 4096
 
 def checked(listing: Listing, found: Found) -> Found:
     """Judge a save by itself."""
-    marker = f"{found.path.removesuffix('.ckpt').removesuffix('-EMA')}-unfinished"
+    marker = f"{names.without_suffix(names.without_suffix(found.path, '.ckpt'), '-EMA')}-unfinished"
     if marker in listing.stamps:
         return replace(found, flaw="NeMo has marked it unfinished", files=(*found.files, marker))
     cut = [path for path in found.files if not listing.probe(path).whole]
@@ -76,7 +78,7 @@ def compared(listing: Listing, saves: Sequence[Found]) -> Iterator[Found]:
         kind = kind_of.get(names.masked(found.path)) or _kind(found)
         kinds[kind].append(found)
         if found.step is not None and not found.is_folder:
-            kind_of |= dict.fromkeys(map(names.masked, found.files), kind)
+            kind_of.update(dict.fromkeys(map(names.masked, found.files), kind))
     for *earlier, last in kinds.values():
         yield from (replace(found, doubt=None) for found in earlier)
         whole = [found for found in earlier if not found.flaw][-_COMPARED_WITH:]
@@ -100,8 +102,10 @@ def _parts(listing: Listing, found: Found) -> dict[str, list[str]]:
     """A save's files, by their names without numbers."""
     parts = defaultdict(list)
     for path in found.files:
-        inside = path.removeprefix(f"{found.path}/") if found.is_folder else posixpath.basename(path)
-        if not BULK.search(path) and "best" not in inside.lower().removeprefix(posixpath.basename(found.path).lower()):
+        inside = names.without_prefix(path, f"{found.path}/") if found.is_folder else posixpath.basename(path)
+        if not BULK.search(path) and "best" not in names.without_prefix(
+            inside.lower(), posixpath.basename(found.path).lower()
+        ):
             parts[names.masked(inside)].append(path)
     return parts
 

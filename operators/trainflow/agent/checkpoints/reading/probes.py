@@ -10,9 +10,11 @@ import re
 import struct
 import zipfile
 import zlib
-from typing import IO, Any, Callable, NamedTuple
+from typing import IO, Callable
 
 from trainflow.agent.checkpoints.reading import pickles, protobufs
+from trainflow.agent.protocol.replies import Probe
+from trainflow.agent.protocol.requests import SCAN, request
 
 UNREADABLE = (
     *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, MemoryError, RuntimeError, EOFError),
@@ -35,18 +37,10 @@ _BINARY = re.compile(r"\.(bin|pkl|pickle|joblib|h5|hdf5|np[yz]|zip|tar|nemo|msgp
 _NEVER_FOREIGN = re.compile(r"\.(pt|pth|pth\.tar|ckpt|keras)$")
 
 
-class Probe(NamedTuple):
-    kind: str = ""
-    """Empty if the file does not show what it is, nor where it ends."""
-    whole: bool = True
-    has_optimizer: bool = False
-    value: Any = None
-    """What a pointer, an index or a commit record says."""
-
-
 _Reader = Callable[[IO[bytes], int], Probe]
 
 
+@request(SCAN)
 def probe(folder: str, names: list[str]) -> dict[str, Probe]:
     found = {}
     for name in names:

@@ -8,10 +8,12 @@ import math
 import os
 import re
 import zipfile
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator
 
 from trainflow.agent.checkpoints.reading import pickles
 from trainflow.agent.checkpoints.reading.probes import UNREADABLE
+from trainflow.agent.protocol.replies import ScoreEntry
+from trainflow.agent.protocol.requests import SCAN, request
 
 HOLDERS = re.compile(
     r"(^|/)(trainer_state\.json|metrics/metrics|common\.pt)$|\.ckpt(/meta\.pt|/.*00_model_states\.pt)?$"
@@ -19,20 +21,9 @@ HOLDERS = re.compile(
 _COUNTERS = ("step", "global_step", "epoch")
 
 
-class Entry(NamedTuple):
-    """One checkpoint's scores, as one framework's file has them."""
-
-    path: str | None
-    """As the program named it. None for the checkpoint that holds the file."""
-    scores: dict[str, float]
-    monitor: str | None = None
-    """The score by which the framework ranks."""
-    goal: str | None = None
-    """min or max. None beside a `monitor` means that the framework calls this one its best so far."""
-
-
-def read(folder: str, names: list[str]) -> dict[str, list[Entry]]:
-    found: dict[str, list[Entry]] = {}
+@request(SCAN)
+def read(folder: str, names: list[str]) -> dict[str, list[ScoreEntry]]:
+    found: dict[str, list[ScoreEntry]] = {}
     for name in names:
         reader = _trainer if name.endswith(".json") else _orbax if name.endswith("metrics") else _lightning
         with contextlib.suppress(*UNREADABLE):  # Scores are a help, and a run without them is still right.
@@ -49,7 +40,7 @@ def _numbers(values: dict[str, Any]) -> dict[str, float]:
     return {key: value for key, value in values.items() if type(value) in (int, float) and math.isfinite(value)}
 
 
-def _trainer(path: str) -> Iterator[Entry]:
+def _trainer(path: str) -> Iterator[ScoreEntry]:
     state = _load(path)
     if not (best := state.get("best_model_checkpoint")):
         return
@@ -59,10 +50,10 @@ def _trainer(path: str) -> Iterator[Entry]:
     # best_metric may be that of a step which was evaluated and not saved, so the history is asked first.
     step = int(best.rpartition("-")[2])
     at_step = {key: value for line in reversed(history) if line.get("step") == step for key, value in line.items()}
-    yield Entry(best, _numbers({monitor: state["best_metric"], **at_step}), monitor)
+    yield ScoreEntry(best, _numbers({monitor: state["best_metric"], **at_step}), monitor)
 
 
-def _lightning(path: str) -> Iterator[Entry]:
+def _lightning(path: str) -> Iterator[ScoreEntry]:
     with zipfile.ZipFile(path) as archive:
         saved = pickles.TorchFile(archive)
         for key, callback in pickles.entries(saved.entries.get("callbacks")).items():
@@ -75,9 +66,9 @@ def _lightning(path: str) -> Iterator[Entry]:
             }
             for name, score in ranked.items():
                 if isinstance(name, str) and (scores := _numbers({monitor: saved.number(score)})):
-                    yield Entry(name, scores, monitor, goal[1])
+                    yield ScoreEntry(name, scores, monitor, goal[1])
 
 
-def _orbax(path: str) -> Iterator[Entry]:
+def _orbax(path: str) -> Iterator[ScoreEntry]:
     """Written only by a manager that has a `best_fn`, which is not stored."""
-    yield Entry(None, _numbers(_load(path)))
+    yield ScoreEntry(None, _numbers(_load(path)))

@@ -6,10 +6,15 @@ import contextlib
 import os
 import re
 import zipfile
-from typing import Any, Iterator, NamedTuple
+from typing import Iterator
 
 from trainflow.agent import files
+from trainflow.agent.protocol.documents import (
+    JournalFile,
+)
 from trainflow.agent.protocol.layout import LONG_AGO, RunFolder
+from trainflow.agent.protocol.replies import Stamp
+from trainflow.agent.protocol.requests import SCAN, request
 
 BY_SETUP = -1
 BULK = re.compile(
@@ -23,19 +28,6 @@ _LITTER = re.compile(
 )
 _ENVIRONMENT_SIGNS = ("pyvenv.cfg", "conda-meta")
 _HUB_RECORDS = ".cache/huggingface/download"
-
-
-class Stamp(NamedTuple):
-    size: int
-    modified: int
-    changed: int
-    mode: int
-    attempt: int = 0
-    """Which attempt wrote it: 0 if no journal says, or BY_SETUP."""
-    seconds: float = 0
-    """From that attempt's start."""
-    replaced: float = 0
-    """The `seconds` of the version that it was written over, or 0."""
 
 
 def identity(status: os.stat_result) -> str:
@@ -74,6 +66,7 @@ def _is_as_downloaded(entry: os.DirEntry[str], top: str) -> bool:
     return os.path.exists(record) and os.stat(record).st_mtime >= entry.stat().st_mtime
 
 
+@request(SCAN)
 def survey(run_folder: str, folder: str) -> dict[str, Stamp]:
     """The run's files under `folder`: those that an agent saw appear, and others that are newer than the run."""
     run = RunFolder(run_folder)
@@ -97,7 +90,7 @@ def survey(run_folder: str, folder: str) -> dict[str, Stamp]:
     return found
 
 
-def _journals(run: RunFolder) -> list[tuple[int, dict[str, Any]]]:
+def _journals(run: RunFolder) -> list[tuple[int, JournalFile]]:
     journals = []
     for number in sorted(int(name) for name in files.names(run.attempts) if name.isdigit()):
         with contextlib.suppress(ValueError):  # A machine that lost power may leave it empty.
@@ -113,7 +106,7 @@ def _packed(run: RunFolder) -> dict[str, int]:
     return {}
 
 
-def _place_by_time(journals: list[tuple[int, dict[str, Any]]], modified: float) -> tuple[int, float]:
+def _place_by_time(journals: list[tuple[int, JournalFile]], modified: float) -> tuple[int, float]:
     """For a file that no agent noted, as when one was killed. If it is part of a save, it came after the last look."""
     for number, journal in reversed(journals):
         if modified >= journal["started"]:

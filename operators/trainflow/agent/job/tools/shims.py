@@ -17,6 +17,7 @@ import sys
 from typing import Any, Callable
 
 from trainflow.agent import files
+from trainflow.agent.processes import background
 
 RANK = "trainflow-rank"
 RSH = "trainflow-rsh"
@@ -52,8 +53,6 @@ def install(folder: str, agent: str, token: str, handle: Callable[[dict[str, Any
     They are the same on every node, since mpirun starts one path everywhere.
     """
     import hashlib
-
-    from trainflow.agent.job.link import background
 
     server = socket.socket(socket.AF_UNIX)
     name = f"trainflow-shims-{hashlib.sha256(token.encode()).hexdigest()[:24]}"
