@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from trainflow.agent import files
 from trainflow.agent.protocol.launch import Launch
 from trainflow.agent.protocol.layout import Root, RunFolder
 from trainflow.agent.serve import cleanup, storage
@@ -52,7 +53,7 @@ def clean_up(
     for remote in remotes:
         remote.call(storage.open_root, path=root.path)
         losses, kept = {}, {}
-        for run_id in remote.call(storage.names, folder=root.runs):
+        for run_id in remote.call(files.names, folder=root.runs):
             marker = remote.read_json(root.run(run_id).marker)
             store = marker and ours.get(marker.get("store_id") or "")
             if marker and store:
@@ -105,7 +106,7 @@ def _by_output(run: Run, remotes: Sequence[Remote], folder: RunFolder, force: bo
 def _orphan(backend: Backend, remote: Remote, run_id: str, remove: bool, dry_run: bool) -> _Finding:
     """For a run whose record has been deleted."""
     folder = Root(backend.cluster.root).run(run_id)
-    numbers = sorted(map(int, remote.call(storage.names, folder=folder.attempts)))
+    numbers = sorted(map(int, remote.call(files.names, folder=folder.attempts)))
     written = Area(Folder.survey([remote], folder.path, folder), run_id, searched=False)
     loss = side_files.describe([side_files.Item(written, name, [name]) for name in written.folder.copies])
     was_collected = remote.exists(folder.collected)

@@ -38,7 +38,8 @@ def find_run(stores: Iterable[Store], name: str, credentials: Credentials) -> Ru
     runs = runs_in(stores, credentials)
     if run := next((run for run in runs if name in (run.id, run.model)), None):
         return run
-    if len(matches := [run for run in runs if run.id.endswith(name)]) == 1:
+    matches = [run for run in runs if run.id.endswith(name)]
+    if len(matches) == 1:
         return matches[0]
     known = {text for run in runs for text in (run.id, run.model)}
     cure = suggest(name, known) if len(runs) < 10 else "see 'trainflow runs'"

@@ -1,9 +1,10 @@
-"""What runs on the cluster. Standard library only, Python 3.8 and later, shipped as one zipapp.
+"""The program that runs on the cluster. It needs only the standard library of Python 3.8 or later.
 
-It has two faces. `serve` answers Airflow's requests on standard input and output: it receives datasets, lists and
-sends files, and runs scheduler commands. `node` runs one node of a job.
+It has two jobs. `serve` answers the controller's requests: it receives datasets, lists and sends files, and runs
+scheduler commands. `job` runs one node of a training job. `protocol` defines all that the controller shares with them.
 
-The failure model: the first node also runs the leader, and every node holds a lease with it. The earliest rank to
-fail is the cause, and the whole group stops. A node that loses the leader or the run directory kills its own ranks.
-Airflow holds no lease, and learns everything from files that outlive the job.
+How failures are handled: the first node also runs the leader, and every other node stays connected to it. When one
+rank fails, the leader stops all ranks, and `policy` names the cause. A node that cannot reach the leader or the run's
+folder for the length of its lease kills its own ranks. A job does not need the controller, which learns what happened
+from files that outlive the job.
 """

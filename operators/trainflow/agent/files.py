@@ -13,6 +13,7 @@ import stat
 from typing import Callable, Iterator, Sequence, Tuple, cast
 
 from trainflow.agent.protocol.layout import JsonFile, T
+from trainflow.agent.protocol.requests import BULK_WORK, SCAN, request
 
 CHUNK = 1 << 20
 
@@ -28,6 +29,7 @@ def temporary_name(path: str) -> str:
     return os.path.join(folder, f".{name[:100]}.{os.urandom(6).hex()}.tmp")
 
 
+@request()
 def write(path: str, data: bytes, mode: int = 0o666, replace: bool = True) -> None:
     """Write a file so that readers see all of it or none. A private file gets a private folder."""
     os.makedirs(os.path.dirname(path), 0o777 if mode & 0o077 else 0o700, exist_ok=True)
@@ -56,6 +58,7 @@ def read_json(path: JsonFile[T]) -> T | None:
         return None
 
 
+@request()
 def names(folder: str) -> list[str]:
     try:
         return os.listdir(folder)
@@ -70,6 +73,7 @@ def touch(path: str) -> float:
     return os.stat(path).st_mtime
 
 
+@request(SCAN)
 def remove(path: str) -> None:
     if os.path.isdir(path) and not os.path.islink(path):
         with contextlib.suppress(OSError):
@@ -97,8 +101,8 @@ def walk(
                 continue
             if entry.is_dir(follow_symlinks=False):
                 yield from walk(entry.path, f"{prefix}{entry.name}/", skip)
-            elif stat.S_ISREG((status := entry.stat()).st_mode):
-                yield prefix + entry.name, status
+            elif entry.is_file():
+                yield prefix + entry.name, entry.stat()
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ELOOP, errno.ENOTDIR):
                 raise
@@ -108,14 +112,15 @@ def walk_dataset(
     top: str, rules: Rules, prefix: str = "", above: tuple[str, ...] = ()
 ) -> Iterator[tuple[str, os.stat_result]]:
     """The files under `top` that `rules` select, following links. Raises for anything that cannot be read."""
-    if (real := os.path.realpath(top)) in above:
+    real = os.path.realpath(top)
+    if real in above:
         raise AgentError(f"{top} links back to a folder that holds it; remove the link")
     with os.scandir(top) as entries:
         for entry in entries:
             if entry.is_dir():
                 yield from walk_dataset(entry.path, rules, f"{prefix}{entry.name}/", (*above, real))
-            elif (not rules or selected(prefix + entry.name, rules)) and stat.S_ISREG((status := entry.stat()).st_mode):
-                yield prefix + entry.name, status
+            elif (not rules or selected(prefix + entry.name, rules)) and stat.S_ISREG(entry.stat().st_mode):
+                yield prefix + entry.name, entry.stat()
 
 
 def selected(path: str, rules: Rules) -> bool:
@@ -123,6 +128,7 @@ def selected(path: str, rules: Rules) -> bool:
     return all(next((take for regex, take in reversed(some) if re.search(regex, path)), False) for some in rules)
 
 
+@request(BULK_WORK)
 def sha256_of(path: str) -> str:
     digest = hashlib.sha256()
     with open(path, "rb", 0) as file:

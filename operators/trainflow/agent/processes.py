@@ -33,7 +33,7 @@ def _pids() -> Iterator[int]:
 
 
 def birth(pid: int) -> str | None:
-    """Tells a live process from a later one with the same id."""
+    """When a process started, which distinguishes it from a later one with the same id."""
     fields = _status(pid)
     return fields[19].decode() if fields else None
 
@@ -48,7 +48,7 @@ def named(name: str, pids: Iterable[int]) -> list[int]:
 
 
 def in_session(leader: int) -> list[int]:
-    """Parents first: a shell whose child is signalled before it may exit on that failure, and never run its trap."""
+    """Parents come first. A shell whose child is signalled first may exit without running its trap."""
     statuses = ((pid, _status(pid)) for pid in _pids())
     parents = {pid: int(fields[1]) for pid, fields in statuses if fields[3:4] == [b"%d" % leader]}
     found = [pid for pid, parent in parents.items() if parent not in parents]
@@ -74,12 +74,16 @@ def send(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
-def kill_descendants(*ancestors: int) -> None:
-    # Bounded, since a process stuck in a driver ignores even SIGKILL.
+def kill_all(find: Callable[[], list[int]]) -> None:
+    """Until `find` finds none, or for 30 seconds: a process that is stuck in a driver ignores even SIGKILL."""
     deadline = time.monotonic() + 30
-    while (pids := descendants(*ancestors)) and time.monotonic() < deadline:
+    while (pids := find()) and time.monotonic() < deadline:
         send(pids, signal.SIGKILL)
         time.sleep(0.01)
+
+
+def kill_descendants(*ancestors: int) -> None:
+    kill_all(lambda: descendants(*ancestors))
 
 
 def oom_kills() -> int:

@@ -1,1 +1,1 @@
-"""Datasets, code packages, checkpoints and the store. All of it is written once, against `Remote`."""
+"""Datasets, code packages, checkpoints and the store. Files move through a `Remote`, the same on every back end."""

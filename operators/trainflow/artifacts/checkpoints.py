@@ -1,4 +1,4 @@
-"""Moves saves: from a cluster into the store, back again, and out of a program's sight."""
+"""Moves saves: from a cluster into the store, back again, and aside so that a program does not find them."""
 
 import hashlib
 import posixpath
@@ -27,7 +27,7 @@ def fetch(inventory: Inventory, save: Candidate, store: Store, folder: str, live
     """Copy a save to `folder`/its label. Raises Vanished, leaving nothing, if the program touched it."""
     source, target, names = inventory.folder_of(save), f"{folder}/{save.label}", save.files
     base = save.name if save.is_folder else posixpath.commonpath([posixpath.dirname(name) for name in names])
-    # Only a lone file that says where it ends is known to be whole without watching it for a moment.
+    # A single file whose format shows its end is known to be whole. Any other save must stay unchanged for a moment.
     self_evident = names == (save.name,) and save.name.endswith(_SHOWS_ITS_END)
     settled = time.monotonic() + (_SETTLE_SECONDS if live and not self_evident else 0)
     with store.folder(target) as work:
@@ -61,7 +61,7 @@ def _has_changed(inventory: Inventory, save: Candidate) -> bool:
 
 
 def set_aside(inventory: Inventory, saves: Sequence[Candidate | Stored], target: str) -> None:
-    """Move saves where a framework's own search for its latest cannot find them, nor a folder that is still empty."""
+    """Move saves to where a framework that looks for its latest cannot find them. Also remove empty save folders."""
 
     def on(remote: Remote) -> None:
         for save in saves:
@@ -108,7 +108,8 @@ def as_source(stored: Stored, store: Store, folder: str) -> Source:
     listed = [SourceFile(path, None, sha256, sha256) for path, sha256 in hashes.items()]
     pointer = dict([stored.pointer] if stored.pointer else [])
     for path, text in pointer.items():
-        listed.append(SourceFile(path, len(text), sha256 := hashlib.sha256(text.encode()).hexdigest(), sha256))
+        sha256 = hashlib.sha256(text.encode()).hexdigest()
+        listed.append(SourceFile(path, len(text), sha256, sha256))
 
     def read(file: SourceFile) -> Iterator[bytes]:
         if file.path in pointer:
@@ -125,8 +126,8 @@ def as_source(stored: Stored, store: Store, folder: str) -> Source:
 def restore(target: Folder, root: str, run: RunFolder, source: Source) -> None:
     """Put a stored checkpoint back where the program wrote it, on every host.
 
-    The copies are dated before the run, so that they are never collected again, nor taken to disagree with a host
-    whose rank has since overwritten its own.
+    The copies are dated before the run, so they are not collected again. That also keeps them from conflicting with
+    the same file on another host, which a rank may have overwritten since.
     """
 
     def on(remote: Remote) -> None:

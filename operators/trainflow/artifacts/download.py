@@ -1,4 +1,4 @@
-"""Brings files from a cluster into the store, hashed at both ends."""
+"""Copies files from a cluster into the store, hashed at both ends."""
 
 import hashlib
 import posixpath
@@ -8,6 +8,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, field
 
+from trainflow.agent import files
 from trainflow.agent.checkpoints.reading import written
 from trainflow.agent.protocol.layout import RunFolder
 from trainflow.agent.protocol.replies import Stamp
@@ -58,7 +59,7 @@ class Folder:
         return Folder(self.remotes, path, {name.removeprefix(prefix): self.copies.pop(name) for name in inside})
 
     def stamp(self, name: str) -> Stamp:
-        """That of the copy which was written last."""
+        """The stamp of the copy that was written last."""
         return max(self.copies[name].values(), key=lambda stamp: (stamp.attempt, stamp.seconds))
 
     def modified(self, name: str) -> float:
@@ -72,7 +73,7 @@ class Folder:
         return self._fetch_each(names, label, lambda name, count: self._fetch(name, store, f"{target}/{name}", count))
 
     def fetch_as_they_are(self, names: Sequence[str], store: Store, target: str, label: str) -> dict[str, str]:
-        """The same for files that make up no whole. Those that cannot be read are left out.
+        """Like `fetch`, for files that do not depend on each other. Those that cannot be read are left out.
 
         Where hosts disagree, as on a log that each writes, the other hosts' copies get the host's name as a suffix.
         """
@@ -82,7 +83,7 @@ class Folder:
             try:
                 sha256 = download(first, path, store, f"{target}/{name}", count)
                 for other in others:
-                    if other.call(storage.sha256, path=path) != sha256:
+                    if other.call(files.sha256_of, path=path) != sha256:
                         download(other, path, store, f"{target}/{name}.{other.name}")
             except Unreachable:
                 raise
@@ -94,7 +95,7 @@ class Folder:
         return {name: sha256 for name, sha256 in self._fetch_each(names, label, fetch).items() if sha256}
 
     def _fetch_each(self, names: Sequence[str], label: str, fetch: Callable[[str, Count], str]) -> dict[str, str]:
-        """Several at once: a host sends one at a time, and need not wait while the store makes that safe."""
+        """Several at once, so that a host can send the next file while the store syncs the last one."""
         progress, abandoned = Progress(label, sum(map(self.size, names))), threading.Event()
 
         def count(size: int) -> None:
@@ -115,7 +116,7 @@ class Folder:
         first, *others = self.copies[name]
         sha256 = download(first, path, store, target, count)
         for other in others:
-            if other.call(storage.sha256, path=path) != sha256:
+            if other.call(files.sha256_of, path=path) != sha256:
                 store.remove(target)
                 raise TrainflowError(
                     f"{path} has different contents on {first.name} and {other.name}; "

@@ -1,4 +1,4 @@
-"""All that a run has written on a cluster, at one moment: its whole saves, its torn ones, and the other files."""
+"""Everything that a run has written on a cluster, at one moment: whole saves, torn saves and other files."""
 
 import hashlib
 import posixpath
@@ -9,12 +9,12 @@ from typing import TypeVar
 
 from pydantic import Field
 
+from trainflow.agent import files
 from trainflow.agent.checkpoints.formats import Found, Wanted, names, recognise
 from trainflow.agent.checkpoints.reading import probes, scores
 from trainflow.agent.checkpoints.reading.written import BULK, BY_SETUP
 from trainflow.agent.protocol.layout import RunFolder
 from trainflow.agent.protocol.replies import Probe
-from trainflow.agent.serve import storage
 from trainflow.artifacts.areas import Area, survey_areas
 from trainflow.artifacts.download import Folder
 from trainflow.artifacts.saves import Save, Score, Stored, current, oldest_first
@@ -43,7 +43,7 @@ class Inventory:
         stored: Sequence[Stored] = (),
         finished: bool = False,
     ) -> None:
-        """`finished` says that the program ended cleanly, so that a save which only looks odd is taken as meant."""
+        """`finished` says that the program ended cleanly, so a save that only looks unusual counts as whole."""
         self.remotes = remotes
         self.run = run
         self.model = model
@@ -63,7 +63,7 @@ class Inventory:
 
     @cached_property
     def aside(self) -> Area:
-        """What was moved out of the program's sight, in a folder for each attempt that left it."""
+        """The torn saves that were moved aside, in one folder for each attempt."""
         return Area(Folder.survey(self.remotes, self.run.torn), "torn", searched=False)
 
     def folder_of(self, save: Save) -> Folder:
@@ -90,7 +90,7 @@ class Inventory:
     def _found_in(self, area: Area) -> list[Found]:
         folder, model = area.folder, self.model
         assert model.checkpoints
-        stamps = {name: stamp for name in folder.copies if (stamp := folder.stamp(name)).attempt != BY_SETUP}
+        stamps = {name: folder.stamp(name) for name in folder.copies if folder.stamp(name).attempt != BY_SETUP}
         probed: dict[str, Probe] = {}
         for name, answer in _ask(folder, probes.probe, [name for name in stamps if not BULK.search(name)]):
             if name not in probed or probed[name].whole:  # Every host's copy must be whole.
@@ -100,7 +100,7 @@ class Inventory:
         return recognise(stamps, probed, wanted, world_size, [FORMATS[name] for name in FORMATS])
 
     def _add_scores(self) -> None:
-        """Each folder's newest save has the framework's latest word on all of them."""
+        """The newest save in a folder holds the framework's latest scores for all the saves there."""
         saves = current(self.saves)
         for save in self.complete:
             if save.name.endswith(".ckpt") and (values := names.scores(save.name)):
@@ -132,7 +132,7 @@ class Inventory:
                 return save.files.get(name)
             folder, path = self.folder_of(save), posixpath.join(save.name, name)
             remote = next(iter(folder.copies.get(path, ())), None)
-            return remote.call(storage.sha256, posixpath.join(folder.path, path)) if remote else None
+            return remote.call(files.sha256_of, posixpath.join(folder.path, path)) if remote else None
 
         inner = map(posixpath.basename, weights)
         return bool(weights) and all((known := sha256(best, name)) and known == sha256(export, name) for name in inner)
@@ -151,18 +151,20 @@ def _ask(
 
 
 def _in_workdir(found: Found) -> Found:
-    """Downloads and caches land here too, so only a name that says so makes a file something to resume from."""
+    """Downloads and caches are here too, so a file counts as a resume point only if its name says that it is one."""
     if found.format == "own":
         return found
     if found.role == "other" or names.is_download(found.path):
         return replace(found, role="other", wanted=False)
-    if not found.wanted and names.home(found.path) and found.role != "state":  # Deep inside something else.
+    if not found.wanted and names.training_folder(found.path) and found.role != "state":  # Deep inside something else.
         return replace(found, role="other")
     is_plain = found.format in ("torch", "safetensors", "keras") and found.role in ("state", "export")
     if not is_plain or names.named_step(found.path) is not None or names.is_for_resuming(found.path):
         return found
-    is_model = found.path not in found.files or names.speaks_of_training(found.path)
-    return replace(found, role="export" if is_model and (found.wanted or not names.home(found.path)) else "other")
+    is_model = found.path not in found.files or names.suggests_training(found.path)
+    return replace(
+        found, role="export" if is_model and (found.wanted or not names.training_folder(found.path)) else "other"
+    )
 
 
 def _candidate(found: Found, area: str, folder: Folder) -> Candidate:
@@ -180,11 +182,15 @@ def _candidate(found: Found, area: str, folder: Folder) -> Candidate:
 
 
 def _named_by(path: str, saves: Sequence[Candidate | Stored], holder: Candidate) -> Candidate | Stored | None:
-    """The save that a path means. The program's own idea of where it lies may be relative, or lead through a link."""
+    """The save that a path refers to. The program may have recorded a relative path, or one through a link."""
     theirs = f"/{posixpath.normpath(path)}".removesuffix(".ckpt")
-    named = [
-        save
-        for save in saves
-        if theirs.endswith(ours := f"/{save.name}".removesuffix(".ckpt")) or ours.endswith(theirs)
-    ]
-    return max(named, key=lambda save: (names.home(save.name) == names.home(holder.name), len(save.name)), default=None)
+
+    def ours(save: Save) -> str:
+        return f"/{save.name}".removesuffix(".ckpt")
+
+    named = [save for save in saves if theirs.endswith(ours(save)) or ours(save).endswith(theirs)]
+    return max(
+        named,
+        key=lambda save: (names.training_folder(save.name) == names.training_folder(holder.name), len(save.name)),
+        default=None,
+    )

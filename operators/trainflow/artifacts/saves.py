@@ -28,7 +28,7 @@ class Save(BaseModel):
     name: str
     """What to load, inside its area: a file, a folder or a prefix."""
     label: str
-    """Tells this version of it from any other. Its folder under checkpoints/, where files lie as in their area."""
+    """Identifies this version of it, and names its folder under checkpoints/ in the store."""
     area: str | None = None
     """The folder on the cluster, from the run's own. None for the first that is searched."""
     step: int | None = None
@@ -53,13 +53,13 @@ class Save(BaseModel):
 
     @property
     def position(self) -> tuple[int, int] | None:
-        """Its epoch and step, where the user's pattern or the framework's pointer vouches for them."""
-        is_vouched_for = self.format == "own" or self.pointer
-        return (self.epoch or 0, self.step) if is_vouched_for and self.step is not None else None
+        """Its epoch and step, where the user's pattern or the framework's pointer confirms them."""
+        is_confirmed = self.format == "own" or self.pointer
+        return (self.epoch or 0, self.step) if is_confirmed and self.step is not None else None
 
 
 class Stored(Save):
-    """One that is verified in the store."""
+    """A save that is in the store, verified."""
 
     path: str
     """What to load."""
@@ -102,7 +102,7 @@ def current(saves: Sequence[S]) -> list[S]:
 
 
 def resume_points(saves: Sequence[S]) -> list[S]:
-    """Oldest first. A best or final model seldom holds the optimizer, so it serves only if there is nothing else."""
+    """Oldest first. A best or final model seldom holds the optimizer, so it is used only if there is nothing else."""
     wanted = [save for save in oldest_first(saves) if save.wanted]
     tiers = (("state",), ("best", "final", "export"), ("other",))
     return next((found for roles in tiers if (found := [save for save in wanted if save.role in roles])), [])
@@ -122,14 +122,14 @@ def choose(saves: Sequence[S], goal: Goal) -> Choice[S]:
 def _is_of_an_earlier_stage(save: S, points: list[S]) -> bool:
     """Whether training went on in another folder, and not merely because of a restart, as Lightning's does."""
     newest = points[-1]
-    here, there = names.home(save.name), names.home(newest.name)
+    here, there = names.training_folder(save.name), names.training_folder(newest.name)
     if here == there or save.area != newest.area or save.order > newest.order or newest.role != "state":
         return False
     if names.masked(here) == names.masked(there):
         return save.order[0] == newest.order[0]
     if save.score and save.score.goal:  # Lightning may keep its ranking apart from its resume points.
         return False
-    return save.role == "final" or any(names.home(point.name) == here for point in points)
+    return save.role == "final" or any(names.training_folder(point.name) == here for point in points)
 
 
 def _recorded_best(ordered: list[S], goal: Goal) -> S | None:
@@ -170,8 +170,8 @@ def _named_best(ordered: list[S], goal: Goal) -> S | None:
 def _final(ordered: list[S], points: list[S]) -> S | None:
     """An export counts if training did not go on after it.
 
-    One that is called final may be a copy of an earlier checkpoint, or precede a last one. Only a later attempt's
-    checkpoints speak against it, or its own name, as in stage1_final.pt.
+    One that is called final may be a copy of an earlier checkpoint, or precede a last one. So it counts unless a later
+    attempt saved a checkpoint, or its name marks an early stage, as in stage1_final.pt.
     """
     for role in ("final", "export"):
         if last := next((save for save in reversed(ordered) if save.role == role), None):
@@ -183,7 +183,7 @@ def _final(ordered: list[S], points: list[S]) -> S | None:
 
 
 def superseded(whole: Sequence[Save], torn: Sequence[Save] = ()) -> list[Save]:
-    """Those with a later whole one of their series. One that a framework has ranked is more than a resume point."""
+    """Saves that have a later whole one in their series. A save with a score is kept, since it may be the best."""
     followed, found, is_torn = set(), [], {save.label for save in torn}
     for save in reversed(oldest_first([*whole, *torn])):
         if save.series and save.role != "other":

@@ -1,4 +1,4 @@
-"""Everything that is decided about one attempt before it is submitted, and the templates that it fills."""
+"""What a back end is given to render: one attempt's paths, data and commands, with the templates filled in."""
 
 import posixpath
 import re
@@ -64,7 +64,7 @@ class Attempt:
 
     @property
     def output_folders(self) -> list[str]:
-        """Those that are made for the program."""
+        """The folders that are made for the program before it starts."""
         return sorted({self.run.output, search_folders(self.run, self.config.model)[0]})
 
     @cached_property

@@ -62,7 +62,7 @@ class Backend(ABC):
 
     @abstractmethod
     def remotes(self, required: Sequence[str] = ()) -> list[Remote]:
-        """One host per file system that answers. Raises Unreachable if none does, or one of `required` does not."""
+        """One for each file system that answers. Raises Unreachable if none does, or a host in `required` does not."""
 
     def choose_hosts(self, nodes: int, needs: Sequence[str]) -> tuple[str, ...]:
         """Choose hosts that have the paths in `needs`, where no scheduler does."""
@@ -89,14 +89,14 @@ class Backend(ABC):
         return self.remotes()[0]
 
     def log_remote(self, job: Job) -> Remote | None:
-        """A host from which to read a running job's output, if one is to be had cheaply."""
+        """Where to read a running job's output, if that is possible without starting anything."""
         return self.remotes()[0]
 
-    def vet(self, attempt: Attempt) -> None:  # noqa: B027
+    def check_attempt(self, attempt: Attempt) -> None:  # noqa: B027
         """Raise now if the cluster is sure to refuse an attempt like this."""
 
     def access_checks(self) -> Iterator[Check]:
-        """What `doctor` checks first, since no host can be reached without it."""
+        """What `doctor` checks before it connects."""
         return iter(())
 
     def checks(self) -> Iterator[Check]:

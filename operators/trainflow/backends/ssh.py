@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 
+from trainflow.agent import files
 from trainflow.agent.observations import JobState
 from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Placement
@@ -78,10 +79,12 @@ class SshBackend(Backend):
         def start(node: int) -> int:
             remote = self.machines[job.hosts[node]]
             remote.write_json(job.folder.secrets, secrets, 0o600, replace=False)
-            argv = job.folder.agent_command(self.cluster.python, "node", job.path, str(node))
-            return remote.call(attempts.start, job.path, node, argv)
+            return remote.call(attempts.start, job.path, node, self.agent_command(job, node))
 
         return f"{job.hosts[0]}:{in_parallel(start, range(job.nodes))[0]}"
+
+    def agent_command(self, job: Job, node: int) -> list[str]:
+        return job.folder.agent_command(self.cluster.python, "node", job.path, str(node))
 
     def observe(self, job: Job, max_age: float = 0) -> JobState:
         def alive(node: int) -> bool | None:
@@ -93,9 +96,9 @@ class SshBackend(Backend):
             return JobState("running")
         others = in_parallel(alive, range(1, job.nodes))
         if leader is None:
-            # Only a node that has itself given up on the leader can tell a dead host from a broken route to it.
-            witnesses = [node for node, state in enumerate(others, 1) if state is False]
-            records = (self.machines[job.hosts[node]].read_json(job.folder.exit_record(node)) for node in witnesses)
+            # The host may be dead, or only unreachable from here. It counts as dead if another node has lost it too.
+            ended = [node for node, state in enumerate(others, 1) if state is False]
+            records = (self.machines[job.hosts[node]].read_json(job.folder.exit_record(node)) for node in ended)
             if not any(record and record["gave_up"] for record in records):
                 raise Unreachable(f"cannot reach {job.hosts[0]}")
             return JobState(
@@ -120,7 +123,7 @@ class SshBackend(Backend):
     def log_remote(self, job: Job) -> Remote | None:
         return self.machines[job.hosts[0]]
 
-    def vet(self, attempt: Attempt) -> None:
+    def check_attempt(self, attempt: Attempt) -> None:
         config, resources = attempt.config, attempt.config.model.resources
         needed = int(resources.cpus_per_process or 0) * config.model.processes_per_node
         for remote in self.remotes() if resources.bind_cpus else ():
@@ -140,7 +143,7 @@ class SshBackend(Backend):
             probe = f"{self.cluster.root}/.probe-{os.urandom(6).hex()}"
             first.write(probe, "")
             blind = [remote.name for remote in others if not remote.exists(probe)]
-            first.call(storage.remove, probe)
+            first.call(files.remove, probe)
             if blind and self.cluster.shared_filesystem:
                 raise TrainflowError(
                     f"{blind[0]} does not see the files of {first.name}; set 'shared_filesystem: false'"

@@ -1,4 +1,4 @@
-"""Other runs' checkpoints as a run's inputs. Each is pinned at the start, since `latest` and `best` move."""
+"""Other runs' checkpoints as a run's inputs. Each is chosen once, at the start, since `latest` and `best` move."""
 
 from collections.abc import Callable
 
@@ -25,8 +25,8 @@ def choose_datasets(config: Config, store_of: StoreOf, credentials: Credentials)
         if not dataset.model:
             continue
         store = store_of(dataset.model) or config.store
-        if pinned := _pin(open_store(store, credentials), dataset.model, dataset.checkpoint, credentials):
-            inputs[name] = pinned
+        if chosen := _result_of(open_store(store, credentials), dataset.model, dataset.checkpoint, credentials):
+            inputs[name] = chosen
         elif not dataset.optional:
             cure = "train it, with 'promote' in its file" if dataset.checkpoint == "best" else "train it first"
             raise TrainflowError(
@@ -39,8 +39,8 @@ def choose_datasets(config: Config, store_of: StoreOf, credentials: Credentials)
 def choose_warm_start(run: Run) -> dict[str, InputCheckpoint]:
     if not (which := run.config.model.start_from):
         return {}
-    if pinned := _pin(run.store, run.model, which, run.credentials):
-        return {WARM_START: pinned}
+    if chosen := _result_of(run.store, run.model, which, run.credentials):
+        return {WARM_START: chosen}
     if which not in ("latest", "best"):
         raise TrainflowError(
             f"{run.config.where('start_from')}: '{which}' is not a run of {run.model} with a checkpoint; "
@@ -50,10 +50,11 @@ def choose_warm_start(run: Run) -> dict[str, InputCheckpoint]:
     return {}
 
 
-def _pin(store: Store, model: str, which: str, credentials: Credentials) -> InputCheckpoint | None:
+def _result_of(store: Store, model: str, which: str, credentials: Credentials) -> InputCheckpoint | None:
     """The result that `latest`, `best` or a run's id stands for now."""
     run_id = (read_bookmark(store, model, which) or {}).get("run_id") if which in ("latest", "best") else which
-    if not run_id or "/" in run_id or not (run := Run(store, model, run_id, credentials)).exists():
+    if not run_id or "/" in run_id:
         return None
-    checkpoint = run.read().result
+    run = Run(store, model, run_id, credentials)
+    checkpoint = run.read().result if run.exists() else None
     return InputCheckpoint(**run.reference, checkpoint=checkpoint) if checkpoint else None

@@ -1,4 +1,4 @@
-"""Two ways not to fail a run: waiting out a cluster that is away, and going on without something optional."""
+"""Errors that must not fail a run: waits for a cluster that does not answer, and skips optional work that fails."""
 
 import contextlib
 import time
@@ -28,7 +28,8 @@ def until_reachable(step: Callable[[], T], give_up_after: float = float("inf")) 
         try:
             return step()
         except Unreachable as error:
-            if (waited := time.monotonic() - started) >= give_up_after:
+            waited = time.monotonic() - started
+            if waited >= give_up_after:
                 raise
             if waited - said > 300:
                 said = waited

@@ -46,7 +46,7 @@ class ProcessChannel:
         self._login = login or contextlib.ExitStack()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         try:
-            # In its own session, Ctrl-C leaves it alive to carry the cancellation.
+            # In a session of its own, so that it survives Ctrl-C and can still send the request to cancel.
             self._process = subprocess.Popen(
                 argv,
                 env=env,

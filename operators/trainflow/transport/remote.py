@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any, ParamSpec, TypeVar, cast
 
+from trainflow.agent import files
 from trainflow.agent.protocol.layout import JsonFile
 from trainflow.agent.protocol.replies import Completed
 from trainflow.agent.protocol.requests import DEADLINES, IDLE_SECONDS
@@ -65,10 +66,10 @@ class Remote:
         return self.call(machine.run, argv, cwd)
 
     def write(self, path: str, text: str, replace: bool = True) -> None:
-        self.call(storage.write, path, text.encode(), replace=replace)
+        self.call(files.write, path, text.encode(), replace=replace)
 
     def write_json(self, path: JsonFile[T], value: T, mode: int = 0o666, replace: bool = True) -> None:
-        self.call(storage.write, path, json.dumps(value).encode(), mode, replace)
+        self.call(files.write, path, json.dumps(value).encode(), mode, replace)
 
     def read_json(self, path: JsonFile[T]) -> T | None:
         return cast(T | None, json.loads(self.call(storage.read_tail, path, 64 << 20) or "null"))

@@ -1,4 +1,4 @@
-"""Builds what one node starts, from the launch and from what is known only at run time."""
+"""Builds the commands that one node starts, from launch.json and from what is known only at run time."""
 
 from __future__ import annotations
 
@@ -61,8 +61,8 @@ class Builder:
                     if time.monotonic() > deadline:
                         raise files.AgentError(f"the name {host} does not resolve; check the cluster's DNS")
                     time.sleep(0.1)
-        if (settings := self.launch.ascend) and not settings.table:
-            return {"devices": ascend.read_devices(settings.hccn_conf, self.launch.slots)}
+        if self.launch.ascend and not self.launch.ascend.table:
+            return {"devices": ascend.read_devices(self.launch.ascend.hccn_conf, self.launch.slots)}
         return {}
 
     def arrange(self, hosts: list[str], peers: list[dict[str, Any]], port: int) -> list[tuple[Process, Start]]:
@@ -71,7 +71,8 @@ class Builder:
         self.values = {"MASTER_ADDR": self.addresses[0], "MASTER_PORT": str(port), "NODE_DIR": self.folder}
         self._write_hostfile(hosts, peers)
         if self.launch.placement.ssh:
-            self._add_to_path(wrappers := os.path.join(self.folder, "bin"))
+            wrappers = os.path.join(self.folder, "bin")
+            self._add_to_path(wrappers)
             sshd.start(self.secrets["ssh_key"], self.secrets["ssh_public_key"], self.env, wrappers)
         if self.launch.shims:
             self._add_to_path(self.attempt.shims)
@@ -137,7 +138,8 @@ class Builder:
             # Slurm started one agent per node. Frameworks that read its variables must find the ranks in them.
             env.update(SLURM_PROCID=env["RANK"], SLURM_LOCALID=env["LOCAL_RANK"], SLURM_NTASKS=env["WORLD_SIZE"])
             env.update(SLURM_NTASKS_PER_NODE=env["LOCAL_WORLD_SIZE"])
-        first = int(env.get("LOCAL_RANK", 0)) * (cores := self.launch.cores_per_rank)
+        cores = self.launch.cores_per_rank
+        first = int(env.get("LOCAL_RANK", 0)) * cores
         assert process.command
         return self._contained(
             Start(
@@ -177,7 +179,7 @@ class Builder:
             text = "".join(f"{name} slots={self.launch.slots}\n" for name in names)
         try:
             os.makedirs(os.path.dirname(self.hostfile), exist_ok=True)
-            # In place and never emptied: the path may be a mount, and other nodes may write the same bytes to it.
+            # Not replaced or emptied first: the path may be a mount, and other nodes may be writing the same bytes.
             with open(os.open(self.hostfile, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
                 file.write(text)
                 file.truncate()

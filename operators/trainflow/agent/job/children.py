@@ -61,15 +61,15 @@ class Child:
         on_exit(self)
 
     def _stop_leftovers(self) -> None:
-        if left := self._outlast(1):
+        if left := self._left_after(1):
             self._forward(
                 f"[trainflow] warning: {self.start.label} returned with {len(left)} of its processes still running; "
                 "stopping them. End a script with 'wait' if they are meant to finish.\n"
             )
             processes.send(left, signal.SIGTERM)
-            processes.send(self._outlast(2), signal.SIGKILL)
+            processes.send(self._left_after(2), signal.SIGKILL)
 
-    def _outlast(self, seconds: float) -> list[int]:
+    def _left_after(self, seconds: float) -> list[int]:
         deadline = time.monotonic() + seconds
         while (left := self.members()) and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -77,7 +77,7 @@ class Child:
 
 
 def _spawn(start: Start, output: int) -> subprocess.Popen[bytes]:
-    # Affinity belongs to a thread and is inherited, so the child is pinned before it runs any code.
+    # Affinity belongs to a thread and is inherited, so the child is bound to its cores before it runs any code.
     allowed = os.sched_getaffinity(0)
     if start.cpus:
         os.sched_setaffinity(0, start.cpus)

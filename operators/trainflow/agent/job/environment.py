@@ -1,4 +1,4 @@
-"""Runs `setup` in a login shell, and takes over what it leaves: variables, directory, limits and umask."""
+"""Runs `setup` in a login shell, and adopts the state that it leaves: variables, directory, limits and umask."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def inherited(defaults: Mapping[str, str]) -> dict[str, str]:
     env = {**defaults, **os.environ}
     try:
         pwd.getpwuid(os.getuid())
-    except KeyError:  # A pod's user often has no name and no home, which PyTorch trips over.
+    except KeyError:  # A pod's user often has no name and no home, which makes PyTorch fail.
         env.setdefault("USER", "trainflow")
         if not os.access(env.get("HOME", "/"), os.W_OK):
             env["HOME"] = "/tmp"
@@ -53,7 +53,7 @@ def setup_command(
 ) -> tuple[list[str], dict[str, str]]:
     """The command and environment that run `steps`, then describe the shell on the descriptor `report`."""
     finish = shlex.join([sys.executable, "-I", "-S", "-c", _REPORT, str(report), json.dumps(_LIMITS)])
-    # `set -e` alone lets `a && b` fail in silence, so each step's status is looked at too.
+    # `set -e` alone lets `a && b` fail unnoticed, so each step's status is checked too.
     checked = "".join(
         f'{step}\ntrainflow_status=$?; [[ $trainflow_status == 0 ]] || exit "$trainflow_status"\n' for step in steps
     )

@@ -1,6 +1,6 @@
-"""Notes when each file appears while the ranks run. That, and not a name or another host's clock, orders saves.
+"""Notes when each file appears while the ranks run. Saves are ordered by this, since names and clocks can mislead.
 
-An attempt's journal holds the seconds from its start at which each file was last written. Files are known in it by
+An attempt's journal holds the seconds from its start at which each file was last written. It identifies files by
 size and modification time, so one that is renamed or linked keeps its place. For a file that was written over, it also
 holds when the version before was written.
 """
@@ -51,7 +51,7 @@ class Journal:
         self._zero = time.monotonic()
         self._save()
 
-    def keep_up(self) -> None:
+    def watch(self) -> None:
         while True:
             began = time.monotonic()
             self.look()
@@ -105,8 +105,8 @@ def _placed(new: dict[str, os.stat_result], earliest: float, now: float) -> dict
     zero = time.time() - now
 
     def own(status: os.stat_result) -> float:
-        believable = earliest - _CLOCK_GRAIN <= status.st_mtime - zero <= now + _CLOCK_GRAIN
-        return (status.st_mtime if believable else status.st_ctime) - zero
+        plausible = earliest - _CLOCK_GRAIN <= status.st_mtime - zero <= now + _CLOCK_GRAIN
+        return (status.st_mtime if plausible else status.st_ctime) - zero
 
     seconds, last = {}, earliest
     for moment in sorted(set(map(own, new.values()))):

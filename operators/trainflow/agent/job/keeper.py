@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> int:
         return DUPLICATE
     files.touch(attempt.heartbeat(index))
     hosts = list(placement.hosts or os.environ["TRAINFLOW_HOSTS"].split())
-    status = _run_kept(lambda: Node(attempt, launch, index, hosts).run())
+    status = _run_and_clean_up(lambda: Node(attempt, launch, index, hosts).run())
     files.remove(attempt.heartbeat(index))
     if not placement.shared:
         files.remove(os.path.dirname(attempt.secrets))
@@ -60,15 +60,16 @@ def _adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def _run_kept(work: Callable[[], int]) -> int:
+def _run_and_clean_up(work: Callable[[], int]) -> int:
     """Run `work` in a child, and kill all that descends from it when it ends, even by SIGKILL.
 
-    The keeper adopts orphans, so a rank cannot slip away by forking twice. `work` must unblock STOP_SIGNALS once it
+    The keeper adopts orphans, so a rank cannot escape by forking twice. `work` must unblock STOP_SIGNALS once it
     handles them, and should end if the keeper dies.
     """
     _adopt_orphans()
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    if (child := os.fork()) == 0:
+    child = os.fork()
+    if child == 0:
         code = 1
         try:
             code = work()
@@ -81,7 +82,8 @@ def _run_kept(work: Callable[[], int]) -> int:
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, _: send([child], number))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    while (ended := os.wait())[0] != child:
-        pass
+    pid, status = os.wait()
+    while pid != child:
+        pid, status = os.wait()
     kill_descendants(os.getpid())
-    return os.WEXITSTATUS(ended[1]) if os.WIFEXITED(ended[1]) else 128 + os.WTERMSIG(ended[1])
+    return os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status)

@@ -244,7 +244,7 @@ class Leader:
         return end - min(self.limits.grace, (end - self.born) / 2)
 
     def _deliver(self, link: Link, message: Message) -> None:
-        """Runs on the link's thread, so that output never waits behind a decision, nor piles up in memory."""
+        """Runs on the link's thread, so that output does not queue up in memory while the leader is busy."""
         if message["kind"] in ("output", "active"):
             self.active = self.active and time.monotonic()
             self._write(message.get("text", ""))

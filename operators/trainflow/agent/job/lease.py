@@ -1,4 +1,4 @@
-"""A node's right to go on training: it must hear the leader, reach the run's folder, and still have its keeper."""
+"""A node may train only while it hears the leader, can write to the run's folder, and has its keeper process."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""The connection between a node and the leader: authenticated, ordered, and proof that both are alive.
+"""The connection between a node and the leader: authenticated and ordered, with heartbeats both ways.
 
-No port is agreed through a file, since hosts may share none. The leader listens on the first free one of a few
-ports derived from the job's name, and a node tries them in turn.
+Hosts may share no file system, so the port cannot be passed in a file. The leader listens on the first free one
+of a few ports derived from the job's name, and a node tries them in turn.
 """
 
 from __future__ import annotations
@@ -56,7 +56,8 @@ class Link:
         with contextlib.suppress(OSError, ValueError):
             for line in self.connection.makefile("rb"):
                 self.heard = time.monotonic()
-                if (message := json.loads(line))["kind"] != "beat":
+                message = json.loads(line)
+                if message["kind"] != "beat":
                     deliver(self, message)
         self.open = False
         deliver(self, {"kind": "closed"})
@@ -73,7 +74,8 @@ def _banner(job: str) -> bytes:
 
 def _prove(connection: socket.socket, token: str, me: bytes, other: bytes) -> bool:
     """Each side shows that it knows the job's token, without sending it."""
-    connection.sendall(mine := os.urandom(32))
+    mine = os.urandom(32)
+    connection.sendall(mine)
     connection.sendall(hmac.digest(token.encode(), me + _receive(connection), "sha256"))
     return hmac.compare_digest(_receive(connection), hmac.digest(token.encode(), other + mine, "sha256"))
 
@@ -108,7 +110,7 @@ def listen(job: str, token: str, interface: str, accept: Callable[[socket.socket
 
 
 def connect(job: str, token: str, addresses: list[str]) -> socket.socket | None:
-    """One round of tries. Nothing is sent to a port until it has shown the job's banner."""
+    """Try each address and port once. Nothing is sent to a port until it has identified itself as this job's."""
     for address in addresses:
         for port in _ports(job):
             try:

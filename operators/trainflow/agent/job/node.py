@@ -196,7 +196,7 @@ class Node:
             self.planned = self.builder.arrange(self.hosts, peers, port)
             if self.journal:
                 self.journal.start()
-                background(self.journal.keep_up)
+                background(self.journal.watch)
             self.link.send("arranged")
 
         background(self._guarded, arrange, {})

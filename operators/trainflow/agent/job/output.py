@@ -18,7 +18,7 @@ _TAIL_LINES = 20
 
 class Mask:
     def __init__(self, secrets: Iterable[str]) -> None:
-        # Line by line, since output is: a private key is a secret of many lines.
+        # Output is masked line by line, so a secret of many lines, such as a private key, is split too.
         parts = {os.fsencode(line.strip()) for secret in secrets for line in secret.splitlines()}
         ordered = sorted((part for part in parts if len(part) >= _SHORTEST_SECRET), key=len, reverse=True)
         self.longest = len(ordered[0]) if ordered else 0
@@ -38,7 +38,7 @@ class Pump:
         self.tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
         self.active = time.monotonic()
         self.finished = False
-        """Set once the process has ended, so that a daemon which inherited the pipe cannot hold the job."""
+        """Set once the process has ended, so that a daemon which inherited the pipe cannot keep the job from ending."""
         self._redrawn = 0.0
 
     def run(self) -> None:

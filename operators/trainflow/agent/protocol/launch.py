@@ -13,12 +13,12 @@ class Placement(NamedTuple):
     hosts: Sequence[str] = ()
     """Empty where the scheduler chooses them, and the job passes them in TRAINFLOW_HOSTS."""
     leader: Sequence[str] = ()
-    """Addresses to try for the first node, if its name may not do."""
+    """Addresses to try for the first node, in case its name does not resolve."""
     index_variable: str = ""
     identity_variable: str = ""
-    """Tells this job from a duplicate of the same name."""
+    """Distinguishes this job from a duplicate of the same name."""
     secrets: str | None = None
-    """Where the secrets' file is mounted, if it does not lie in the attempt's folder."""
+    """Where the secrets' file is mounted, if it is not in the attempt's folder."""
     shared: bool = True
     """All nodes see one attempt folder."""
     first_node_only: bool = False
@@ -36,7 +36,7 @@ class Placement(NamedTuple):
     path: str | None = None
     """A folder to put first on the PATH."""
     defaults: Mapping[str, str] = {}
-    """Variables that anything else overrides."""
+    """Variables that apply unless something else sets them."""
 
 
 class Limits(NamedTuple):

@@ -52,6 +52,8 @@ class Curve(NamedTuple):
 
 
 class Stamp(NamedTuple):
+    """A file's size, times in nanoseconds, and place in the order of writing."""
+
     size: int
     modified: int
     changed: int

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import subprocess
 import time
 
@@ -24,7 +23,7 @@ MAX_OUTPUT = 1 << 20
 def poll(folder: str, offset: int | None) -> Polled:
     """The leader's status, and whole lines of output from `offset`.
 
-    A watcher that starts afresh gives None, and goes on from what the last one passed to `mark_shown`.
+    A new watcher gives None, and continues from what the last one passed to `mark_shown`.
     """
     attempt = AttemptFolder(folder)
     status = files.read_json(attempt.status)  # Read first, so that if it says ended, the output is complete.
@@ -61,7 +60,7 @@ def leases(folder: str, lease: float) -> list[int]:
     beats = {}
     for name in files.names(attempt.nodes):
         with contextlib.suppress(FileNotFoundError), open(attempt.heartbeat(int(name))) as file:
-            beats[int(name)] = os.fstat(file.fileno()).st_mtime  # Opening makes NFS look again.
+            beats[int(name)] = os.fstat(file.fileno()).st_mtime  # Opening the file refreshes NFS's cached time.
     if not beats:
         return []
     try:
@@ -76,7 +75,8 @@ def start(folder: str, node: int, argv: list[str]) -> int:
     """Start a node's agent on this host, detached, unless it was started before. Returns its process id."""
     attempt = AttemptFolder(folder)
     with files.locked(attempt.submit_lock):
-        if not (started := files.read_json(attempt.keeper_process(node))):
+        started = files.read_json(attempt.keeper_process(node))
+        if not started:
             os.makedirs(attempt.logs, exist_ok=True)
             with open(attempt.log(f"agent-{node}"), "ab") as log:
                 process = subprocess.Popen(
@@ -95,6 +95,7 @@ def alive(folder: str, node: int) -> bool:
 
 @request()
 def busy() -> bool:
+    """Whether a job has reserved this host."""
     return reservations.holder("host") is not None
 
 
@@ -107,9 +108,7 @@ def end(folder: str, node: int, job: str, gently: bool) -> None:
         if gently:
             return
         processes.kill_descendants(keeper["pid"])
-    deadline = time.monotonic() + 30
-    while (strays := processes.with_variable(f"{processes.JOB_VARIABLE}={job}")) and time.monotonic() < deadline:
-        processes.send(strays, signal.SIGKILL)
+    processes.kill_all(lambda: processes.with_variable(f"{processes.JOB_VARIABLE}={job}"))
     files.remove(attempt.heartbeat(node))
 
 

@@ -1,7 +1,7 @@
 """The cluster's file cache: objects, and each version of a dataset as a tree of hard links to them.
 
-An object's name holds its size and mtime beside its hash, so one `stat` shows whether it was tampered with. A tree
-appears by one rename and is never written again, so a running job's data cannot change under it.
+An object's name holds its size and mtime beside its hash, so one `stat` shows whether it was changed. A tree
+appears by one rename and is never written again, so a running job's data cannot change.
 """
 
 from __future__ import annotations
@@ -55,6 +55,7 @@ def publish(root: Root, name: str, work: str, paths: list[str], size: int, stamp
 
 
 def pin(folder: str | None, name: str) -> None:
+    """Keep a tree from being cleaned up while the run that owns `folder` exists."""
     if folder:
         files.write(os.path.join(folder, name), b"")
 

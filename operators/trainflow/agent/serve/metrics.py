@@ -103,6 +103,7 @@ def from_file(path: str, key: str) -> Curve:
     series = _Series()
     for line in _lines(path):
         with contextlib.suppress(ValueError):  # The last line may be half written.
-            if isinstance(entry := json.loads(line), dict):
+            entry = json.loads(line)
+            if isinstance(entry, dict):
                 series.add(entry.get("step", entry.get("epoch")), entry.get(key))
     return series.answer()

@@ -51,11 +51,6 @@ class Lock:
 
 
 @request()
-def write(path: str, content: bytes, mode: int = 0o666, replace: bool = True) -> None:
-    files.write(path, content, mode, replace)
-
-
-@request()
 def read_tail(path: str, limit: int = 4000) -> str | None:
     try:
         with open(path, "rb") as file:
@@ -76,29 +71,20 @@ def missing(paths: Sequence[str]) -> list[str]:
     return [path for path in paths if not os.path.exists(path)]
 
 
-@request()
-def names(folder: str) -> list[str]:
-    return sorted(files.names(folder))
-
-
-@request(SCAN)
-def remove(path: str) -> None:
-    files.remove(path)
-
-
 @request(BULK_WORK)
 def move(source: str, target: str, paths: list[str]) -> None:
     """Move `paths` from one folder to the same places in another."""
     for path in paths:
-        if os.path.lexists(old := os.path.join(source, path)):
-            files.remove(new := os.path.join(target, path))
+        old, new = os.path.join(source, path), os.path.join(target, path)
+        if os.path.lexists(old):
+            files.remove(new)
             os.makedirs(os.path.dirname(new), exist_ok=True)
             shutil.move(old, new)
 
 
 @request(SCAN)
 def remove_empty_folders(folder: str, pattern: str) -> None:
-    """Those under `folder` whose name matches."""
+    """Only those whose name matches `pattern`."""
     for parent, folders, _ in os.walk(folder):
         for name in folders:
             if re.search(pattern, name):
@@ -111,7 +97,8 @@ def copy(pairs: list[tuple[str, str]], older_than: str | None = None) -> None:
     """Never links, since the program may overwrite a target. `older_than` hides the copies from `written.survey`."""
     for source, target in pairs:
         os.makedirs(os.path.dirname(target), exist_ok=True)
-        shutil.copyfile(source, temporary := files.temporary_name(target))
+        temporary = files.temporary_name(target)
+        shutil.copyfile(source, temporary)
         if older_than:
             os.utime(temporary, (os.stat(temporary).st_atime, os.stat(older_than).st_mtime - 60))
         os.replace(temporary, target)
@@ -120,11 +107,6 @@ def copy(pairs: list[tuple[str, str]], older_than: str | None = None) -> None:
 @request(SCAN)
 def survey(folder: str) -> dict[str, Stamp]:
     return {name: Stamp(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_mode) for name, s in files.walk(folder)}
-
-
-@request(BULK_WORK)
-def sha256(path: str) -> str:
-    return files.sha256_of(path)
 
 
 @request()

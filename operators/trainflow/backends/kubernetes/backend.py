@@ -48,7 +48,7 @@ class KubernetesBackend(Backend):
         self.api = Api(credentials, cluster.connection, cluster.namespace)
         self._mover: str | None = None
         mover = PodTransport(self.api, manifests.CONTAINER, self._start_mover, self._stop_mover)
-        # The volume is the namespace's, and its models run as different users who share one cache.
+        # Models in one namespace may run as different users, and they share the cache on its volume.
         self._files = Remote(mover, cluster.python, umask=0)
         self._first_pods: dict[str, Remote] = {}
         self._mover_watches_until = 0.0
@@ -69,14 +69,15 @@ class KubernetesBackend(Backend):
 
     @staticmethod
     def ignored(config: Config) -> Iterator[str]:
-        if (devices := config.model.resources.devices) and devices.model:
+        devices = config.model.resources.devices
+        if devices and devices.model:
             yield f"Kubernetes cannot ask for '{devices.model}' by name: select it with kubernetes.node_selector"
 
     def remotes(self, required: Sequence[str] = ()) -> list[Remote]:
         return [self._files]
 
     def submit(self, job: Job, files: Mapping[str, str], secrets: Secrets) -> str:
-        # The API server refuses a second object of a name, which is all the idempotence needed.
+        # The API server refuses a second object of a name, so submitting twice starts one job.
         for manifest in (manifests.secret(job.name, secrets), *yaml.safe_load_all(files[_MANIFEST])):
             self.api.create(manifest)
         self._mover_watches_until = time.monotonic() + _MOVER_WATCH_SECONDS
@@ -163,8 +164,10 @@ class KubernetesBackend(Backend):
                 self._stop_mover()
                 problem = f"the pod that moves files did not start: {observation.detail or observation.log}"
                 raise TrainflowError(problem) if observation.reason in ("cannot_start", None) else Unreachable(problem)
-            if (waited := time.monotonic() - started) > 10 and observation.detail != said:
-                log.info("waiting for the pod that moves files: %s", said := observation.detail)
+            waited = time.monotonic() - started
+            if waited > 10 and observation.detail != said:
+                said = observation.detail
+                log.info("waiting for the pod that moves files: %s", said)
             time.sleep(min(0.1 + waited / 20, 3))
 
     def _stop_mover(self) -> None:

@@ -34,7 +34,8 @@ while idle < 30:
 def groups(attempt: Attempt) -> list[tuple[str, int, NodeResources]]:
     """Each Job's name, size and resources. Workers need a second Job only when their resources differ."""
     model = attempt.config.model
-    if model.nodes == 1 or not (workers := model.launcher.needs.worker_resources):
+    workers = model.launcher.needs.worker_resources
+    if model.nodes == 1 or not workers:
         return [(attempt.name, model.nodes, model.resources)]
     merged = model.resources.model_copy(update={key: value for key, value in workers if value is not None})
     return [(attempt.name, 1, model.resources), (attempt.name + WORKERS_SUFFIX, model.nodes - 1, merged)]
@@ -61,7 +62,7 @@ def _training_job(attempt: Attempt, first: int, name: str, size: int, resources:
     if not any(mount.get("mountPath") == "/dev/shm" for mount in cluster.kubernetes.volume_mounts):
         mounts.append({"name": "trainflow-shm", "mountPath": "/dev/shm"})
         volumes.append({"name": "trainflow-shm", "emptyDir": {"medium": "Memory"}})
-    if path := model.launcher.needs.hostfile_path:  # Mounted, since its folder may not be the pod's to write.
+    if path := model.launcher.needs.hostfile_path:  # Mounted, since its folder may not be writable by the pod.
         inside = posixpath.relpath(f"{attempt.folder.path}/{HOSTFILE}", cluster.root)
         mounts.append({"name": "trainflow-root", "mountPath": path, "subPath": inside})
     amounts = _amounts(resources, model.processes_per_node)
@@ -109,7 +110,7 @@ def mover(cluster: Cluster, name: str) -> Object:
     spec = pod["spec"]
     spec.update(containers=[{**spec["containers"][0], "resources": amounts}], terminationGracePeriodSeconds=1)
     unwanted = ["initContainers", "hostPID", "shareProcessNamespace", "resourceClaims", "schedulerName"]
-    # It should not hold, or wake, an accelerator node unless the files are there.
+    # It should not occupy an accelerator node, or make an autoscaler start one, unless the files are there.
     if not any("hostPath" in volume for volume in spec["volumes"]):
         unwanted += ["nodeSelector", "affinity"]
     pod["spec"] = {key: value for key, value in spec.items() if key not in unwanted}

@@ -1,4 +1,4 @@
-"""Reads the state of Jobs and their pods as an observation, naming each trouble with its cure."""
+"""Reads the state of Jobs and their pods as a `JobState`. Each problem comes with its cure."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -64,7 +64,7 @@ def assess(
     names = {item["metadata"]["name"] for item in (*jobs, *(pod for pod in pods if "running" not in state_of(pod)))}
     reason, message = next(_delays(pods, events if waited > 1 else list, names, len(pods) < size), ("", ""))
     detail = f"{running} of {size} pods are up" + (f"; {reason}: {message}" if reason else "")
-    # A quota frees up as other jobs end; any other refusal to create a pod stands.
+    # A quota frees up as other jobs end; any other refusal to create a pod is final.
     if reason == "FailedCreate" and "exceeded quota" not in message:
         return JobState("ended", f"{detail}; change 'resources' or 'kubernetes' to suit", "cannot_start", lingers=True)
     if waited > (min(patience, _MOUNT_PATIENCE) if reason == "FailedMount" else patience):
@@ -76,7 +76,8 @@ def assess(
 def _fatal(pod: Object) -> tuple[Cause, str] | None:
     name, status, state = pod["metadata"]["name"], pod["status"], state_of(pod)
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
-        if (waiting := container["state"].get("waiting", {})).get("reason") in _HOPELESS:
+        waiting = container["state"].get("waiting", {})
+        if waiting.get("reason") in _HOPELESS:
             return "cannot_start", f"{waiting['reason']} for {container['image']}; {_HOPELESS[waiting['reason']]}"
     ended = state.get("terminated", {})
     if ended.get("reason") in ("StartError", "ContainerCannotRun"):

@@ -150,7 +150,7 @@ class SlurmBackend(Backend):
         if done.code:
             raise Unreachable(f"scancel failed: {done.err.strip()}")
 
-    def vet(self, attempt: Attempt) -> None:
+    def check_attempt(self, attempt: Attempt) -> None:
         done = self._command("bash", "-c", 'printf %s "$0" | sbatch --test-only', batch_script(attempt), profile=True)
         # Its other complaints may pass by themselves, as when nodes are drained.
         if done.code and re.search(r"invalid|unrecognized|ambiguous|not found", done.err, re.IGNORECASE):

@@ -14,7 +14,8 @@ SCHEDULER_LOG = "slurm.out"
 def batch_script(attempt: Attempt) -> str:
     model, folder = attempt.config.model, attempt.folder
     options = _requests(model)
-    if "gres" in options and isinstance(extra := model.slurm.get("gres"), str):
+    extra = model.slurm.get("gres")
+    if "gres" in options and isinstance(extra, str):
         options |= model.slurm | {"gres": f"{options['gres']},{extra}"}
     else:
         options |= model.slurm

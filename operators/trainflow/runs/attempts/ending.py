@@ -3,13 +3,13 @@
 import posixpath
 import time
 
-from trainflow.agent import policy
+from trainflow.agent import files, policy
 from trainflow.agent.observations import JobState, Observed, ResumePoint
 from trainflow.agent.protocol.documents import (
     Status,
     StopRequest,
 )
-from trainflow.agent.serve import attempts, storage
+from trainflow.agent.serve import attempts
 from trainflow.artifacts.saves import resume_points
 from trainflow.backends.base import Backend, Job
 from trainflow.errors import Unreachable
@@ -168,4 +168,4 @@ def _leases_ended(backend: Backend, job: Job, lease: int, waited: float) -> bool
 
 def _forget_secrets(backend: Backend, job: Job) -> None:
     for remote in backend.remotes():
-        remote.call(storage.remove, posixpath.dirname(job.folder.secrets))
+        remote.call(files.remove, posixpath.dirname(job.folder.secrets))

@@ -2,6 +2,7 @@
 
 import posixpath
 
+from trainflow.agent import files
 from trainflow.agent.protocol.layout import CODE_ARCHIVE, Root
 from trainflow.agent.serve import archives, storage
 from trainflow.artifacts.datasets import list_files
@@ -35,17 +36,17 @@ def submit(run: Run, record: Record, entry: AttemptRecord) -> str:
     )
     in_parallel(lambda remote: _lay_out(remote, attempt, record), remotes)
     planned = plan(attempt, job.hosts, backend.addresses(job.hosts) if job.nodes > 1 else ())
-    files = planned.files
+    texts = planned.files
 
     def write(remote: Remote) -> None:
         if record.owner:
             remote.write_json(workspace.folder.owner, record.owner, replace=False)
-        remote.call(storage.write, job.folder.agent, bundle.zipapp(), replace=False)
-        for name, text in files.items():
+        remote.call(files.write, job.folder.agent, bundle.zipapp(), replace=False)
+        for name, text in texts.items():
             remote.write(posixpath.join(job.path, name), text, replace=False)
 
     in_parallel(write, remotes)
-    return backend.submit(job, files, attempt_secrets(config, run.credentials, planned.launch.placement.ssh))
+    return backend.submit(job, texts, attempt_secrets(config, run.credentials, planned.launch.placement.ssh))
 
 
 def _lay_out(remote: Remote, attempt: Attempt, record: Record) -> None:
@@ -62,7 +63,8 @@ def _lay_out(remote: Remote, attempt: Attempt, record: Record) -> None:
         if model.code and model.code.archive_in_output:
             copies.append(posixpath.join(attempt.run.output, CODE_ARCHIVE))
         remote.call(storage.copy, pairs=[(archive, copy) for copy in copies], older_than=attempt.run.marker)
-        if (script := script_of(config)) and not remote.exists(posixpath.join(attempt.code, script)):
+        script = script_of(config)
+        if script and not remote.exists(posixpath.join(attempt.code, script)):
             raise TrainflowError(
                 f"{config.where('command')}: '{script}' is not in the code package; check 'code' and 'workdir'"
             )

@@ -35,7 +35,7 @@ class Watch(BaseModel, frozen=True):
     """When a worker has something to do for the running job, such as collecting."""
     deadline: float | None = None
     announced: bool = False
-    """The log has spoken of this job before, so that it runs is no news."""
+    """The task's log already says that this job is running."""
 
 
 class Watcher:
@@ -59,7 +59,7 @@ class Watcher:
             pause, self.failures = self._look(), 0
         except TrainflowError as error:
             self.failures += 1
-            if self.failures > 2:  # One connection that drops, or a pod that has just ended, is not worth a word.
+            if self.failures > 2:  # One connection that drops, or a pod that has just ended, is not worth a warning.
                 self._say(f"{error}; the job's state is unknown, so waiting", warn=True)
             pause = max(self._pause(15), 0.5)
         if pause is not None and self.watch.deadline and time.time() > self.watch.deadline:
@@ -76,12 +76,12 @@ class Watcher:
         request_cancel(self.backend, self.watch.job, message, self.watch.owner, self.watch.owner_file)
 
     def _pause(self, longest: float) -> float:
-        """Quick just after a change, when the next is most likely."""
+        """Short just after a change, when another change is most likely."""
         return min(0.05 + (time.time() - self.changed) / 20, longest)
 
     def _look(self) -> float | None:
         job = self.watch.job
-        # The scheduler is asked less often than the files, which cost it nothing.
+        # The scheduler is asked less often than the files are read, to spare it load.
         seen = self.backend.observe(job, max_age=min(1 + (time.time() - self.changed) / 10, 10))
         if seen.phase == "ended" or (seen.phase == "queued" and self.has_run):
             return None
@@ -122,7 +122,7 @@ def relay(remote: Remote, job: Job, offset: int | None) -> Polled:
 def request_cancel(
     backend: Backend, job: Job, message: str, owner: str | None = None, owner_file: str | None = None
 ) -> None:
-    """Tell a job to stop, without waiting for it. Void if `owner_file` names another than `owner`."""
+    """Tell a job to stop, without waiting for it. Ignored if `owner_file` names a newer owner."""
     reason = StopRequest(cause="cancelled", message=message, owner=owner)
     asked = False
     # On a full disk the request cannot be written, and the job must be stopped all the same.

@@ -17,7 +17,7 @@ from trainflow.transport.remote import Remote
 
 
 def remotes_after(run: Run, attempt: AttemptRecord, also: Sequence[str] = ()) -> list[Remote]:
-    """A host that is only slow to answer must not make its shards look missing; a dead one cannot be waited for."""
+    """Waits for the attempt's hosts, so that their shards do not look missing, unless one of them may be dead."""
     awaited = () if attempt.cause in ("node_failure", "cannot_start") else attempt.hosts
     return run.workspace(attempt).backend.remotes((*also, *awaited))
 
@@ -33,7 +33,7 @@ def inventory_on(remotes: Sequence[Remote], folder: RunFolder, run: Run, attempt
 
 
 def _suspects(record: Record) -> set[str]:
-    """The labels of checkpoints that an attempt failed to resume from. If the one before fails too, it was not them."""
+    """The labels of checkpoints that an attempt failed to resume from. One is cleared if the one before fails too."""
     pairs = itertools.zip_longest(record.attempts, record.attempts[1:])
     return {each.suspect for each, then in pairs if each.suspect and not (then and then.cause == "program_error")}
 
@@ -98,7 +98,7 @@ def settle(run: Run, inventory: Inventory, new: Sequence[Stored] = (), final: bo
         kept = points[-keep:] if final else resume_points(list(known.values()))[-max(keep, 2) :]
         kept += [save for save in suspects if not points or save.order > points[-1].order]
         kept += [record.result] if record.result else []
-        # One that is copied before the resume point must not be dropped for lack of one.
+        # Until a resume point is stored, whatever was copied before it is kept.
         kept += [] if points else current(list(known.values()))
         record.checkpoints = sorted({save.label: save for save in kept}.values(), key=lambda save: save.order)
 
@@ -125,13 +125,14 @@ def resume_point(run: Run, last: AttemptRecord, next_hosts: Sequence[str]) -> st
     store(run, inventory, suspects)
     checkpoints.set_aside(inventory, [*inventory.torn, *suspects], f"{folder.torn}/{last.number}")
     points, result = chosen(run, inventory)
-    if not points or not is_offered(newest := points[-1]):
+    if not points or not is_offered(points[-1]):
         return ""
+    newest = points[-1]
     # A framework expects its best model to be there still. The newest comes last, so that pointers name it.
     is_needed = result and result is not newest and (result.role == "best" or result.score)
     needed = [result, newest] if result and is_needed else [newest]
     separate = not cluster.has_one_filesystem
-    # One with no step is about to be overwritten, so a good copy is put out of the program's reach first.
+    # One with no step is about to be overwritten, so it is copied to the store first.
     store(run, inventory, [save for save in reversed(needed) if separate or save.step is None])
     checkpoints.redirect(inventory, [*inventory.torn, *suspects], newest)
     in_store = {save.label: save for save in run.read().checkpoints}

@@ -12,7 +12,7 @@ _TRIES = 3
 def collect_checkpoints(run: Run, last: AttemptRecord) -> tuple[Inventory, str | None]:
     """Returns what is on the cluster, and why the store lacks the run's last checkpoint or its model, if it does."""
     changed: list[Candidate] = []
-    # Until a fresh look finds nothing to copy: something that outlived the ranks may still be writing.
+    # Repeat until nothing is left to copy: something that outlived the ranks may still be writing.
     for tries_left in range(_TRIES, -1, -1):
         inventory, record = checkpoints.take_inventory(run, last), run.read()
         lacking = [

@@ -60,7 +60,8 @@ def mismatches(run: Run) -> list[str]:
     """Warnings that the goal metric's value may not be that of the result's weights."""
     goal, record = run.config.model.goal, run.read()
     values = [value for _, value in read_curves(run).get(goal[0], ()) if value is not None] if goal else []
-    if not (goal and values and (result := record.result)):
+    result = record.result
+    if not (goal and values and result):
         return []
     name, metric = goal
     best, recorded = best_of(metric, values), recorded_for(name, metric, values, result)

@@ -36,7 +36,7 @@ def best_of(metric: Metric, values: Sequence[float]) -> float:
 def recorded_for(name: str, metric: Metric, values: Sequence[float], result: Save) -> Recorded | None:
     """The result's value, if one of the framework's scores for it is this metric under whatever name.
 
-    Unless the names agree in full, it is a value of the metric's own curve, so a chance likeness brings in no other.
+    Unless the names match in full, the value comes from the metric's own curve, in case they are alike by chance.
     """
     if not (score := result.score):
         return None
@@ -44,13 +44,12 @@ def recorded_for(name: str, metric: Metric, values: Sequence[float], result: Sav
     # The longest name first, so that eval_loss is tried before loss.
     for key in sorted(score.values, key=len, reverse=True):
         figure, is_named = score.values[key], names_metric(key, name, metric)
-        if (is_named or names_metric(key.removeprefix("eval_"), name, metric)) and (
-            same := _as_printed(figure, values)
-        ):
+        same = _as_printed(figure, values)
+        if same and (is_named or names_metric(key.removeprefix("eval_"), name, metric)):
             is_exact = is_named and score.monitor and _agree(figure, same[0])
             return Recorded(figure if is_exact else same[0], key == score.monitor)
-    if ranked_by is not None and metric.goal and values and _as_printed(ranked_by, [best := best_of(metric, values)]):
-        return Recorded(best, True)
+    if ranked_by is not None and metric.goal and values and _as_printed(ranked_by, [best_of(metric, values)]):
+        return Recorded(best_of(metric, values), True)
     # A progress bar's values reach the log only now and then.
     return Recorded(ranked_by, True) if ranked_by is not None and score.monitor in (name, metric.key) else None
 
@@ -64,6 +63,6 @@ def _as_printed(figure: float, values: Sequence[float]) -> list[float]:
 
 
 def _agree(one: float, other: float) -> bool:
-    """As far as the shorter of the two goes. Trailing zeros are lost, so 0.9 is not allowed to stand for 0.94."""
+    """Whether two numbers are equal to the precision of the shorter. 0.9 may be 0.90, so it does not match 0.94."""
     last_digit = 10.0 ** max(int(Decimal(repr(number)).as_tuple().exponent) for number in (one, other))
     return abs(one - other) <= max(min(0.51 * last_digit, abs(one) / 40), 1e-6 * abs(one))

@@ -41,7 +41,7 @@ class AttemptRecord(BaseModel, extra="allow"):
     newest_name: str | None = None
     progress: bool = False
     suspect: str | None = None
-    """The label of the checkpoint that it resumed from and failed on, which the next attempt passes over."""
+    """The label of the checkpoint that it resumed from and failed on, which the next attempt skips."""
     stopped_by: str | None = None
     """The owner that cancelled it, if Airflow did."""
     verdict: Literal["relaunch", "stop", "reopened"] | None = None
@@ -88,7 +88,9 @@ class Record(BaseModel, extra="allow"):
     """Checkpoints of other runs, by the name of the dataset; the warm start is under 'start_from:'."""
     start_from: Staged | None = None
     owner: str | None = None
+    """A token of the latest try of the training task. Earlier tries may no longer change the run."""
     generation: int | None = None
+    """Changes when a person asks for the run again."""
     attempts: list[AttemptRecord] = []
     checkpoint: Stored | None = None
     """The newest resume point."""
@@ -103,6 +105,7 @@ class Record(BaseModel, extra="allow"):
     """The largest of what is on the cluster alone, by path, with its size."""
     metrics: dict[str, float | None] = {}
     collected: bool = False
+    """Collecting has finished, so the run's folder on the cluster is no longer needed."""
     promotion: str | None = None
 
     @model_validator(mode="after")
@@ -123,7 +126,7 @@ class Record(BaseModel, extra="allow"):
 
     @property
     def trained(self) -> bool:
-        """Every rank has exited 0, whatever has become of collecting."""
+        """Every rank has exited 0, whether or not collecting succeeded."""
         return bool(self.attempts) and self.attempts[-1].cause == "completed"
 
     @property

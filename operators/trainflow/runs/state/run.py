@@ -70,7 +70,8 @@ class Run:
         records = []
 
         def rewrite(data: bytes | None) -> bytes:
-            records.append(record := blank if blank and data is None else self._decode(data))
+            record = blank if blank and data is None else self._decode(data)
+            records.append(record)
             change(record)
             return record.model_dump_json(indent=1).encode()
 

@@ -1,4 +1,4 @@
-"""A run ends: its job is gone, what it made is verified in the store, and only then is its state final."""
+"""Ends a run: makes sure that its job is gone, copies its files to the store, and only then sets its final state."""
 
 import contextlib
 import posixpath
@@ -29,7 +29,7 @@ _LOG = re.compile(r"logs/.+|[^/]+\.(log|out|sbatch|yaml)")
 
 
 def collect(run: Run, why: str = "its training task has ended") -> Record:
-    """Stop the job if it is still alive, and bring home all that it left. Never raises because the run failed."""
+    """Stop the job if it is still alive, and copy the run's files to the store. Never raises because the run failed."""
     return until_reachable(lambda: _collect(run, why))
 
 

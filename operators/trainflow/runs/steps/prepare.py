@@ -1,9 +1,10 @@
-"""A run begins: its configuration is frozen, other runs' checkpoints are chosen, and the cluster is checked."""
+"""Starts a run: freezes its configuration, chooses its checkpoints from other runs, and checks the cluster."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from trainflow.agent import files
 from trainflow.agent.protocol.documents import (
     RunMarker,
 )
@@ -23,10 +24,10 @@ from trainflow.transport.remote import Remote, in_parallel
 
 
 def open_run(config: Config, credentials: Credentials, airflow: dict[str, Any], parent: str | None = None) -> Run:
-    """Create the record, or take up the one that an earlier try left.
+    """Create the record, or reuse the one that an earlier try left.
 
     A run that is tried again takes the configuration as it is now, so that a fix applies. That is not done while a
-    job may be alive, once the run has succeeded, or if its checkpoints lie on another cluster.
+    job may be alive, once the run has succeeded, or if its checkpoints are on another cluster.
     """
     run = Run(open_store(config.store, credentials), config.name, config.run.id, credentials)
 
@@ -78,7 +79,7 @@ def prepare(run: Run, store_of: StoreOf) -> None:
     if not run.read().attempts:
         run.set(inputs=choose_datasets(config, store_of, run.credentials) | choose_warm_start(run))
     open_folder(run, run.workspace())
-    run.workspace().backend.vet(rehearsal(config))
+    run.workspace().backend.check_attempt(rehearsal(config))
 
 
 def open_folder(run: Run, workspace: Workspace) -> None:
@@ -89,6 +90,6 @@ def open_folder(run: Run, workspace: Workspace) -> None:
     def on(remote: Remote) -> None:
         remote.call(storage.open_root, path=workspace.config.cluster.root)
         remote.write_json(workspace.folder.marker, marker, replace=False)
-        remote.call(storage.remove, workspace.folder.collected)
+        remote.call(files.remove, workspace.folder.collected)
 
     in_parallel(on, workspace.backend.remotes())

@@ -1,4 +1,4 @@
-"""Whether a run becomes its model's best."""
+"""Decides whether a run becomes its model's best, and moves the `best` bookmark."""
 
 from trainflow.runs.state.bookmarks import Bookmark, move_bookmark, read_bookmark
 from trainflow.runs.state.record import Record

@@ -23,8 +23,8 @@ from trainflow.spec.keys.inputs import Dataset
 from trainflow.transport.credentials import Credentials
 from trainflow.transport.remote import Remote, in_parallel
 
-# A copy goes on from where it was cut, but a source that stays away must not hold a worker for ever.
-_PATIENCE = 600
+# An interrupted copy is resumed for this many seconds. A source that stays down must not occupy a worker for ever.
+_RETRY_SECONDS = 600
 
 
 class Stager:
@@ -46,9 +46,9 @@ class Stager:
     def data(self, inputs: Mapping[str, InputCheckpoint]) -> dict[str, Staged]:
         return {name: self.dataset(name, dataset, inputs.get(name)) for name, dataset in self.config.model.data.items()}
 
-    def dataset(self, name: str, dataset: Dataset, pinned: InputCheckpoint | None) -> Staged:
+    def dataset(self, name: str, dataset: Dataset, chosen: InputCheckpoint | None) -> Staged:
         try:
-            staged = until_reachable(lambda: self._stage(name, dataset, pinned), _PATIENCE)
+            staged = until_reachable(lambda: self._stage(name, dataset, chosen), _RETRY_SECONDS)
         except TrainflowError as error:
             if isinstance(error, Missing) and dataset.optional:
                 log.info("%s: left out, since it is optional: %s", name, str(error).partition(";")[0])
@@ -58,19 +58,19 @@ class Stager:
         log.info("%s: %s, %s, %s", name, counted(staged.files, "file"), human_size(staged.bytes), how)
         return staged
 
-    def _stage(self, name: str, dataset: Dataset, pinned: InputCheckpoint | None) -> Staged:
+    def _stage(self, name: str, dataset: Dataset, chosen: InputCheckpoint | None) -> Staged:
         remotes, root = self._hosts(), self.config.cluster.root
         if dataset.in_place:
             return datasets.check_in_place(remotes, dataset)
-        if not pinned:
+        if not chosen:
             return datasets.stage(remotes, root, name, dataset, open_source(dataset, self.credentials), self.pins)
-        other = Run.at(pinned.model_dump(), self.credentials)
-        source = checkpoints.as_source(pinned.checkpoint, other.store, other.checkpoints)
+        other = Run.at(chosen.model_dump(), self.credentials)
+        source = checkpoints.as_source(chosen.checkpoint, other.store, other.checkpoints)
         staged = datasets.stage(remotes, root, name, dataset, source, self.pins)
         # A prefix, as TensorFlow has, is no file that could be copied to scratch.
-        path = posixpath.join(staged.path, pinned.checkpoint.name).rstrip("/")
+        path = posixpath.join(staged.path, chosen.checkpoint.name).rstrip("/")
         return staged.model_copy(
-            update={"path": path, "scratch": staged.scratch and pinned.checkpoint.format != "tensorflow"}
+            update={"path": path, "scratch": staged.scratch and chosen.checkpoint.format != "tensorflow"}
         )
 
     def code(self, run: Run | None = None) -> Packaged | None:
@@ -86,7 +86,7 @@ class Stager:
         def to(remote: Remote) -> str:
             return upload(remote, self.config.cluster.root, source, "code", self.pins)[0]["tree"]
 
-        trees = until_reachable(lambda: in_parallel(to, self._hosts()), _PATIENCE)
+        trees = until_reachable(lambda: in_parallel(to, self._hosts()), _RETRY_SECONDS)
         if run:
             run.store.write(f"{run.path}/{CODE_ARCHIVE}", data)
         commit = f", commit {summary.git_commit[:8]}" if summary.git_commit else ""
@@ -105,10 +105,10 @@ def stage_data(run: Run) -> dict[str, Staged]:
 
 
 def stage_warm_start(run: Run) -> None:
-    if pinned := run.read().inputs.get(WARM_START):
-        log.info("starting from run %s", pinned.run_id)
+    if chosen := run.read().inputs.get(WARM_START):
+        log.info("starting from run %s", chosen.run_id)
         stager = Stager(run.config, run.credentials, run.workspace().folder.pins)
-        run.set(start_from=stager.dataset("start_from", Dataset(model=run.model), pinned))
+        run.set(start_from=stager.dataset("start_from", Dataset(model=run.model), chosen))
 
 
 def package_code(run: Run) -> Packaged | None:
@@ -118,7 +118,7 @@ def package_code(run: Run) -> Packaged | None:
 
 
 def is_fixed(run: Run) -> bool:
-    """The record must go on naming the inputs of a job that is alive or has completed."""
+    """Whether the inputs must stay as they are, because a job is using them or has completed with them."""
     record = run.read()
     if fixed := bool(record.unfinished or record.trained):
         log.info("keeping the inputs that attempt %d was given", len(record.attempts))

@@ -1,4 +1,4 @@
-"""The one lifecycle of training, for the deferred and the blocking mode: `advance`, watch, `advance` again."""
+"""Trains until the run has completed or given up. The caller loops: `advance`, watch the job, `advance` again."""
 
 import time
 import uuid
@@ -21,14 +21,14 @@ TIMED_OUT = "the task's execution_timeout has passed"
 
 
 def take_over(run: Run, generation: int) -> str:
-    """Become the run's owner, which voids any cancel still on its way from the last one.
+    """Become the run's owner, so that a late cancel from the previous owner is ignored.
 
     `generation` changes when a person asks for the run again, but not on a retry after a crash. Only then does a run
     that had given up start another attempt.
     """
     owner = uuid.uuid4().hex
 
-    def claim(record: Record) -> None:
+    def become_owner(record: Record) -> None:
         last = record.attempts[-1] if record.attempts else None
         again = record.generation not in (None, generation) or bool(last and last.stopped_by)
         assign(record, owner=owner, generation=generation)
@@ -40,11 +40,12 @@ def take_over(run: Run, generation: int) -> str:
         assign(record, state="running", error=None, ended_at=None, collected=False)
 
     def publish() -> None:
-        open_folder(run, workspace := run.workspace(record.unfinished))
+        workspace = run.workspace(record.unfinished)
+        open_folder(run, workspace)
         for remote in workspace.backend.remotes():
             remote.write_json(workspace.folder.owner, owner)
 
-    record = until_reachable(lambda: run.update(claim))
+    record = until_reachable(lambda: run.update(become_owner))
     if not record.collected:
         until_reachable(publish)
     if record.live_job:
@@ -85,7 +86,9 @@ def _is_over(run: Run, attempt: AttemptRecord) -> bool:
     workspace = run.workspace(attempt)
     try:
         return ending.is_over(workspace.backend, workspace.job(attempt))
-    except TrainflowError as error:  # Even a refused login says nothing of the job, and must not end its task.
+    except (
+        TrainflowError
+    ) as error:  # Even a refused login does not show that the job has ended, and must not end its task.
         raise Unreachable(str(error)) from None
 
 
@@ -95,7 +98,7 @@ def _check_owner(record: Record, owner: str) -> None:
 
 
 def _open_attempt(run: Run, record: Record, owner: str) -> None:
-    # Hosts first: one that is waited for must be back before its shards are judged missing.
+    # Hosts are chosen first. That waits for any that is down, whose shards would otherwise look missing.
     needs = [Root(run.config.cluster.root).tree(tree) for tree in trees_of(record)]
     hosts = run.workspace().backend.choose_hosts(run.config.model.nodes, needs)
     resumed_from = ""
@@ -113,7 +116,7 @@ def _open_attempt(run: Run, record: Record, owner: str) -> None:
         code_sha256=record.code.sha256 if record.code else None,
     )
 
-    # The name is claimed in the record before anything is submitted, so a crash can only find it again.
+    # The attempt is recorded before it is submitted, so that after a crash its job is found and not submitted twice.
     def append(current: Record) -> None:
         _check_owner(current, owner)
         if len(current.attempts) < attempt.number and current.state != "cancelled":
@@ -172,6 +175,6 @@ def _collect_meanwhile(run: Run, attempt: AttemptRecord) -> None:
             run.set(checkpoints_sought_at=now())
             inventory = checkpoints.take_inventory(run, attempt)
             saves = checkpoints.worth_storing(run, inventory)
-            # A save with no number is overwritten by the next, so it is copied unasked.
+            # A save with no number is overwritten by the next, so it is copied even without collect_every.
             wanted = [save for save in saves if settings.collect_every or save.step is None]
             checkpoints.store(run, inventory, wanted, live=True)

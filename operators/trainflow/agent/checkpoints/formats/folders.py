@@ -1,4 +1,4 @@
-"""Finds the folders that saves made. From each file of training state it climbs to the outermost such folder."""
+"""Finds the folders that saves made. For each file of training state, it takes the outermost such folder."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _PRETRAINED = re.compile(
 
 
 def save_folders(listing: Listing) -> dict[str, tuple[list[str], bool]]:
-    """Each folder's files, and whether they are all that lies under it."""
+    """Each folder's files, and whether they are everything under it."""
     folder_at = functools.lru_cache(None)(functools.partial(_Folder, listing))
     members: dict[str, list[str]] = defaultdict(list)
     loose: list[str] = []
@@ -48,7 +48,7 @@ def save_folders(listing: Listing) -> dict[str, tuple[list[str], bool]]:
     for save in sorted(members, key=len, reverse=True):
         inside = [path for path in listing.under(save) if path in listing.unassigned]
         is_whole = bool(save) and others.isdisjoint(inside)
-        own = inside if is_whole else [path for path in inside if path not in others and folder_at(save).hosts(path)]
+        own = inside if is_whole else [path for path in inside if path not in others and folder_at(save).includes(path)]
         found[save] = sorted({*own, *members[save]}), is_whole
         others.update(found[save][0])
     return found
@@ -68,14 +68,14 @@ def _outermost(folder_at: Callable[[str], _Folder], path: str) -> str:
         is_one_of_several = _TAG.fullmatch(posixpath.basename(save)) and folder_at(posixpath.dirname(save)).tags > 1
         if folder.has_signs_of(child, save) or (not is_one_of_several and folder.is_named_for(child, save)):
             save = folder.path
-        elif folder.name in ("checkpoints", "ckpts"):  # What lies above is an experiment's folder.
+        elif folder.name in ("checkpoints", "ckpts"):  # What is above is an experiment's folder.
             break
         child = folder.path
     return save
 
 
 class _Folder:
-    """Its methods ask whether it is one save with `save`, which is or lies in its entry `child`."""
+    """Its methods ask whether this folder and `save` belong to one save. `child` is its entry that leads to `save`."""
 
     def __init__(self, listing: Listing, path: str) -> None:
         self.listing = listing
@@ -126,7 +126,7 @@ class _Folder:
         paired = len(set(map(names.is_companion, state))) == 2 and not names.RANK.search(self.name)
         return paired and not names.is_container(self.path) and not any(map(BULK.search, self.children))
 
-    def hosts(self, path: str) -> bool:
+    def includes(self, path: str) -> bool:
         """For a save into a folder that holds other things too, such as output_dir: whether a file is part of it."""
         top, _, rest = names.without_prefix(path, posixpath.join(self.path, "")).partition("/")
         if not rest:

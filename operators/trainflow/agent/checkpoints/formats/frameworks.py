@@ -85,7 +85,7 @@ def _accelerate(save: _Save) -> Found | None:
 
 
 def _nemo(save: _Save) -> Found | None:
-    """Its marker of an unfinished save lies beside the folder, and is looked for beside every save."""
+    """Its marker of an unfinished save is beside the folder, and is looked for beside every save."""
     return save.found("nemo") if {"weights", "context"} <= save.top else None
 
 

@@ -1,4 +1,4 @@
-"""What saves are recognised from, and what is found."""
+"""The input of recognition, a `Listing` of files, and its output, a `Found` for each save."""
 
 from __future__ import annotations
 
@@ -42,9 +42,9 @@ class Found:
     aliases: tuple[tuple[str, str], ...] = ()
     """Pointers that are copies of one of `files`: the pointer's path, and that file's."""
     is_folder: bool = False
-    """It is all that lies under `path`."""
+    """It consists of everything under `path`."""
     formats: frozenset[str] = frozenset()
-    """Further values of `checkpoints.format` that take it, as `deepspeed` takes a Trainer's folder that holds one."""
+    """Other matching values of `checkpoints.format`: `deepspeed` matches a Trainer's folder that holds its files."""
     committed: bool = False
     """It has a marker that is written last, so it need not be compared with earlier saves."""
     role: Role = "state"
@@ -89,7 +89,8 @@ class Listing:
     def _by_name(self) -> dict[str, list[str]]:
         groups: dict[str, list[str]] = defaultdict(list)
         for folder in sorted(self._children, key=names.numbers, reverse=True):
-            if len(group := groups[_masked_name(folder)]) < _FEW:
+            group = groups[_masked_name(folder)]
+            if len(group) < _FEW:
                 group.append(folder)
         return groups
 
@@ -107,12 +108,12 @@ class Listing:
         probe = self.probe(path)
         if probe.kind == "pointer" or path.endswith("training_args.bin"):
             return False
-        if re.search(r"\.(h5|hdf5)$", path) and (names.speaks_of_training(path) or names.names_a_purpose(path)):
+        if re.search(r"\.(h5|hdf5)$", path) and (names.suggests_training(path) or names.names_a_purpose(path)):
             return True
         return probe.kind == "torch" or bool(_STATE_SUFFIX.search(path) or _STATE_NAME.search(path))
 
     def order(self, files: Iterable[str]) -> Order:
-        """When the last of the files that matter was written. A report added to a save later does not renew it."""
+        """When the last of the files that matter was written. A report added to a save later does not make it newer."""
         stamps = [(self.holds_state(path), not BULK.search(path), self.stamps[path]) for path in files]
         return max((state, plain, stamp.attempt, stamp.seconds) for state, plain, stamp in stamps)[2:]
 
@@ -121,7 +122,8 @@ class Listing:
 
     def number_in(self, pointer: str) -> int:
         """The step that a pointer names, or -1."""
-        return int(match[0]) if (match := re.search(r"\d+", str(self.probe(pointer).value or ""))) else -1
+        match = re.search(r"\d+", str(self.probe(pointer).value or ""))
+        return int(match[0]) if match else -1
 
 
 def _masked_name(path: str) -> str:

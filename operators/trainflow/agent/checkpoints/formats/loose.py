@@ -21,7 +21,8 @@ def loose(listing: Listing) -> Iterator[Found]:
     state = list(filter(listing.holds_state, sorted(listing.unassigned)))
     in_parts = {(_occasion(path), rest) for path in state if (rest := names.without_network(path)) is not None}
     for path in state:
-        if (index := _KERAS_SHARD.sub(".weights.json", path)) != path and index in listing.stamps:
+        index = _KERAS_SHARD.sub(".weights.json", path)
+        if index != path and index in listing.stamps:
             groups.setdefault(index, [index]).append(path)
         elif names.is_companion(path) and not path.endswith(_SELF_CONTAINED):
             companions[_occasion(path)].append(path)
@@ -49,15 +50,15 @@ def loose(listing: Listing) -> Iterator[Found]:
 
 
 def _is_weights_only_lightning(listing: Listing, path: str) -> bool:
-    """With save_weights_only, the few files that Lightning leaves are its best, and none says which is the first."""
+    """With save_weights_only, the few files that Lightning leaves are its best, and nothing says how they rank."""
     probe = listing.probe(path)
     return path.endswith(".ckpt") and probe.kind == "torch" and not probe.has_optimizer
 
 
 def _unlikely_to_be_loaded(path: str) -> tuple[bool, bool, bool]:
     is_part = names.step(path) is None and names.without_network(path) is not None
-    judges = is_part and bool(re.search(r"disc|critic|(?<![a-z])(net)?d(?![a-z])", names.stem(path)))
-    return names.role(path) == "export", is_part, judges
+    is_discriminator = is_part and bool(re.search(r"disc|critic|(?<![a-z])(net)?d(?![a-z])", names.stem(path)))
+    return names.role(path) == "export", is_part, is_discriminator
 
 
 def _occasion(path: str) -> Hashable:
@@ -73,7 +74,8 @@ def _group(path: str, in_parts: Container[Hashable]) -> Hashable:
         if names.step(path) is not None:
             return occasion, names.numbers(path), names.named_step(path) is None
         rest = names.without_network(path)
-        if (model := (occasion, names.plain_stem(names.stem(path)) if rest is None else rest)) in in_parts:
+        model = occasion, names.plain_stem(names.stem(path)) if rest is None else rest
+        if model in in_parts:
             return model
     return occasion, names.stem(path), posixpath.splitext(path)[1]
 

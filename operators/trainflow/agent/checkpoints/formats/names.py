@@ -81,7 +81,7 @@ def named_step(path: str) -> int | None:
 
 
 def step(path: str) -> int | None:
-    """For people to read: also a bare number at the end of the name."""
+    """The step to show to people. Unlike `named_step`, it may be a bare number at the end of the name."""
     named, bare = named_step(path), _BARE.search(stem(path))
     return int(bare[1]) if named is None and bare else named
 
@@ -120,25 +120,26 @@ def may_be_data(path: str) -> bool:
 
 
 def is_report(path: str) -> bool:
-    """A file that tells of a save, and is not needed to load it."""
+    """A file that describes a save, and is not needed to load it."""
     return path.endswith((".csv", ".tsv", ".jsonl", ".html", ".pdf")) or _says(stem(path), _REPORT)
 
 
 def may_be_small(path: str) -> bool:
-    """Weights that are whole at a hundredth of a checkpoint's size."""
+    """Weights that may be a hundred times smaller than a checkpoint, such as an adapter's."""
     return bool(_SMALL_WEIGHTS.search(stem(path)))
 
 
 def without_network(path: str) -> str | None:
     """Equal for the parts of one model, such as best_encoder and best_decoder. None if it names no part."""
-    return plain_stem(_NETWORK.sub("", text)) if _NETWORK.search(text := stem(path)) else None
+    text = stem(path)
+    return plain_stem(_NETWORK.sub("", text)) if _NETWORK.search(text) else None
 
 
 def plain_stem(text: str) -> str:
     return "_".join(word for word in re.findall(r"[a-z0-9]+", text) if word not in ("model", "net"))
 
 
-def home(path: str) -> str:
+def training_folder(path: str) -> str:
     """The folder of the training that made a save: without checkpoints/ and the like, or Lightning's epoch=1-val/."""
     folders = itertools.takewhile(lambda name: not name.startswith(("epoch=", "step=")), path.split("/")[:-1])
     return "/".join(name for name in folders if not (is_container(name) or _ROLE_FOLDER.fullmatch(name.lower())))
@@ -153,7 +154,7 @@ def is_for_resuming(path: str) -> bool:
     return bool(_FOR_RESUMING.search(stem(path)))
 
 
-def speaks_of_training(path: str) -> bool:
+def suggests_training(path: str) -> bool:
     return named_step(path) is not None or is_for_resuming(path) or bool(_WEIGHTS.search(stem(path)))
 
 

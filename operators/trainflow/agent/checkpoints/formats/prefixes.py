@@ -41,7 +41,8 @@ def _shards(files: Iterable[str]) -> int:
 
 def tensorflow_flaw(listing: Listing, prefix: str, files: list[str]) -> str | None:
     index, shards = f"{prefix}.index", _shards(files) or 1
-    if (ends := listing.probe(index).value) is None:
+    ends = listing.probe(index).value
+    if ends is None:
         return lacking(files, [index]) or f"{index} is cut short"
     sizes = {f"{prefix}.data-{n:05}-of-{shards:05}": ends.get(str(n), 0) for n in range(shards)}
     return lacking(files, sizes) or shorter_than(listing, sizes)

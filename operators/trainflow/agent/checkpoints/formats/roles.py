@@ -1,4 +1,4 @@
-"""Corrects what names say of saves by what the other saves and the frameworks' pointers show."""
+"""Corrects the role and order that a save's name suggests, using the other saves and the frameworks' pointers."""
 
 from __future__ import annotations
 
@@ -22,16 +22,16 @@ def with_roles(listing: Listing, saves: Sequence[Found]) -> Iterator[Found]:
     with_optimizer = {names.masked(found.path) for found in whole if trains(found)}
     largest = max((listing.size(found.files) for found in whole), default=0)
     largest_named = max(
-        (listing.size(found.files) for found in whole if names.speaks_of_training(found.path)), default=0
+        (listing.size(found.files) for found in whole if names.suggests_training(found.path)), default=0
     )
     for found in saves:
-        speaks, size = names.speaks_of_training(found.path), listing.size(found.files)
+        is_named_so, size = names.suggests_training(found.path), listing.size(found.files)
         is_foreign = (
-            found.flaw and not speaks and size > 1 and not any(listing.probe(path).kind for path in found.files)
+            found.flaw and not is_named_so and size > 1 and not any(listing.probe(path).kind for path in found.files)
         )
         if is_foreign and found.role == "state" and found.format != "own":
             continue  # Such as test.pt, a text in Portuguese.
-        is_tiny = not found.flaw and (100 * size < largest_named if speaks else 10 * size < largest)
+        is_tiny = not found.flaw and (100 * size < largest_named if is_named_so else 10 * size < largest)
         if found.role != "state" or found.format == "own" or names.masked(found.path) in with_optimizer:
             yield replace(found, role="other") if is_tiny and names.may_be_data(found.path) else found
         elif is_tiny and not names.may_be_small(found.path):
@@ -43,7 +43,7 @@ def with_roles(listing: Listing, saves: Sequence[Found]) -> Iterator[Found]:
 
 
 def without_ranks_as_series(listing: Listing, saves: Sequence[Found]) -> Iterator[Found]:
-    """checkpoint_0.pt to checkpoint_3.pt of four ranks may be one for each."""
+    """checkpoint_0.pt to checkpoint_3.pt in a job of four ranks may be one file for each rank, and not a series."""
     ranks = list(range(listing.world_size or 0))
     for found in saves:
         may_be_rank = (

@@ -1,4 +1,4 @@
-"""The checks that hold for every save: its files' ends, its shards, and its likeness to the saves before it."""
+"""The checks that hold for every save: its files' ends, its shards, and how it compares with earlier saves."""
 
 from __future__ import annotations
 
@@ -57,7 +57,8 @@ def _with_shards_counted(listing: Listing, found: Found) -> Found:
         families[names.RANK.sub("", names.SHARD.sub("", path))].append(path)
     for name, family in families.items():
         stated = re.search(rf"{names.SHARD.pattern}|world_size_(\d+)_rank_", posixpath.basename(family[0]))
-        if stated and len(family) < (expected := int(stated[2] or stated[3])):
+        expected = int(stated[2] or stated[3]) if stated else 0
+        if len(family) < expected:
             return replace(found, flaw=f"it has {len(family)} of the {expected} parts of {name}")
     matches = (names.RANK.search(posixpath.basename(path)) for family in families.values() for path in family)
     ranks = {int(match[1]) for match in matches if match and "world_size_" not in match.string}
@@ -65,7 +66,7 @@ def _with_shards_counted(listing: Listing, found: Found) -> Found:
     if listing.world_size and max(ranks, default=0) >= listing.world_size:
         return found
     absent = lacking_rank(ranks, listing.world_size)
-    # Some programs save on the first rank alone, and still name it. Then earlier saves are the better witness.
+    # Some programs save on the first rank alone, and still name it. Comparing with earlier saves settles that.
     return replace(found, doubt=found.doubt or absent) if ranks == {0} else replace(found, flaw=absent)
 
 
@@ -132,12 +133,12 @@ def _beside(listing: Listing, last: Found, earlier: list[Found]) -> Found:
             return replace(last, flaw=f"{path} has {size:,} bytes, and that of earlier saves at least {min(sizes):,}")
         if is_steady or (is_much_smaller and (min(sizes) >= _STEADY_FROM or len(own) == 1)):
             doubts.append(f"{path} is smaller than that of every earlier save")
-    # Its own doubts stand only where the earlier saves cannot speak.
+    # The comparison replaces any doubt that came from looking at the save alone.
     return replace(last, doubt=doubts[0] if doubts else None)
 
 
 def only_begun(listing: Listing, saves: Sequence[Found]) -> Iterator[Found]:
-    """Folders of a series that hold no weights yet. If several hold none, the program means them so."""
+    """Folders of a series that hold no weights yet. If several hold none, that is taken as intended."""
     newest = {found.series: found for found in sorted(saves, key=lambda found: found.order) if found.is_folder}
     for series, found in newest.items():
         bare = [
@@ -146,8 +147,9 @@ def only_begun(listing: Listing, saves: Sequence[Found]) -> Iterator[Found]:
             if series and names.series(folder) == series and (files := listing.under(folder))
             if listing.unassigned.issuperset(files) and not all(map(BULK.search, files))
         ]
-        if len(bare) == 1 and (order := listing.order(bare[0][1])) >= found.order:
+        if len(bare) == 1 and listing.order(bare[0][1]) >= found.order:
             (folder, files), absent = bare[0], "its weights are missing"
+            order = listing.order(files)
             begun = Found(found.format, folder, tuple(files), names.step(folder), is_folder=True, order=order)
             # A loop of the user's own may evaluate at a step and not save.
             is_plain = found.format in ("torch", "safetensors", "keras")

@@ -27,7 +27,7 @@ class Node:
 
 
 class Storage(NamedTuple):
-    """The bytes of a PyTorch tensor, which lie outside the pickle."""
+    """The bytes of a PyTorch tensor, which are stored outside the pickle."""
 
     key: str
     kind: str
@@ -102,7 +102,8 @@ class TorchFile:
         if isinstance(value, (int, float)):
             return value
         arguments = parts(parts(value)[-1]) if parts(value) else []
-        if not arguments or not isinstance(storage := arguments[0], Storage):
+        storage = arguments[0] if arguments else None
+        if not isinstance(storage, Storage):
             return None
         with self._archive.open(f"{self._folder}/data/{storage.key}") as file:
             file.seek(arguments[1] * storage.width)

@@ -53,7 +53,7 @@ def _probe(name: str, file: IO[bytes]) -> Probe:
     head, size = file.read(512), os.fstat(file.fileno()).st_size
     kind, reader = _by_name(name) or _by_content(name, head)
     if not reader:
-        return Probe(whole=not (_is_stump(name, head) or _NEVER_FOREIGN.search(name)))
+        return Probe(whole=not (_is_too_short(name, head) or _NEVER_FOREIGN.search(name)))
     file.seek(0)
     try:
         return reader(file, size)._replace(kind=kind)
@@ -61,7 +61,7 @@ def _probe(name: str, file: IO[bytes]) -> Probe:
         return Probe(kind, whole=False)
 
 
-def _is_stump(name: str, head: bytes) -> bool:
+def _is_too_short(name: str, head: bytes) -> bool:
     """Whether a binary file is too short to show its kind."""
     begins_as_one = len(head) == 1 and head >= b"\x80"
     begins_as_one |= any(magic.startswith(head) for magic in (b"PK\x03\x04", _HDF5, b"\x93NUMPY"))
@@ -78,7 +78,7 @@ def _by_content(name: str, head: bytes) -> tuple[str, _Reader | None]:
     if re.match(b"\x80[\x02-\x05]", head):
         if _OLD_TORCH in head[:32]:
             return "torch", _old_torch
-        if _BINARY.search(name) or _NEVER_FOREIGN.search(name):  # Two bytes are too few to go by alone.
+        if _BINARY.search(name) or _NEVER_FOREIGN.search(name):  # Two bytes alone could match by chance.
             return "pickle", _pickle
     if head.startswith(_HDF5):
         return "hdf5", _hdf5
@@ -101,7 +101,7 @@ def _tail(file: IO[bytes], size: int, length: int) -> bytes:
 
 
 def _open_zip(file: IO[bytes], size: int) -> zipfile.ZipFile:
-    """zipfile alone would accept the directory of another zip that lies inside cut-off tensor data."""
+    """zipfile alone would accept the directory of another zip that is inside cut-off tensor data."""
     archive = zipfile.ZipFile(file)
     ends_here = _tail(file, size, 22 + len(archive.comment)).startswith(b"PK\x05\x06")
     if not ends_here or min(entry.header_offset for entry in archive.infolist()):
@@ -202,7 +202,7 @@ def _safetensors(file: IO[bytes], size: int) -> Probe:
 
 
 def _json(file: IO[bytes], size: int) -> Probe:
-    """Cut only if it breaks off at its end: programs also put JSON Lines and plain text under this suffix."""
+    """Only an error at the very end counts, since programs also save JSON Lines and plain text as *.json."""
     if size > _MOST_PARSED:
         return Probe()
     text = file.read().decode(errors="replace").strip()
@@ -215,7 +215,7 @@ def _json(file: IO[bytes], size: int) -> Probe:
 
 
 def _distributed_shard(file: IO[bytes], size: int) -> Probe:
-    """A row of zip files, unless it is empty or was saved in another encoding."""
+    """Several zip files one after another, unless it is empty or was saved in another encoding."""
     return Probe(whole=file.read(4) != b"PK\x03\x04" or _tail(file, size, 22).startswith(b"PK\x05\x06"))
 
 
@@ -228,7 +228,7 @@ def _distributed_metadata(file: IO[bytes], size: int) -> Probe:
 
 
 def _index(file: IO[bytes], size: int) -> Probe:
-    """Other programs have files called *.index too, so one that is not TensorFlow's is not called cut."""
+    """Other programs have files called *.index too, so one that is not TensorFlow's is not judged to be cut short."""
     return Probe(value=protobufs.tensorflow_index(file) if size >= 48 else None)
 
 

@@ -26,7 +26,7 @@ def read(folder: str, names: list[str]) -> dict[str, list[ScoreEntry]]:
     found: dict[str, list[ScoreEntry]] = {}
     for name in names:
         reader = _trainer if name.endswith(".json") else _orbax if name.endswith("metrics") else _lightning
-        with contextlib.suppress(*UNREADABLE):  # Scores are a help, and a run without them is still right.
+        with contextlib.suppress(*UNREADABLE):  # Scores are optional, so an unreadable file is skipped.
             found[name] = list(reader(os.path.join(folder, name)))
     return found
 

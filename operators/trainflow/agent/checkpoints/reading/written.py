@@ -22,7 +22,7 @@ BULK = re.compile(
 )
 """Files that may come by the million or change every second, and say nothing about a checkpoint."""
 
-_LITTER = re.compile(
+_NOT_OUTPUT = re.compile(
     r"__pycache__|\.git|\.cache|\.nfs\w+|site-packages|node_modules|.+\.egg-info|(models|datasets)--.+"
     r"|\.env|\.netrc|\.git-credentials|\.ssh|\.aws"
 )
@@ -41,7 +41,7 @@ def walk(run: RunFolder, folder: str, only_saves: bool = False) -> Iterator[tupl
     links: list[str] = []
 
     def skip(entry: os.DirEntry[str]) -> bool:
-        if entry.path in own or _LITTER.fullmatch(entry.name):
+        if entry.path in own or _NOT_OUTPUT.fullmatch(entry.name):
             return True
         if entry.is_dir(follow_symlinks=False):
             if os.path.isdir(os.path.join(entry.path, _HUB_RECORDS)):
@@ -55,7 +55,7 @@ def walk(run: RunFolder, folder: str, only_saves: bool = False) -> Iterator[tupl
         return any(_is_as_downloaded(entry, top) for top in downloads if entry.path.startswith(f"{top}/"))
 
     found = list(files.walk(folder, skip=skip))
-    # A link called best says which folder is, and nothing else does.
+    # A link called best may be the only sign of which folder holds the best model.
     for link in list(links):
         found += files.walk(link, f"{os.path.relpath(link, folder)}/", skip)
     return ((name, status) for name, status in found if status.st_mtime != LONG_AGO)
@@ -80,7 +80,8 @@ def survey(run_folder: str, folder: str) -> dict[str, Stamp]:
     found = {}
     for name, status in walk(run, folder):
         path = os.path.join(folder, name)
-        if not (place := seen.get(identity(status))):
+        place = seen.get(identity(status))
+        if not place:
             top, _, inside = path[len(run.path) + 1 :].partition("/")
             if status.st_mtime < began or (top.startswith("code-") and packed.get(inside) == status.st_size):
                 continue

@@ -31,13 +31,14 @@ def without_scheduler(env: dict[str, str]) -> dict[str, str]:
 
 
 def complete(argv: list[str], env: dict[str, str], addresses: list[str], slots: int, folder: str) -> list[str]:
-    """`argv` with a hostfile in the dialect of the mpirun at hand."""
+    """`argv` with a hostfile in the format that this mpirun reads."""
     try:
         version = subprocess.run([argv[0], "--version"], env=env, capture_output=True).stdout
     except OSError:
         raise AgentError(f"{argv[0]} was not found; load MPI in 'setup', or set launcher.program") from None
     hydra = b"HYDRA" in version or b"Intel(R) MPI" in version
-    with open(hostfile := os.path.join(folder, "mpi-hosts"), "w") as file:
+    hostfile = os.path.join(folder, "mpi-hosts")
+    with open(hostfile, "w") as file:
         file.writelines(f"{address}:{slots}\n" if hydra else f"{address} slots={slots}\n" for address in addresses)
     options = ["-f", hostfile, "-localhost", addresses[0]] if hydra else ["--hostfile", hostfile]
     return [argv[0], *options, *argv[1:]]

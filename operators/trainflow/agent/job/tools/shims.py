@@ -1,4 +1,4 @@
-"""Stand-ins that torchrun, msrun and mpirun start, and that hand the real work to the node's agent.
+"""Small programs that torchrun, msrun and mpirun start. Each asks the node's agent to start the real process.
 
 `rank` is started in place of a rank. The agent starts the real one with the environment that the tool gave, so
 logs, signals and exit records are the same under every launcher. `rsh` is started in place of ssh, so MPI needs no
