@@ -35,7 +35,7 @@ def with_plugin(tmp_path_factory):
 
 
 def write_model(lab, **changes):
-    lab.cluster({"type": "lowpriority", "root": str(lab.folder / "root"), "options": {"niceness": 19}})
+    lab.cluster({"type": "lowpriority", "root": str(lab.folder / "root"), "options": {"niceness": 1}})
     keys = {"launcher": {"type": "shards", "first_shard": 10}, "resources": {"processes_per_node": 2}}
     return lab.model(command=COMMAND, checkpoints="ledger", **keys | changes)
 
@@ -49,7 +49,7 @@ def test_a_run_uses_all_three_and_resumes_from_the_plugins_whole_checkpoint(airf
         "2.ledger",
     )
     printed = airflow_lab.cli("logs", record["run_id"], "--attempt", 2, "--rank", 1, **with_plugin).stdout
-    assert printed == "shard 11, niceness 19, from 1.ledger\n"
+    assert printed == f"shard 11, niceness {os.nice(0) + 1}, from 1.ledger\n"
 
 
 @pytest.mark.parametrize(

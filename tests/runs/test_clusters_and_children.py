@@ -85,5 +85,5 @@ def test_a_configuration_frozen_by_a_newer_release_is_refused_by_name(lab, key):
 
     with pytest.raises(TrainflowError, match=rf"run\.json: .* 'model\.{key}' .* newer release .* upgrade trainflow"):
         train.take_over(Run.at(run.reference, lab.credentials), 0)
-    assert "upgrade trainflow" in lab.cli("report", run.id, "--no-open", status=1).stderr
+    assert "upgrade trainflow" in lab.cli("logs", run.id, "--rank", 1, status=1).stderr
     assert run.id in lab.cli("runs").stdout
