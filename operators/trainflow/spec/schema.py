@@ -1,16 +1,24 @@
-"""JSON Schemas of model and cluster files, for editors."""
+"""JSON Schemas of model and cluster files, for editors. A key's description is the docstring under its field."""
 
+import ast
+import contextlib
+import inspect
+import textwrap
+from itertools import pairwise
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
+from trainflow.plugins import LAUNCHERS
 from trainflow.spec.keys.cluster import Cluster
 from trainflow.spec.keys.model import Model
 from trainflow.spec.keys.params import Param
 
 _SCALAR = {"type": ["string", "number", "boolean"]}
 _TEMPLATE = {"type": "string", "pattern": r"\{[{%]"}
+_EXTENDS = "Another file to start from. Mappings merge, lists and single values replace, and null removes a key."
+_OVERRIDES = "For each cluster, by name, the keys that differ there. Not params, schedule, store or airflow."
 
 
 class _AsPeopleType(GenerateJsonSchema):
@@ -18,7 +26,11 @@ class _AsPeopleType(GenerateJsonSchema):
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         full = super().model_schema(schema)
-        full["properties"] = {key: {"anyOf": [value, {"type": "null"}]} for key, value in full["properties"].items()}
+        docstrings = _docstrings(schema["cls"])
+        for key, value in full["properties"].items():
+            # Editors show the description that stands beside `anyOf`, not one inside it.
+            description = value.pop("description", docstrings.get(key, ""))
+            full["properties"][key] = {"description": description, "anyOf": [value, {"type": "null"}]}
         if schema["cls"] is Param:
             return {"anyOf": [full, {"not": {"type": "object"}}]}
         short = getattr(schema["cls"], "short", None)
@@ -45,11 +57,36 @@ class _AsPeopleType(GenerateJsonSchema):
         return {"anyOf": [super().bool_schema(schema), _TEMPLATE]}
 
 
+def _docstrings(section: type) -> dict[str, str]:
+    """The docstring under each field. Pydantic can read them too, but would slow every start of trainflow."""
+    found = {}
+    for base in reversed(section.__mro__[:-2]):  # The last two are BaseModel and object.
+        with contextlib.suppress(OSError, TypeError):  # A plugin may come without its source.
+            (definition,) = ast.parse(textwrap.dedent(inspect.getsource(base))).body
+            for pair in pairwise(ast.iter_child_nodes(definition)):
+                match pair:
+                    case ast.AnnAssign(target=ast.Name(key)), ast.Expr(ast.Constant(str(text))):
+                        found[key] = inspect.cleandoc(text)
+    return found
+
+
+def _add_keys_of_launchers(definitions: dict[str, Any]) -> None:
+    """A key that several launchers declare accepts what any of them accepts."""
+    offered = definitions["Launcher"]["anyOf"][0]["properties"]
+    for name in LAUNCHERS:
+        launcher = LAUNCHERS[name].model_json_schema(schema_generator=_AsPeopleType)
+        definitions.update(launcher.get("$defs", {}))
+        for key, value in launcher["anyOf"][0]["properties"].items():
+            forms = offered.setdefault(key, value)["anyOf"]
+            forms += [form for form in value["anyOf"] if form not in forms]
+
+
 def json_schema(kind: str) -> dict[str, Any]:
     schema = (Cluster if kind == "cluster" else Model).model_json_schema(schema_generator=_AsPeopleType)
-    # A file may leave any key to the one that it extends.
-    del schema["required"]
+    del schema["required"]  # A file may leave any key to the one that it extends.
+    keys = schema["properties"]
     if kind == "model":
-        schema["properties"]["overrides"] = {"type": "object", "additionalProperties": {"$ref": "#"}}
-    schema["properties"]["extends"] = {"type": "string"}
+        _add_keys_of_launchers(schema["$defs"])
+        keys["overrides"] = {"description": _OVERRIDES, "type": "object", "additionalProperties": {"$ref": "#"}}
+    keys["extends"] = {"description": _EXTENDS, "type": "string"}
     return {"$schema": _AsPeopleType.schema_dialect, **schema, "title": f"trainflow {kind} file"}

@@ -27,28 +27,48 @@ class Container(Section):
     short = "runtime"
 
     runtime: Line = "apptainer"
+    """The program that runs the container, such as apptainer or singularity."""
     binds: Lines = ()
+    """More paths to mount in the container, as the runtime's --bind takes them."""
     args: Lines = ()
+    """More arguments for the runtime."""
 
 
 class Cluster(Section):
     type: Annotated[Line, one_of(BACKENDS)]
+    """The back end that runs jobs on this cluster."""
     description: str = ""
+    """A note for people who read this file."""
     connection: Line | None = None
+    """The id of the Airflow connection to log in with: SSH for ssh and slurm, Kubernetes for kubernetes."""
     root: ClusterPath
+    """An absolute path on the cluster for datasets, code and runs. Use one per user."""
     scratch: ClusterPath | None = None
+    """An absolute path on each node's own disk, for datasets with `scratch: true`."""
     python: Line = "python3"
+    """The Python, 3.8 or later, that runs trainflow's agent on the cluster."""
     container: Container | None = None
+    """Run each rank in the model's `image` with this container runtime. Not for Kubernetes."""
     setup: Lines = ()
+    """Shell lines that run on each node, before the model's own `setup`."""
     env: Environment = Field(default_factory=dict)
+    """Environment variables for every model on this cluster. A model's own values win."""
     slurm: SlurmOptions = Field(default_factory=dict)
+    """sbatch options for every model on this cluster. A model's own values win."""
     kubernetes: KubernetesOptions = Field(default_factory=lambda: KubernetesOptions())
+    """Pod and Job settings for every model on this cluster. A model's own values win."""
     hosts: Annotated[tuple[HostName, ...], OneOrMany] = ()
+    """For type ssh: the names or addresses of the hosts."""
     shared_filesystem: bool = False
+    """For type ssh: whether all hosts see the same files under `root`."""
     namespace: Line | None = None
+    """For type kubernetes: the namespace to run in. The default is the connection's, or else "default"."""
     image: Line | None = None
+    """For type kubernetes: the image of the pod that moves files, and of models that name none."""
     storage: Manifest | None = None
+    """For type kubernetes: a volume source that all pods can write at once. It is mounted at `root`."""
     options: Manifest | None = None
+    """Free-form settings for a back end from a plugin. The built-in types take none."""
 
     @property
     def has_one_filesystem(self) -> bool:

@@ -11,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetPydanticSchema,
     PlainSerializer,
     PlainValidator,
     TypeAdapter,
@@ -25,7 +26,7 @@ from trainflow.spec.keys.units import format_duration, format_size, parse_durati
 class Section(BaseModel):
     """A mapping with fixed keys. A key set to null is a key left out, which is how an override removes one."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, use_attribute_docstrings=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     short: ClassVar[str | None] = None
     """The key that a bare value stands for: `launcher: mpi` is `launcher: {type: mpi}`."""
@@ -91,14 +92,14 @@ def checked(check: Callable[[Any], object]) -> AfterValidator:
     return AfterValidator(validate)
 
 
-def one_of(*groups: Collection[str] | Registry[Any]) -> Any:
+def one_of(*groups: Collection[str] | Registry[Any]) -> GetPydanticSchema:
     """For a key whose choices a plugin can add to, so that `Literal` cannot list them."""
 
     def check(value: str) -> None:
         if not any(value in group for group in groups):
             raise ValueError(f"unknown value '{value}'; {suggest(value, chain(*groups))}")
 
-    return checked(check)
+    return GetPydanticSchema(checked(check).__get_pydantic_core_schema__, lambda *_: {"enum": list(chain(*groups))})
 
 
 OneOrMany = BeforeValidator(_listed)

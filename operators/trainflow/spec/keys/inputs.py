@@ -28,11 +28,17 @@ class Code(Section):
     short = "path"
 
     path: Line | None = None
+    """The folder to package, relative to this file. With `git`, a folder inside the repository."""
     git: Address | None = None
+    """The address or folder of a git repository to take the code from."""
     ref: Annotated[Line, matching(r"[^-\s]\S*", "give a branch, tag or commit")] | None = None
+    """The branch, tag or commit to take from `git`. The default is HEAD."""
     exclude: Lines = ()
+    """Files to leave out besides those in .gitignore, as .gitignore patterns."""
     max_size: Size = 256 << 20
+    """Refuse to package more than this, such as 1Gi. The default is 256Mi."""
     archive_in_output: bool = False
+    """Also put the package in output_dir, as _submitted_code/model.zip."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -47,15 +53,25 @@ class Dataset(Section):
     short = "source"
 
     source: Address | None = None
+    """A file, folder or glob where Airflow runs, an s3:// or other fsspec address, or an HTTP address."""
     connection: Line | None = None
+    """The id of the Airflow connection with the keys or the login for `source`."""
     include: Lines = ()
+    """Take only the files that match these .gitignore patterns."""
     extract: bool = False
+    """Unpack zip and tar archives on the cluster."""
     sha256: Sha256 | None = None
+    """The expected hash of the file; for a folder, of what sha256sum prints for its files, sorted by path."""
     scratch: bool = False
+    """Copy the dataset to each node's own disk (the cluster's `scratch`) for each attempt."""
     optional: bool = False
+    """If the source is missing or empty, go on with an empty path."""
     in_place: bool = False
+    """`source` is an absolute path on the cluster. It is checked and not copied."""
     model: Line | None = None
+    """Use the result of a run of this other model, in place of `source`."""
     checkpoint: Line = "best"
+    """Which run of `model` to use: best, latest or a run's id."""
 
     @model_validator(mode="before")
     @classmethod
@@ -76,8 +92,11 @@ class Dataset(Section):
 
 class Secret(Section):
     variable: Line | None = None
+    """The key of the Airflow variable that holds the value."""
     connection: Line | None = None
+    """The id of the Airflow connection that holds the value."""
     field: Line = "password"
+    """Which part of `connection` to use: a field such as password or login, or the name of an extra."""
 
     @model_validator(mode="before")
     @classmethod

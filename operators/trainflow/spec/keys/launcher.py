@@ -37,6 +37,7 @@ class Launcher(Section):
     """A command that starts with `train.py` means `python train.py`."""
 
     type: Annotated[Line, one_of(LAUNCHERS)] = "ranks"
+    """Which launcher starts the ranks."""
 
     @classmethod
     def known_keys(cls) -> list[str]:

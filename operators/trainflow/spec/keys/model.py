@@ -41,60 +41,104 @@ def _signal(name: str) -> str:
 
 class Recovery(Section):
     restarts: Annotated[int, Field(ge=0)] = 3
+    """How many relaunches in a row may make no progress. 0 turns relaunching off."""
     max_attempts: Count = 100
+    """The most attempts that a run may make, with or without progress."""
     stall_timeout: Period | None = None
+    """End an attempt in which no rank has printed or written anything for this long, such as 30m."""
     signal: Annotated[Line, AfterValidator(_signal)] = "SIGTERM"
+    """The signal that the ranks get before a time limit, an eviction or a cancel."""
     grace: Duration = 30
+    """How long the ranks have to save and exit after `signal`, such as 2m."""
     start_timeout: Period = 600
+    """How long the nodes may take to come up and find each other, such as 10m."""
     lease: Annotated[Duration, Field(ge=5)] = 60
+    """How long a node may be cut off from the first node, or from the run's folder, before it kills its ranks."""
 
 
 class Notifier(Section):
     short = "notifier"
 
     notifier: Annotated[Line, matching(r"\w+(\.\w+)+", "give the notifier's class, as in package.module.Class")]
+    """The Airflow notifier's class, as in package.module.Class."""
     args: Manifest = Field(default_factory=dict)
+    """The notifier's arguments. They may hold Airflow's templates."""
 
 
 class AirflowOptions(Section):
     tags: Annotated[tuple[Annotated[Line, Field(max_length=100)], ...], OneOrMany] = ()
+    """The DAG's tags."""
     owner: Line = "trainflow"
+    """The owner of the DAG's tasks."""
     pool: Line | None = None
+    """The pool of the `train` task. It limits running jobs only if it counts deferred tasks."""
     queue: Line | None = None
+    """The executor queue of the DAG's tasks."""
     max_active_runs: Count = 1
+    """How many runs of this model may be active at once."""
     retries: Annotated[int, Field(ge=0)] = 3
+    """How often to retry a task whose worker crashed. `recovery` handles failed training."""
     deferrable: bool = True
+    """Wait for the job in the triggerer. With false, the task holds a worker while it waits."""
     execution_timeout: Period | None = None
+    """The longest that the `train` task may take, including its time in the cluster's queue."""
     dagrun_timeout: Period | None = None
+    """The longest that the whole DAG run may take."""
     notify: Annotated[tuple[Notifier, ...], OneOrMany] = ()
+    """Airflow notifiers to call when a run fails."""
 
 
 class Model(Section):
     description: Text = ""
+    """What this model is. Shown on the DAG's page."""
     cluster: Line = "local"
+    """Where to train: the name of a file in configs/clusters, or local for this machine."""
     schedule: Schedule | None = None
+    """When to retrain: a cron line, a preset such as @daily, or a mapping."""
     params: dict[Name, Param] = Field(default_factory=dict)
+    """Values that can be set for each run, and used as {{ params.NAME }}. Give each a default, or a mapping."""
     code: Code | None = None
+    """The training code to send to the cluster: a folder, or a mapping."""
     data: Annotated[dict[Name, Dataset], NoNulls] = Field(default_factory=dict)
+    """Datasets by name. {{ data.NAME }} is each one's path on the cluster."""
     resources: Resources = Field(default_factory=lambda: Resources())
+    """The nodes, processes, accelerators, memory and time that the job needs."""
     launcher: AnyLauncher = Field(default="ranks", validate_default=True)
+    """How the ranks start: a launcher's name, or a mapping with `type` and that launcher's keys."""
     image: Line | None = None
+    """The container image. Used on Kubernetes, and on a cluster with `container`."""
     workdir: Line | None = None
+    """The folder on the cluster in which the command starts. The default is the unpacked code."""
     setup: Lines = ()
+    """Shell lines that run on each node before the command, in a login bash. A failing line fails the job."""
     env: Environment = Field(default_factory=dict)
+    """Environment variables for every rank. Values are text, so $HOME is not expanded."""
     secrets: Annotated[dict[Name, Secret], NoNulls] = Field(default_factory=dict)
+    """Environment variables whose values come from Airflow variables or connections. Logs mask them."""
     command: Command
+    """The training command. A string runs in bash, or as its #! line says. A list runs with no shell."""
     start_from: Annotated[Line | None, BeforeValidator(lambda value: None if value in ("", "none") else value)] = None
+    """The earlier run whose result is given to the program as {{ start_from }}: latest, best, none or an id."""
     checkpoints: Checkpoints | None = None
+    """How to find the program's checkpoints, to resume from and to store: a format, or a mapping."""
     outputs: Lines = ()
+    """Files in output_dir to store whatever their size, as .gitignore patterns."""
     collect: Collect = Field(default_factory=lambda: Collect())
+    """Limits on the other files that are copied from the cluster to the store."""
     metrics: Annotated[dict[Line, Metric], NoNulls] = Field(default_factory=dict)
+    """Values to read from the program's output or files, by name."""
     promote: Promote | None = None
+    """When a run becomes the model's best: a metric's name, or a mapping."""
     recovery: Recovery = Field(default_factory=lambda: Recovery())
+    """When a failed job is relaunched, and how a job is stopped."""
     store: StoreAddress | None = None
+    """Where runs are kept: a folder or an s3:// address. The default is $TRAINFLOW_HOME/store."""
     slurm: SlurmOptions = Field(default_factory=dict)
+    """More sbatch options, by their long names, with true for a flag. Used only on Slurm."""
     kubernetes: KubernetesOptions = Field(default_factory=lambda: KubernetesOptions())
+    """Pod and Job settings. Used only on Kubernetes."""
     airflow: AirflowOptions = Field(default_factory=lambda: AirflowOptions())
+    """Settings of the DAG and its tasks."""
 
     @property
     def nodes(self) -> int:

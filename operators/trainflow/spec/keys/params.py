@@ -18,11 +18,17 @@ _EXPECTED = {"boolean": "true or false", "integer": "a whole number", "number": 
 
 class Param(Section):
     type: Literal["string", "integer", "number", "boolean", "array"] = "string"
+    """The value's type. If left out, it follows from `default` or `enum`."""
     default: Any = None
+    """The value when a run gives none. A param without a default is required."""
     description: Text = ""
+    """Help text, shown in Airflow's trigger form."""
     minimum: float | None = None
+    """The lowest number allowed."""
     maximum: float | None = None
+    """The highest number allowed."""
     enum: list[Any] | None = None
+    """The only values allowed."""
 
     @model_validator(mode="before")
     @classmethod

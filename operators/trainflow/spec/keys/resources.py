@@ -30,8 +30,11 @@ class Accelerators(NamedTuple):
 
 class NodeResources(Section):
     accelerators: Annotated[Line, checked(Accelerators.parse)] | None = None
+    """The devices of each node, such as gpu:2, gpu:a100:8 or npu:8."""
     cpus_per_process: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """How many CPUs each rank needs."""
     memory: Size | None = None
+    """The memory of each node, such as 16G. Only Slurm and Kubernetes enforce it."""
 
     @property
     def devices(self) -> Accelerators | None:
@@ -41,9 +44,13 @@ class NodeResources(Section):
 
 class Resources(NodeResources):
     nodes: Count | None = None
+    """How many nodes to train on. The default is 1."""
     processes_per_node: Count | None = None
+    """How many ranks run on each node. The default is 1, or one per device under the ascend launcher."""
     bind_cpus: bool = False
+    """Bind each rank to `cpus_per_process` cores of its own."""
     time_limit: Period | None = None
+    """The longest that one attempt may run, such as 90m or 12:00:00."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -101,14 +108,26 @@ Manifest = Annotated[dict[str, Any], BeforeValidator(lambda value: _manifest(val
 
 class KubernetesOptions(Section):
     node_selector: Labels = Field(default_factory=dict)
+    """Labels that a Kubernetes node must have to run the pods."""
     tolerations: tuple[Manifest, ...] = ()
+    """The pods' tolerations, as in a pod's spec."""
     volumes: tuple[Manifest, ...] = ()
+    """More volumes, as in a pod's spec."""
     volume_mounts: tuple[Manifest, ...] = ()
+    """Where to mount `volumes`, as in a container's volumeMounts."""
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
+    """When Kubernetes pulls the image."""
     image_pull_secrets: Lines = ()
+    """The names of the Secrets with which to pull the image."""
     service_account: Line | None = None
+    """The pods' service account. Without one, no token is mounted."""
     labels: Labels = Field(default_factory=dict)
+    """Labels for the Job and its pods."""
     annotations: Labels = Field(default_factory=dict)
+    """Annotations for the Job and its pods."""
     suspend: bool = False
+    """Create the Job suspended, for a queue such as Kueue to start."""
     run_as_non_root: bool | None = None
+    """Run as user 1000. On by default with a claim, unless there is a hostPath volume or `launcher.ssh`."""
     pod_template: Manifest = Field(default_factory=dict)
+    """Merged over the pod that trainflow builds: mappings merge, lists grow and null removes a key."""

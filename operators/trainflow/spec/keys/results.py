@@ -24,11 +24,17 @@ class Checkpoints(Section):
     short = "format"
 
     format: Annotated[Line, one_of(BUILT_IN_FORMATS, FORMATS)] = "auto"
+    """The layout of the checkpoints. auto recognises every known layout."""
     path: Line | None = None
+    """Where to look: an absolute path, or one inside output_dir or the working directory. The default is both."""
     keep: Count = 1
+    """How many of the newest checkpoints to store."""
     collect_every: Period | None = None
+    """Also copy the newest checkpoint to the store this often during training, such as 1h."""
     pattern: Annotated[Line, checked(_check_layout)] | None = None
+    """The name of a checkpoint's file or folder in a layout of your own. It may hold {step}, {rank} and *."""
     complete_when: Lines = ()
+    """With `pattern`: the files that show that a checkpoint is whole, such as done-{rank}."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -41,7 +47,9 @@ class Checkpoints(Section):
 
 class Collect(Section):
     max_size: Size = 10 << 30
+    """The most to store besides checkpoints and `outputs`. The rest stays on the cluster. The default is 10Gi."""
     ignore: Lines = ()
+    """Files that are not worth storing, as .gitignore patterns."""
 
 
 def _check_metric_pattern(pattern: str) -> None:
@@ -57,11 +65,17 @@ class Metric(Section):
     short = "pattern"
 
     pattern: Annotated[Line, checked(_check_metric_pattern)] | None = None
+    """A regular expression for a line of output. Its first group is the value, and a group named step the step."""
     file: Line | None = None
+    """A JSON Lines file in output_dir to read the values from, in place of `pattern`."""
     key: Line | None = None
+    """The value's key in each line of `file`. The default is the metric's name."""
     goal: Literal["min", "max"] | None = None
+    """Whether lower or higher is better."""
     use: Literal["last", "best"] | None = None
+    """Which value counts for the run. The default is the result's if the framework records it, or else the last."""
     allow_nan: bool = False
+    """Let the run succeed although this metric has a `goal` and ends as NaN or infinite."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -76,12 +90,17 @@ class Promote(Section):
     short = "metric"
 
     metric: Line
+    """The metric by which a run must beat the current best. It needs a `goal`."""
     threshold: Annotated[float, Field(allow_inf_nan=False)] | None = None
+    """A value that the metric must also reach."""
     approval: bool = False
+    """Ask a person in Airflow's UI before promoting."""
 
 
 class StoreAddress(Section):
     short = "url"
 
     url: Annotated[Line, matching(r"(s3://[^/]+.*|file://.+|(?!.*://).*)", "a store is a folder or an s3:// address")]
+    """A folder, relative to this file, or s3://bucket/prefix."""
     connection: Line | None = None
+    """The id of the Airflow connection with the bucket's keys and endpoint."""

@@ -30,6 +30,10 @@ class Schedule(Section):
     short = "cron"
 
     cron: Annotated[Line, checked(_check_cron)] | None = None
+    """A cron line of five fields, or a preset such as @daily."""
     timezone: Annotated[Line, checked(_check_timezone)] = "UTC"
+    """The time zone of `cron`, such as Europe/Berlin."""
     assets: Lines = ()
+    """Also run when one of these is updated: a model's name, for its promotion, or an Airflow asset's URI."""
     only_if_changed: bool = False
+    """Skip a scheduled run whose code, data and settings match those of the last successful run."""
