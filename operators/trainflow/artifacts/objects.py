@@ -31,19 +31,22 @@ def filesystem(url: str, connection: Connection | None) -> Any:
 
 @contextlib.contextmanager
 def explained(url: str) -> Iterator[None]:
-    """Turns the many errors of fsspec, botocore and aiohttp into ours."""
+    """Turns the errors of fsspec, botocore and aiohttp into trainflow's."""
+    import aiohttp
+    from botocore import exceptions as boto
+
+    timeouts = (TimeoutError, boto.ConnectTimeoutError, boto.ReadTimeoutError)
+    refusals = (boto.EndpointConnectionError, boto.ProxyConnectionError)
+    breaks = (ConnectionError, boto.ConnectionClosedError, aiohttp.ClientConnectionError, aiohttp.ClientPayloadError)
     try:
         yield
-    except (TrainflowError, FileNotFoundError):
+    except FileNotFoundError:
         raise
     except PermissionError as error:
         raise TrainflowError(f"{url}: access denied ({error}); check the keys in its 'connection'") from None
-    except Exception as error:
-        name = type(error).__name__
-        if "Credentials" in name:
-            raise TrainflowError(f"{url}: no credentials; name an Airflow connection in 'connection'") from None
-        if any(word in name for word in ("Connect", "Timeout", "Payload", "Disconnected")):
-            raise Unreachable(f"cannot reach {url}: {error}") from None
-        if isinstance(error, OSError) or type(error).__module__.startswith(("botocore", "s3fs")):
-            raise TrainflowError(f"{url}: {error}") from None
-        raise
+    except (boto.NoCredentialsError, boto.PartialCredentialsError):
+        raise TrainflowError(f"{url}: no credentials; name an Airflow connection in 'connection'") from None
+    except timeouts + refusals + breaks as error:
+        raise Unreachable(f"cannot reach {url}: {error}") from None
+    except (OSError, boto.BotoCoreError, boto.ClientError) as error:
+        raise TrainflowError(f"{url}: {error}") from None

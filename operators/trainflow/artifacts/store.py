@@ -1,6 +1,7 @@
 """Where runs are kept: a folder, or a bucket. A file appears whole or not at all, and updates are never lost."""
 
 import contextlib
+import errno
 import functools
 import hashlib
 import json
@@ -126,8 +127,17 @@ class DiskStore(Store):
                 os.unlink(temporary)
 
     def update(self, path: str, change: Change) -> None:
+        from filelock import FileLock
+
         folder, name = os.path.split(self.url(path))
-        with self._explained(), files.locked(f"{folder}/.{name}.lock"):
+        # Release 1 takes flock on this same file. It would not notice filelock's fallback, a marker file.
+        lock = FileLock(f"{folder}/.{name}.lock", poll_interval=0.005, fallback_to_soft=False)
+        with self._explained(), contextlib.ExitStack() as held:
+            try:
+                held.enter_context(lock)
+            except OSError as error:  # Lustre and NFS can be mounted without locks.
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise
             if (data := change(self.read(path))) is not None:
                 self.write(path, data)
 
