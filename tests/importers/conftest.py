@@ -59,7 +59,7 @@ def imported(lab):
 def refusal(lab):
     def run(text):
         with pytest.raises(ConfigError) as caught:
-            convert(lab.write("source", text.encode()))
+            convert(lab.write("source", text.encode() if isinstance(text, str) else text))
         return str(caught.value)
 
     return run

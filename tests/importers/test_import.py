@@ -35,9 +35,8 @@ def test_the_original_workloads_and_public_samples_import_and_validate(imported,
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows_gives_the_same_model(imported, sample, name, encoding):
-    assert imported(sample(name).replace("\n", "\r\n").encode(encoding)) == imported(sample(name))
+def test_a_file_saved_on_windows_gives_the_same_model(imported, sample, name):
+    assert imported(sample(name).replace("\n", "\r\n").encode("utf-8-sig")) == imported(sample(name))
 
 
 @pytest.mark.parametrize("text", ["", "just words\n", "- a\n- list\n", "kind: PyTorchJob\nspec: {}\n"])
@@ -48,6 +47,8 @@ def test_any_other_file_is_refused_with_the_kinds_that_are_read(refusal, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("#!/bin/sh\ntrue\n".encode("utf-16"), "source:1: this is not UTF-8 text; save the file as UTF-8"),
+        (b"\xef\xbb\xbf#!/bin/sh\n\xe9\n", "source:2: this is not UTF-8 text; save the file as UTF-8"),
         ("#!/bin/sh\n\0\1", "source:2: this is not plain text"),
         ("\n```bash\n#!/bin/sh\n#SBATCH -N 2\ntrue\n```\n", "source:2: this is a Markdown fence"),
         ("#!/bin/sh\n\x1b[32m#SBATCH -N 2\x1b[0m\ntrue\n", "source:2: a colour code"),
@@ -74,7 +75,7 @@ def test_whatever_is_written_reads_back_the_same(value):
     text = write_model("heading", keys, {"env.value": "a comment"})
 
     assert yaml.safe_load(text) == keys
-    assert parse(text, REPOSITORY, [])[0]["command"] == "after"
+    assert parse(text.encode(), REPOSITORY, [])[0]["command"] == "after"
 
 
 def test_the_manuals_example_is_what_the_command_prints(imported):

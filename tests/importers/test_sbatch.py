@@ -190,7 +190,7 @@ def test_an_array_becomes_one_run_for_each_index(imported):
 PIECES = st.sampled_from(
     ["{{", "}}", "{%", "%}", "{", "{#", "{% raw %}", "{% endraw %}", "{%- endraw -%}", "\n", "\t", " ", "\\", ": ", "#"]
 )
-CHARACTERS = st.characters(codec="utf-8", exclude_characters="\0\r\x1a$")
+CHARACTERS = st.characters(codec="utf-8", exclude_characters="\0\r$")
 
 
 @REUSING_THE_LAB

@@ -150,6 +150,13 @@ def test_a_file_saved_on_another_system_reads_the_same(lab, encoding, newline):
     assert (model.description, model.command) == ("café", "a\nb\n")
 
 
+@pytest.mark.parametrize("content", [b"command: x\ndescription: caf\xe9 au lait\n", b"command: x\r\n\x1a"])
+def test_a_file_that_is_not_plain_text_is_refused_with_its_line_and_cure(lab, content):
+    (problem,) = problems(lab, content)
+    assert problem.startswith(f"{MODEL}:2: ")
+    assert problem.endswith("save the file as plain UTF-8 text")
+
+
 def test_extends_merges_mappings_and_paths_start_from_the_file_that_holds_them(lab):
     lab.write(
         "shared/base.yaml", "command: a\ncode: src\nenv: {A: 1, B: 1}\nsetup: [x, y]\ndata: {d: one, gone: two}\n"

@@ -86,11 +86,15 @@ def test_published_tables_are_read(reference, name, devices):
     assert ranks_of(table) == [list(enumerate(ids, node * len(ids))) for node, ids in enumerate(devices)]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_table_saved_on_windows_reaches_hccl_as_plain_json(tmp_path, encoding):
+def test_a_table_saved_on_windows_reaches_hccl_as_plain_json(tmp_path):
     text = json.dumps(current(), indent=2)
 
-    assert read(tmp_path, text.replace("\n", "\r\n").encode(encoding)).text == text
+    assert read(tmp_path, text.replace("\n", "\r\n").encode("utf-8-sig")).text == text
+
+
+def test_a_table_that_is_not_utf_8_is_refused_with_the_cure(tmp_path):
+    with pytest.raises(ConfigError, match=":1: this is not UTF-8 text; save the file as UTF-8"):
+        read(tmp_path, json.dumps(current()).encode("utf-16"))
 
 
 @pytest.mark.parametrize(

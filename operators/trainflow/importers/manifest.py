@@ -20,7 +20,7 @@ _ODD_PASSWORD = re.compile(r"(\bpassword: +)[*!]\S*")
 def read_documents(text: str, draft: Draft) -> list["Fields"]:
     masked = re.sub(rf"\{{\{{({_NAME})\}}\}}", rf"{_OPEN}\1{_CLOSE}", _ODD_PASSWORD.sub(r"\1hidden", text))
     problems: list[str] = []
-    documents = parse(masked, draft.source, problems)
+    documents = parse(masked.encode(), draft.source, problems)
     if problems:
         raise ConfigError(*problems)
     tables = [_rewritten(document, _unmask) for document in documents if isinstance(document, Table)]

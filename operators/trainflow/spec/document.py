@@ -4,7 +4,7 @@ Scalars stay text, and the field that receives one decides its type. That is why
 `12:00:00` is a duration, not a number in base 60.
 """
 
-import codecs
+import io
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -100,8 +100,7 @@ def typed(value: Any) -> Any:
     return float(value) if _NUMBER.fullmatch(value) else str(value)
 
 
-def read_text(path: Path, limit: int = MAX_BYTES) -> str:
-    """A small text file, however an editor saved it."""
+def _read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -109,27 +108,31 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
         raise ConfigError(f"{Place(path)}: cannot read the file: {error.strerror}") from None
     if len(data) > limit:
         raise ConfigError(f"{Place(path)}: the file is over {limit >> 20} MiB; is it the right one?")
+    return data
+
+
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+    """A small UTF-8 file, with or without a BOM, and with any kind of line ending."""
     try:
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(_read_bytes(path, limit)), "utf-8-sig").read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{Place(path, line)}: this is not UTF-8 text; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
-def parse(text: str, path: Path, problems: list[str]) -> list[Any]:
-    """Every non-empty document in `text`. Mistakes that leave the rest readable are added to `problems`."""
+def parse(data: bytes, path: Path, problems: list[str]) -> list[Any]:
+    """Every non-empty document. PyYAML decodes `data`. Mistakes that leave the rest readable go to `problems`."""
     try:
-        return _Builder(text, path, problems).documents()
+        return _Builder(data, path, problems).documents()
     except yaml.MarkedYAMLError as error:
-        raise ConfigError(*problems, _syntax_problem(error, text, path)) from None
+        raise ConfigError(*problems, _syntax_problem(error, data, path)) from None
     except yaml.reader.ReaderError as error:
-        line = text.encode().count(b"\n", 0, error.position) + 1
+        line = data.count(b"\n", 0, error.position) + 1
         raise ConfigError(f"{Place(path, line)}: {error.reason}; save the file as plain UTF-8 text") from None
 
 
 def load(path: Path, problems: list[str]) -> Table:
-    documents = parse(read_text(path), path, problems)
+    documents = parse(_read_bytes(path), path, problems)
     if len(documents) > 1:
         raise ConfigError(f"{Place(path, 1)}: the file holds {len(documents)} documents; give each its own file")
     if documents and not isinstance(documents[0], Table):
@@ -137,10 +140,11 @@ def load(path: Path, problems: list[str]) -> Table:
     return documents[0] if documents else Table()
 
 
-def _syntax_problem(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
+def _syntax_problem(error: yaml.MarkedYAMLError, data: bytes, path: Path) -> str:
     unclosed = error.context_mark and any(word in (error.context or "") for word in ("flow", "quoted", "simple key"))
     mark = error.context_mark if unclosed else error.problem_mark
-    lines = text.split("\n")
+    text = data.decode("utf-8-sig", "replace")  # Only to choose the cure.
+    lines = re.split(r"\r\n?|\n", text)
     number = min(mark.line if mark else 0, len(lines) - 1)
     line = lines[number]
     if "nesting" in (error.problem or ""):  # The scanner looks ahead, and may hit its own limit before ours.
@@ -163,8 +167,8 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
 class _Builder:
     """Builds from the event stream, so that depth and size are bounded before anything is expanded."""
 
-    def __init__(self, text: str, path: Path, problems: list[str]) -> None:
-        self.events: Iterator[yaml.Event] = yaml.parse(text, _Loader)
+    def __init__(self, data: bytes, path: Path, problems: list[str]) -> None:
+        self.events: Iterator[yaml.Event] = yaml.parse(data, _Loader)
         self.path = path
         self.problems = problems
         self.anchors: dict[str | None, tuple[Any, int, int]] = {}
