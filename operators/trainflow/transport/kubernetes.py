@@ -1,4 +1,8 @@
-"""The Kubernetes API as plain JSON, and commands in a pod."""
+"""The Kubernetes API as plain JSON, and commands in a pod.
+
+It uses the library's dynamic client. The typed clients refuse manifests that the API server accepts, such as one with
+`cpu: 1` or with a field that is newer than the library.
+"""
 
 import contextlib
 import functools
@@ -7,9 +11,8 @@ import selectors
 import socket
 import ssl
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import IO, Any
-from urllib.parse import urlencode
 
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.transport.channel import Channel
@@ -18,103 +21,98 @@ from trainflow.transport.credentials import Credentials
 Object = dict[str, Any]
 
 _QUIET_SECONDS = 15
-
-
-class Refused(TrainflowError):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
+_GROUPS = {"jobs": "batch", "selfsubjectaccessreviews": "authorization.k8s.io"}
 
 
 class Api:
-    """One namespace. Nothing is watched and every call stands alone, so there is no stream to break."""
+    """One namespace. Every call is a single request, so there is no watch stream that could break."""
 
     def __init__(self, credentials: Credentials, connection: str | None, namespace: str | None) -> None:
-        self._login = functools.partial(credentials.kubernetes, connection)
-        self._client, default_namespace = self._login()
+        self._authenticate = functools.partial(credentials.kubernetes, connection)
+        default_namespace = self._log_in()
         self.namespace = namespace or default_namespace or "default"
 
     def find(self, kind: str, **query: str) -> list[Object]:
-        found: list[Object] = json.loads(self._request("GET", self._path(kind), query))["items"]
-        return found
+        return list(self._call("get", kind, query_params=list(query.items()))["items"])
 
     def create(self, manifest: Object) -> None:
         """Does nothing if an object of that name exists."""
-        with _tolerating(409):
-            self._request("POST", self._path(f"{manifest['kind'].lower()}s"), {"fieldValidation": "Strict"}, manifest)
+        kind = f"{manifest['kind'].lower()}s"
+        self._call("create", kind, tolerated=409, body=manifest, query_params=[("fieldValidation", "Strict")])
 
     def delete(self, kind: str, name: str, **options: Any) -> None:
-        with _tolerating(404):
-            self._request("DELETE", f"{self._path(kind)}/{name}", {}, {"propagationPolicy": "Background", **options})
+        """Does nothing if there is no such object."""
+        self._call("delete", kind, tolerated=404, name=name, body={"propagationPolicy": "Background", **options})
 
     def may(self, verb: str, group: str, kind: str) -> bool:
         resource, _, subresource = kind.partition("/")
         asked = {"group": group, "resource": resource, "subresource": subresource, "verb": verb}
         review = {"spec": {"resourceAttributes": {"namespace": self.namespace, **asked}}}
-        answer = self._request("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", {}, review)
-        return bool(json.loads(answer)["status"]["allowed"])
-
-    def _request(
-        self, method: str, path: str, query: dict[str, str], body: Object | None = None, retry: bool = True
-    ) -> bytes:
-        import urllib3
-
-        server = self._client.configuration.host
-        try:
-            response = self._client.rest_client.pool_manager.request(
-                method,
-                f"{server}{path}?{urlencode(query)}",
-                body=None if body is None else json.dumps(body),
-                headers={**self._authorization(), "Content-Type": "application/json"},
-                timeout=urllib3.Timeout(connect=10, read=30),
-                retries=False,
-            )
-        except urllib3.exceptions.HTTPError as error:
-            if retry and isinstance(error, urllib3.exceptions.ProtocolError):  # A kept connection had gone stale.
-                return self._request(method, path, query, body, retry=False)
-            raise Unreachable(f"cannot reach Kubernetes at {server}: {str(error).rpartition('>: ')[2]}") from None
-        if response.status == 401 and retry:
-            self._client, _ = self._login()
-            return self._request(method, path, query, body, retry=False)
-        if response.status >= 300:
-            raise _refusal(response.status, response.data)
-        return bytes(response.data)
+        return bool(self._call("create", "selfsubjectaccessreviews", body=review)["status"]["allowed"])
 
     def execute(self, pod: str, container: str, argv: Sequence[str]) -> Channel:
+        """Avoids `kubernetes.stream.stream`, which hides the HTTP status and patches a client that threads share."""
         import websocket
         from kubernetes.stream.ws_client import create_websocket
 
-        query = urlencode({"container": container, "command": argv, "stdin": 1, "stdout": 1, "stderr": 1}, doseq=True)
-        url = f"ws{self._client.configuration.host.removeprefix('http')}{self._path('pods')}/{pod}/exec?{query}"
+        path = f"{self._resource('pods').path(pod, self.namespace)}/exec"
+        query = {"container": container, "command": list(argv), "stdin": True, "stdout": True, "stderr": True}
+        _, url, headers, *_ = self._dynamic.client.param_serialize(
+            "GET", path, query_params=query, collection_formats={"command": "multi"}, auth_settings=["BearerToken"]
+        )
         try:
-            return _PodChannel(create_websocket(self._client.configuration, url, self._authorization()))
+            return _PodChannel(create_websocket(self._dynamic.configuration, url.replace("http", "ws", 1), headers))
         except websocket.WebSocketBadStatusException as error:
             if error.status_code == 403:
-                raise _refusal(403, error.resp_body or b"") from None
+                raise _refusal(403, error.resp_body) from None
             raise Unreachable(f"cannot enter pod {pod}: HTTP {error.status_code}") from None
         except (OSError, websocket.WebSocketException) as error:
             raise Unreachable(f"cannot enter pod {pod}: {error}") from None
 
-    def _authorization(self) -> dict[str, str]:
-        settings = self._client.configuration.auth_settings().values()
-        return {setting["key"]: setting["value"] for setting in settings if setting["value"]}
+    def _log_in(self) -> str | None:
+        from kubernetes.client import ApiClient
+        from kubernetes.dynamic import DynamicClient
 
-    def _path(self, kind: str) -> str:
-        return f"{'/apis/batch/v1' if kind == 'jobs' else '/api/v1'}/namespaces/{self.namespace}/{kind}"
+        client, namespace = self._authenticate()
+        client.configuration.retries = False  # The callers decide how long to keep trying.
+        # Only built-in kinds are used, so the server need not be asked which kinds it has.
+        self._dynamic = DynamicClient(ApiClient(client.configuration), discoverer=lambda *_: None)
+        return namespace
+
+    def _resource(self, kind: str) -> Any:
+        from kubernetes.dynamic import Resource
+
+        group, namespaced = _GROUPS.get(kind), kind != "selfsubjectaccessreviews"
+        return Resource("apis" if group else "api", group, "v1", kind, namespaced, name=kind, client=self._dynamic)
+
+    def _call(self, verb: str, kind: str, tolerated: int | None = None, retry: bool = True, **arguments: Any) -> Any:
+        from kubernetes.client import ApiException
+        from urllib3.exceptions import HTTPError, ProtocolError
+
+        call = getattr(self._resource(kind), verb)
+        try:
+            response = call(namespace=self.namespace, serialize=False, _request_timeout=(10, 30), **arguments)
+            return json.loads(response.data)
+        except ApiException as error:
+            if error.status == tolerated:
+                return None
+            if error.status == 0:  # The library's status for a TLS error.
+                raise self._unreachable(" ".join(error.reason.split())) from None
+            if error.status != 401 or not retry:
+                raise _refusal(error.status, error.body) from None
+            self._log_in()  # The token may have been renewed.
+        except HTTPError as error:
+            if not (retry and isinstance(error, ProtocolError)):  # The server may have closed an idle connection.
+                raise self._unreachable(str(error).rpartition(">: ")[2]) from None
+        return self._call(verb, kind, tolerated, retry=False, **arguments)
+
+    def _unreachable(self, reason: str) -> Unreachable:
+        return Unreachable(f"cannot reach Kubernetes at {self._dynamic.configuration.host}: {reason}")
 
 
-@contextlib.contextmanager
-def _tolerating(status: int) -> Iterator[None]:
+def _refusal(status: int, body: Any) -> TrainflowError:
     try:
-        yield
-    except Refused as error:
-        if error.status != status:
-            raise
-
-
-def _refusal(status: int, data: bytes) -> TrainflowError:
-    try:
-        message = json.loads(data)["message"]
+        message = json.loads(body)["message"]
     except (ValueError, LookupError, TypeError):
         message = f"HTTP {status}"
     if status >= 500 or status == 429:
@@ -127,11 +125,11 @@ def _refusal(status: int, data: bytes) -> TrainflowError:
         cure = "bind trainflow's Role (deploy/kubernetes/role.yaml) to this account"
     else:
         cure = "check the namespace, 'storage' and the keys under 'kubernetes'"
-    return Refused(status, f"Kubernetes refused: {message}; {cure}")
+    return TrainflowError(f"Kubernetes refused: {message}; {cure}")
 
 
 class _PodChannel:
-    """An exec stream, whose frames start with a channel number, made to look like a pair of pipes."""
+    """Presents an exec stream as a pair of pipes. Each frame starts with its channel: 0 is stdin and 1 is stdout."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -148,16 +146,17 @@ class _PodChannel:
         import websocket
 
         with contextlib.suppress(OSError, websocket.WebSocketException), selectors.DefaultSelector() as selector:
-            selector.register(remote := self._stream.sock, selectors.EVENT_READ)
+            server = self._stream.sock
+            selector.register(server, selectors.EVENT_READ)
             selector.register(self._theirs, selectors.EVENT_READ)
             unanswered = 0
             while unanswered < 3:
-                buffered = isinstance(remote, ssl.SSLSocket) and remote.pending()
-                ready = [remote] if buffered else [key.fileobj for key, _ in selector.select(_QUIET_SECONDS)]
+                buffered = isinstance(server, ssl.SSLSocket) and server.pending()
+                ready = [server] if buffered else [key.fileobj for key, _ in selector.select(_QUIET_SECONDS)]
                 unanswered = 0 if ready else unanswered + 1
                 if not ready:
                     self._stream.ping()
-                elif remote in ready:
+                elif server in ready:
                     opcode, data = self._stream.recv_data(control_frame=True)
                     if opcode == websocket.ABNF.OPCODE_CLOSE:
                         break
@@ -193,7 +192,7 @@ class _PodChannel:
 
 
 class PodTransport:
-    """Commands in a pod that `find` names, or starts, each time one is needed."""
+    """Runs commands in a pod. `find` is called for each command, and returns the pod's name; it may start the pod."""
 
     def __init__(
         self, api: Api, container: str, find: Callable[[], str], release: Callable[[], None] | None = None
