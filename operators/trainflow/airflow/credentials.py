@@ -1,13 +1,38 @@
-"""Airflow's connections and variables, as the lower floors want them. Airflow is imported on first use."""
+"""Airflow's connections and variables, read through its hooks. Airflow is imported on first use."""
 
 import threading
+from dataclasses import replace
 from typing import Any
 
 from trainflow.errors import TrainflowError
+from trainflow.events import log
 from trainflow.transport.credentials import Connection
 
-# The Kubernetes client loads a kubeconfig through a global.
+# The Kubernetes client loads a kubeconfig through a global variable.
 _loading_kubeconfig = threading.Lock()
+
+
+class _HookedConnection(Connection):
+    def for_ssh(self, host: str) -> Connection:
+        from airflow.providers.ssh.hooks.ssh import SSHHook
+
+        # Given explicitly, so that neither a default nor another extra of the hook can turn the check off.
+        unchecked = self.flag("no_host_key_check") and not self.extra.get("host_key")
+        try:
+            hook = SSHHook(self.id, remote_host=host, no_host_key_check=unchecked)
+        except Exception as error:  # Paramiko refuses some keys and ssh configs that OpenSSH accepts.
+            log.debug("the ssh hook cannot read connection '%s' (%s); OpenSSH gets it as it is", self.id, type(error))
+            return self
+        extra = {
+            **self.extra,
+            "conn_timeout": hook.conn_timeout,
+            "host_key": hook.host_key and f"{hook.host_key.get_name()} {hook.host_key.get_base64()}",
+            "no_host_key_check": hook.no_host_key_check,
+            "key_file": self.extra.get("key_file") and hook.key_file,
+        }
+        # The hook's defaults for the user, port and key file are left out, since they would override the ssh config.
+        login, port = self.login and hook.username, self.port and hook.port
+        return replace(self, login=login, port=port, password=hook.password, extra=extra)
 
 
 class AirflowCredentials:
@@ -22,7 +47,7 @@ class AirflowCredentials:
                 f"there is no Airflow connection '{connection_id}'; add it under Admin > Connections, "
                 f"or set AIRFLOW_CONN_{connection_id.upper()} (for SSH: ssh://user@host)"
             ) from None
-        return Connection(
+        return _HookedConnection(
             connection_id, found.host, found.port, found.login, found.password, found.schema, found.extra_dejson
         )
 

@@ -1,4 +1,4 @@
-"""What the lower floors need of Airflow's connections and variables, without importing Airflow."""
+"""Airflow's connections and variables, for the packages that may not import Airflow."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,9 +18,13 @@ class Connection:
     def flag(self, name: str) -> bool:
         return str(self.extra.get(name)).lower() == "true"
 
+    def for_ssh(self, host: str) -> "Connection":
+        """The settings with which to log in to `host`. Connections from Airflow get them from the ssh provider."""
+        return self
+
 
 class Credentials(Protocol):
-    """Each method raises TrainflowError, with the cure, for what is not defined."""
+    """Each method raises TrainflowError, with the cure, if the connection or variable is not defined."""
 
     def connection(self, connection_id: str) -> Connection: ...
 

@@ -1,4 +1,4 @@
-"""Commands over SSH, through the OpenSSH client: it reads the user's config, agent and jump hosts as they expect."""
+"""Runs commands through the OpenSSH client, so that the user's ssh config, ssh-agent and jump hosts all work."""
 
 import contextlib
 import os
@@ -39,7 +39,7 @@ class SshTransport:
             raise TrainflowError(f"connection '{self.connection.id}' names no host; set its host")
 
     def open(self, argv: Sequence[str]) -> Channel:
-        self.connection = self._lookup()  # A password may change during a run of weeks.
+        self.connection = self._lookup().for_ssh(self.name)  # A password may change during a run of weeks.
         login = contextlib.ExitStack()
         env = clean_environment()
         options = self._options(Path(login.enter_context(tempfile.TemporaryDirectory(prefix="trainflow-"))), env)
@@ -56,7 +56,7 @@ class SshTransport:
         options = {**_OPTIONS, "ConnectTimeout": str(extra.get("conn_timeout") or 20)}
         options |= {option: str(extra[key]) for key, option in _FROM_EXTRA.items() if extra.get(key)}
         if options.keys() & _FROM_EXTRA.values():
-            options["ProxyUseFdpass"] = "no"  # The config's would be meant for the config's own proxy.
+            options["ProxyUseFdpass"] = "no"  # The ssh config may turn this on for a proxy of its own.
         if extra.get("host_key"):
             key = str(extra["host_key"]).strip()
             known = saved("known_hosts", f"* {key if ' ' in key else f'ssh-rsa {key}'}")
