@@ -173,7 +173,7 @@ def _form(project: Project, config: Config) -> dict[str, FormField]:
 
 
 def _field(param: Param, optional: bool = False, **schema: Any) -> FormField:
-    schema |= {key: value for key in ("minimum", "maximum", "enum") if (value := getattr(param, key)) is not None}
+    schema |= {key: value for key, value in param if key in ("minimum", "maximum", "enum") and value is not None}
     types, value = [str(param.type)], param.default
     if param.type in ("integer", "number") and not param.enum:
         # Airflow's number field drops the 'e' of 1e-4 and clamps to the limits. This schema gets a plain text field,

@@ -74,7 +74,8 @@ class StageDatasetOperator(Step):
     def execute(self, context: Context) -> dict[str, Any]:
         with self.working(context):
             if self.prepared_by:
-                with recording_failure(run := self.require_run(context)):
+                run = self.require_run(context)
+                with recording_failure(run):
                     data = stage.stage_data(run)
             else:
                 config = self.resolve_keys(context, self.keys, RunStamp.mint(self.dag_id))
@@ -98,7 +99,8 @@ class PackageCodeOperator(Step):
     def execute(self, context: Context) -> dict[str, Any] | None:
         with self.working(context):
             if self.prepared_by:
-                with recording_failure(run := self.require_run(context)):
+                run = self.require_run(context)
+                with recording_failure(run):
                     code = stage.package_code(run)
             else:
                 config = self.resolve_keys(context, self.keys, RunStamp.mint(self.dag_id))

@@ -58,7 +58,8 @@ class PromoteOperator(Step, HITLOperator):
         store_report(run)
         record = run.read()
         assert record.result
-        self.outlets = [asset := model_asset(run.model)]
+        asset = model_asset(run.model)
+        self.outlets = [asset]
         details = {
             "run_id": run.id,
             "checkpoint": record.result.path,
@@ -71,7 +72,8 @@ class PromoteOperator(Step, HITLOperator):
         return record.result.path
 
     def _decline(self, run: Run, reason: str) -> None:
-        run.set(promotion=(message := f"not promoted: {reason}"))
+        message = f"not promoted: {reason}"
+        run.set(promotion=message)
         store_report(run)
         log.info("%s", message)
         raise AirflowSkipException(message)

@@ -66,7 +66,8 @@ class Step(BaseOperator):
     def stamp(self, context: Context, model: str) -> RunStamp:
         """The run's id, minted once. The task's state outlives retries and clears, but not its DAG run."""
         state = context["task_state_store"]
-        if isinstance(saved := state.get("trainflow_stamp"), list):
+        saved = state.get("trainflow_stamp")
+        if isinstance(saved, list):
             return RunStamp(*map(str, saved))
         stamp = RunStamp.mint(model)
         state.set("trainflow_stamp", list(stamp), retention=NEVER_EXPIRE)

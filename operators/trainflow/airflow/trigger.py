@@ -50,15 +50,19 @@ class TrainingTrigger(BaseTrigger):
         return await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, work)
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        while not interrupts.requested and (pause := await self._in_thread(self._watcher.poll)) is not None:
+        while not interrupts.requested:
+            pause = await self._in_thread(self._watcher.poll)
+            if pause is None:
+                break
             again = time.monotonic() + pause
-            while not interrupts.requested and (left := again - time.monotonic()) > 0:
-                await asyncio.sleep(min(left, 0.5))
+            while not interrupts.requested and time.monotonic() < again:
+                await asyncio.sleep(min(again - time.monotonic(), 0.5))
         yield TriggerEvent(self.resume)  # type: ignore[no-untyped-call]
 
     async def on_kill(self) -> None:
         # Airflow cancels this call too, a second later, so the work is a task that outlives it.
-        _stopping.add(task := asyncio.create_task(self._stop_job()))
+        task = asyncio.create_task(self._stop_job())
+        _stopping.add(task)
         task.add_done_callback(_stopping.discard)
         await asyncio.shield(task)
 

@@ -1,6 +1,7 @@
 """Packs code into a reproducible model.zip: the same files give the same bytes, wherever and whenever."""
 
 import contextlib
+import functools
 import hashlib
 import io
 import os
@@ -94,8 +95,8 @@ def _walk(folder: Path, prefix: str, ignores: list[tuple[str, pathspec.GitIgnore
         ignores = [(prefix, pathspec.GitIgnoreSpec.from_lines(lines)), *ignores]
     for entry in here.iterdir():
         name = prefix + entry.name + ("/" if entry.is_dir() else "")
-        verdicts = (spec.check_file(name.removeprefix(base)).include for base, spec in ignores)
-        if next((verdict for verdict in verdicts if verdict is not None), False) or _LITTER.match_file(name):
+        answers = (spec.check_file(name.removeprefix(base)).include for base, spec in ignores)
+        if next((answer for answer in answers if answer is not None), False) or _LITTER.match_file(name):
             continue
         if not entry.is_dir():
             yield name
@@ -147,21 +148,22 @@ def _checkout(code: Code) -> Iterator[Path]:
         return
     ref, shown = code.ref or "HEAD", re.sub(r"//[^/]*@", "//", code.git)
     with tempfile.TemporaryDirectory(prefix="trainflow-") as temporary:
-
-        def git(*arguments: str) -> subprocess.CompletedProcess[str]:
-            return _run_git(Path(temporary), *arguments)
-
+        git = functools.partial(_run_git, Path(temporary))
         git("init", "--quiet")
         git("remote", "add", "origin", "--", code.git)
         # Only a branch, a tag or a full hash can be fetched alone.
-        if git("fetch", "--depth=1", "origin", ref).returncode == 0:
+        fetched = git("fetch", "--depth=1", "origin", ref)
+        if fetched.returncode:
+            fetched = git("fetch", "--tags", "origin")
+        else:
             ref = "FETCH_HEAD"
-        elif (fetched := git("fetch", "--tags", "origin")).returncode:
+        if fetched.returncode:
             reason = fetched.stderr.strip().partition("\n")[0].replace(code.git, shown)
             raise TrainflowError(f"cannot fetch {shown}: {reason}; check the address and Airflow's access to it")
         if git("checkout", "--quiet", "--detach", ref).returncode:
             raise TrainflowError(f"{shown} has no branch, tag or commit '{ref}'; check code.ref")
-        if (updated := git("submodule", "update", "--init", "--recursive")).returncode:
+        updated = git("submodule", "update", "--init", "--recursive")
+        if updated.returncode:
             raise TrainflowError(f"cannot fetch the submodules of {shown}: {updated.stderr.strip()}")
         folder = Path(temporary, code.path or "").resolve()
         if not (folder.is_dir() and folder.is_relative_to(Path(temporary).resolve())):

@@ -12,20 +12,16 @@ _WILDCARD = re.compile(r"[*?\[]")
 
 def rules(*groups: Sequence[str]) -> Rules:
     """Regular expressions for `agent.files.selected`: a path must be taken by every group that is not empty."""
-    return [
-        [
-            (pattern.regex.pattern, pattern.include)
-            for pattern in _compile(group)
-            if pattern.regex and pattern.include is not None
-        ]
-        for group in groups
-        if group
-    ]
+    return [_compile(group) for group in groups if group]
 
 
-def _compile(group: Sequence[str]) -> list[pathspec.RegexPattern]:
+def _compile(group: Sequence[str]) -> list[tuple[str, bool]]:
     patterns = pathspec.GitIgnoreSpec.from_lines(line.removeprefix("./") for line in group).patterns
-    return [pattern for pattern in patterns if isinstance(pattern, pathspec.RegexPattern)]
+    return [
+        (pattern.regex.pattern, pattern.include)
+        for pattern in patterns
+        if isinstance(pattern, pathspec.RegexPattern) and pattern.regex and pattern.include is not None
+    ]
 
 
 def split_glob(path: str) -> tuple[str, list[str]]:

@@ -59,7 +59,7 @@ def open_source(dataset: Dataset, credentials: Credentials) -> Source:
         source = _bucket(address, connection, dataset.include)
     else:
         source = _local(address, dataset.include)
-    if not source.files or all(file.size == 0 for file in source.files):
+    if all(file.size == 0 for file in source.files):
         matching = f" that match {', '.join(dataset.include)}" if dataset.include else ""
         raise Missing(f"{source.address} is empty: it has no files with content{matching}")
     return source
@@ -77,15 +77,15 @@ def _local(address: str, include: Sequence[str]) -> Source:
     def read(file: SourceFile) -> Iterator[bytes]:
         path = f"{folder}/{file.path}"
         try:
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
+            with open(path, "rb", 0) as stream:
                 left = file.size or 0
-                while left and (chunk := os.read(descriptor, min(left, files.CHUNK))):
+                while left:
+                    chunk = stream.read(min(left, files.CHUNK))
+                    if not chunk:
+                        break
                     left -= len(chunk)
                     yield chunk
-                changed = _version(os.fstat(descriptor)) != file.version
-            finally:
-                os.close(descriptor)
+                changed = _version(os.fstat(stream.fileno())) != file.version
         except OSError as error:
             raise TrainflowError(f"cannot read {path}: {error.strerror}") from None
         if changed:
@@ -139,10 +139,8 @@ def _http(url: str, connection: Connection | None, sha256: str | None) -> Source
 
     parts = urlsplit(url)
     shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"  # The query may hold a signature.
-    headers = {
-        "Accept-Encoding": "identity",
-        **{k: str(v) for k, v in (connection.extra if connection else {}).items()},
-    }
+    extra = connection.extra if connection else {}
+    headers = {"Accept-Encoding": "identity"} | {name: str(value) for name, value in extra.items()}
     auth = (connection.login, connection.password or "") if connection and connection.login else None
 
     @contextlib.contextmanager

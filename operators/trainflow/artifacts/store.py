@@ -225,9 +225,7 @@ class BucketStore(Store):
 
     def names(self, folder: str) -> list[str]:
         with contextlib.suppress(FileNotFoundError), objects.explained(self.url(folder)):
-            return sorted(
-                filter(None, (name.rpartition("/")[2] for name in self._files.ls(self.url(folder), detail=False)))
-            )
+            return sorted(filter(None, map(os.path.basename, self._files.ls(self.url(folder), detail=False))))
         return []
 
     def remove(self, path: str) -> None:

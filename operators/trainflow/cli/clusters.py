@@ -46,11 +46,11 @@ def gc(
         raise ConfigError(f"--min-age: {error}") from None
     project = Project()
     backend = open_backend(project.cluster(model_name(cluster)).cluster, credentials())
-    for sweep in clean_up(backend, stores(), project.has_model, seconds, orphans, dry_run, force):
-        for run_id, reason in sweep.kept.items():
+    for cleanup in clean_up(backend, stores(), project.has_model, seconds, orphans, dry_run, force):
+        for run_id, reason in cleanup.kept.items():
             print(f"kept {run_id}: {reason}")
-        for run_id, loss in sweep.losses.items():
+        for run_id, loss in cleanup.losses.items():
             done, lose = ("would remove", "losing") if dry_run else ("removed", "and with it")
             print(f"{done} {run_id}" + (f", {lose} {loss}" if loss else ": all of its output is in the store"))
-        what = f"{counted(len(sweep.runs), 'run folder')} and {counted(sweep.trees, 'cached dataset')}"
-        print(f"{sweep.host}: {'would remove' if dry_run else 'removed'} {what}, {human_size(sweep.bytes)}")
+        what = f"{counted(len(cleanup.runs), 'run folder')} and {counted(cleanup.trees, 'cached dataset')}"
+        print(f"{cleanup.host}: {'would remove' if dry_run else 'removed'} {what}, {human_size(cleanup.bytes)}")

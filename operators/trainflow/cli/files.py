@@ -1,11 +1,10 @@
 """The commands that work on files alone: init, validate, plan, schema and import."""
 
-import enum
 import shlex
 import shutil
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -13,11 +12,6 @@ from trainflow.cli.options import ModelName, OnCluster, Params, given, model_nam
 from trainflow.cli.terminal import AsJson, complain, print_json
 from trainflow.errors import ConfigError
 from trainflow.humanize import counted
-
-
-class FileKind(enum.StrEnum):
-    model = "model"
-    cluster = "cluster"
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
@@ -78,7 +72,7 @@ def plan(model: ModelName, cluster: OnCluster = None, params: Params = None, as_
         print_plan(planned)
 
 
-def schema(kind: Annotated[FileKind, typer.Argument()] = FileKind.model) -> None:
+def schema(kind: Annotated[Literal["model", "cluster"], typer.Argument()] = "model") -> None:
     """Print the JSON Schema of model files, or of cluster files, for an editor."""
     from trainflow.spec.schema import json_schema
 

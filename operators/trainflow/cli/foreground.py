@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainflow.cli import embedded, relay
-from trainflow.cli.terminal import Display
+from trainflow.cli.terminal import Display, print_json, print_table
 from trainflow.humanize import human_duration
 from trainflow.report.pages import number
 from trainflow.runs.state.record import Record
@@ -68,8 +68,11 @@ def run_dag(configs: Path, model: str, values: dict[str, Any], display: Display)
     return Outcome(airflow.returncode == 0, reference, error, log)
 
 
-def summary(record: Record) -> list[tuple[str, str]]:
-    """The model comes last, where it is easiest to find."""
+def print_record(record: Record, as_json: bool) -> None:
+    """The path of the trained model comes last, where it is easiest to find."""
+    if as_json:
+        print_json(record.model_dump(mode="json"))
+        return
     rows = [("run", f"{record.run_id}, {record.state} after {human_duration(record.seconds)}")]
     if len(record.attempts) > 1:
         rows.append(("attempts", ", ".join(attempt.cause or "running" for attempt in record.attempts)))
@@ -82,4 +85,4 @@ def summary(record: Record) -> list[tuple[str, str]]:
         rows.append(("checkpoint", record.checkpoint.path))
     if record.result and record.result != record.checkpoint:
         rows.append(("result", record.result.path))
-    return rows
+    print_table(rows)

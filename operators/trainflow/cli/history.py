@@ -87,8 +87,10 @@ def report(
     from trainflow.spec.config import home
 
     found = named_run(run)
-    if "://" in (path := store_report(found)):
-        (copy := home() / "reports" / f"{found.id}.html").parent.mkdir(parents=True, exist_ok=True)
+    path = store_report(found)
+    if "://" in path:
+        copy = home() / "reports" / f"{found.id}.html"
+        copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_text(run_page(found))
         path = str(copy)
     print(path)

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trainflow.errors import ConfigError
+from trainflow.errors import ConfigError, TrainflowError
+from trainflow.events import log
 
 if TYPE_CHECKING:
     from trainflow.artifacts.store import Store
@@ -53,8 +54,6 @@ def credentials(embedded: bool = False) -> "Credentials":
 
 def stores() -> "list[Store]":
     from trainflow.artifacts.store import open_store
-    from trainflow.errors import TrainflowError
-    from trainflow.events import log
     from trainflow.spec.loading.project import Project
 
     opened = {}

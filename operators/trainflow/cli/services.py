@@ -66,13 +66,12 @@ class Services:
                 raise TrainflowError(f"Airflow's {name} has stopped; see {self.logs / name}.log")
 
     def wait_until_healthy(self) -> None:
+        url = f"{self.env['AIRFLOW__API__BASE_URL']}/api/v2/monitor/health"
         deadline = time.monotonic() + _START_SECONDS
         while time.monotonic() < deadline:
             self.check()
             with contextlib.suppress(httpx.HTTPError, ValueError):
-                health = httpx.get(
-                    f"{self.env['AIRFLOW__API__BASE_URL']}/api/v2/monitor/health", trust_env=False
-                ).json()
+                health = httpx.get(url, trust_env=False).json()
                 if all(part.get("status") == "healthy" for part in health.values() if isinstance(part, dict)):
                     return
             time.sleep(0.5)

@@ -5,13 +5,13 @@ from typing import Annotated
 import typer
 
 from trainflow.cli.options import ModelName, OnCluster, Params, RunName, credentials, given, model_name, named_run
-from trainflow.cli.terminal import AsJson, Display, complain, print_json, print_table
+from trainflow.cli.terminal import AsJson, Display, complain
 from trainflow.errors import TrainflowError
 
 
 def run(model: ModelName, cluster: OnCluster = None, params: Params = None, as_json: AsJson = False) -> None:
     """Train a model now, through its real DAG on an embedded Airflow."""
-    from trainflow.cli.foreground import run_dag, summary
+    from trainflow.cli.foreground import print_record, run_dag
     from trainflow.report import store_report
     from trainflow.runs import preflight
     from trainflow.runs.state.run import Run
@@ -27,7 +27,8 @@ def run(model: ModelName, cluster: OnCluster = None, params: Params = None, as_j
     if not outcome.reference:
         raise TrainflowError(outcome.error or unexplained)
     started = Run.at(outcome.reference, credentials(embedded=True))
-    if (record := started.read()).state == "running" and not outcome.error:
+    record = started.read()
+    if record.state == "running" and not outcome.error:
         record = step.collect(started, "Airflow stopped early")
         store_report(started)
     passed = outcome.passed and record.state == "succeeded"
@@ -35,11 +36,9 @@ def run(model: ModelName, cluster: OnCluster = None, params: Params = None, as_j
         outcome.log.unlink()
     else:
         complain(f"\n{record.error or outcome.error or unexplained}")
-    if as_json:
-        print_json(record.model_dump(mode="json"))
-    else:
+    if not as_json:
         print()
-        print_table(summary(record))
+    print_record(record, as_json)
     raise typer.Exit(not passed)
 
 
@@ -62,7 +61,7 @@ def collect(
     everything: Annotated[bool, typer.Option("--all", help="Also what is beyond collect.max_size, or torn.")] = False,
 ) -> None:
     """Copy a run's files to the store, when Airflow has given up on it or left some on the cluster."""
-    from trainflow.cli.foreground import summary
+    from trainflow.cli.foreground import print_record
     from trainflow.report import store_report
     from trainflow.runs.attempts import ending
     from trainflow.runs.steps import collect as step
@@ -78,10 +77,7 @@ def collect(
     if everything:
         record = step.collect_the_rest(found)
     store_report(found)
-    if as_json:
-        print_json(record.model_dump(mode="json"))
-    else:
-        print_table(summary(record))
+    print_record(record, as_json)
     if not record.collected:
         raise TrainflowError(record.error or "not everything could be collected")
 

@@ -68,7 +68,8 @@ def read_script(text: str, draft: Draft) -> tuple[list[Directive], dict[int, str
     others = {}
     started = False
     for number, line in enumerate(text.split("\n"), 1):
-        if not started and (mark := _MARK.match(line)):
+        mark = _MARK.match(line)
+        if mark and not started:
             words += _split(line[mark.end() :], number, draft)
             continue
         others[number] = line
@@ -184,7 +185,8 @@ def _last_of_each(directives: list[Directive], draft: Draft) -> list[Directive]:
     """In their order, which decides between rivals such as --exclusive and --oversubscribe."""
     last: dict[str, Directive] = {}
     for directive in directives:
-        if (earlier := last.pop(directive.name, None)) and earlier.value != directive.value:
+        earlier = last.pop(directive.name, None)
+        if earlier and earlier.value != directive.value:
             draft.note(
                 earlier.line, f"--{earlier.name} is given again on line {directive.line}, and the last one counts"
             )

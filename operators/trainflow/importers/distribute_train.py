@@ -44,13 +44,10 @@ def convert(document: Fields, draft: Draft) -> None:
     draft.set("image", spec.required("image"), spec.line("image"))
     for theirs, ours in _POD_KEYS.items():
         draft.set(f"kubernetes.{ours}", spec.value(theirs), spec.line(theirs))
-    for key, value in {
-        "type": "nodes",
-        "hostfile_path": "/home/hostfile.json",
-        "ssh": True,
-        "stop_workers": True,
-    }.items():
-        draft.set(f"launcher.{key}", value)
+    draft.set("launcher.type", "nodes")
+    draft.set("launcher.hostfile_path", "/home/hostfile.json")
+    draft.set("launcher.ssh", True)
+    draft.set("launcher.stop_workers", True)
     _commands(spec, size != 1, draft)
     container = {
         "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}},
@@ -64,9 +61,7 @@ def convert(document: Fields, draft: Draft) -> None:
 def _metadata(metadata: Fields, draft: Draft) -> None:
     metadata.skip("name", "namespace")
     name = metadata.table.get("name")
-    draft.set(
-        "description", f"{name}, imported from {draft.source.name}" if name else f"Imported from {draft.source.name}"
-    )
+    draft.set("description", (f"{name}, imported" if name else "Imported") + f" from {draft.source.name}")
     draft.set("kubernetes.labels", metadata.value("labels"), metadata.line("labels"))
     if namespace := metadata.table.get("namespace"):
         draft.note(metadata.line("namespace"), f"write 'namespace: {namespace}' in the cluster file")
@@ -150,7 +145,7 @@ def _resources(spec: Fields, has_workers: bool, draft: Draft) -> dict[str, Any]:
             draft.note(
                 line, f"all pods now get the same {', '.join(worker_extra | extra)}: the master's, if it had any"
             )
-    return {"limits": amounts} if (amounts := worker_extra | extra) else {}
+    return {"limits": worker_extra | extra} if worker_extra or extra else {}
 
 
 def _node(resources: Fields, draft: Draft) -> tuple[dict[str, Any], dict[str, str]]:

@@ -2,12 +2,11 @@
 
 import difflib
 import re
-from collections.abc import Callable
 from typing import Any
 
 from trainflow.errors import ConfigError
 from trainflow.importers.draft import Draft, literal
-from trainflow.spec.document import Items, Plain, Table, parse, place_of
+from trainflow.spec.document import Items, KeyPath, Place, Plain, Table, locate, parse, rewrite
 
 _NAME = r" *(?:\.Values\.)?[A-Za-z_][\w .-]*"
 _PLACEHOLDER = re.compile(rf"((?<!\$)\{{\{{{_NAME}\}}\}}|^<[A-Za-z][\w .-]*>$)")
@@ -23,29 +22,14 @@ def read_documents(text: str, draft: Draft) -> list["Fields"]:
     documents = parse(masked.encode(), draft.source, problems)
     if problems:
         raise ConfigError(*problems)
-    tables = [_rewritten(document, _unmask) for document in documents if isinstance(document, Table)]
+    tables = [rewrite(document, (), _unmask) for document in documents if isinstance(document, Table)]
     return [
         Fields(table, "", min((place.line for place in table.places.values()), default=1), draft) for table in tables
     ]
 
 
-def _unmask(text: str, line: int) -> str:
+def _unmask(path: KeyPath, text: str) -> str:
     return text.replace(_OPEN, "{{").replace(_CLOSE, "}}") if _OPEN in text else text
-
-
-def _rewritten(value: Any, change: Callable[[str, int], str], line: int = 0) -> Any:
-    """A copy of `value` with `change` applied to each piece of text and its line."""
-    if isinstance(value, Table):
-        table = Table()
-        for key, item in value.items():
-            table.put(key, _rewritten(item, change, value.places[key].line), value.places[key])
-        return table
-    if isinstance(value, Items):
-        items = Items()
-        for index, item in enumerate(value):
-            items.add(_rewritten(item, change, value.places[index].line), value.places[index])
-        return items
-    return change(value, line) if isinstance(value, str) else value
 
 
 class Fields:
@@ -59,8 +43,8 @@ class Fields:
         self._asked: set[str] = set()
         self._children: list[Fields] = []
 
-    def line(self, key: str = "") -> int:
-        return place.line if (place := place_of(self.table, key)) else self._line
+    def line(self, *path: str | int) -> int:
+        return locate(self.table, path, Place(self._draft.source, self._line)).line
 
     def error(self, key: str, text: str) -> ConfigError:
         return self._draft.error(self.line(key), f"{self._path}{key}: {text}")
@@ -71,7 +55,7 @@ class Fields:
 
     def value(self, key: str) -> Any:
         self.skip(key)
-        return _rewritten(self.table.get(key), self._template, self.line(key))
+        return rewrite(self.table.get(key), (key,), self._template)
 
     def text(self, key: str) -> str | None:
         if isinstance(self.table.get(key), dict | list):
@@ -80,7 +64,8 @@ class Fields:
         return text
 
     def required(self, key: str) -> str:
-        if not (text := self.text(key)) or not text.strip():
+        text = self.text(key)
+        if not text or not text.strip():
             nearest = difflib.get_close_matches(key, self.table.keys() - self._asked, n=1, cutoff=0.8)
             if nearest:
                 raise self.error(nearest[0], f"unknown key; did you mean '{key}'?")
@@ -95,7 +80,8 @@ class Fields:
             return self._param(written, self.line(key), type="integer", minimum=minimum)
         if (text := self.text(key)) is None:
             return None
-        if not (match := re.fullmatch(r"\+?([0-9]{1,9})(\.0*)?", text.strip())) or int(match[1]) < minimum:
+        match = re.fullmatch(r"\+?([0-9]{1,9})(\.0*)?", text.strip())
+        if not match or int(match[1]) < minimum:
             raise self.error(key, f"'{text}' will not do; give a whole number, {minimum} or more")
         return int(match[1])
 
@@ -105,7 +91,8 @@ class Fields:
 
     def sections(self, key: str) -> list["Fields"]:
         self.skip(key)
-        if not isinstance(items := self.table.get(key) or Items(), Items):
+        items = self.table.get(key) or Items()
+        if not isinstance(items, Items):
             raise self.error(key, "expected a list; start each entry with '- '")
         return [self._child(item, f"{key}[{index}]", items.places[index].line) for index, item in enumerate(items)]
 
@@ -122,11 +109,12 @@ class Fields:
     def _child(self, table: Any, name: str, line: int) -> "Fields":
         if not isinstance(table, Table):
             raise self._draft.error(line, f"{self._path}{name}: expected 'key: value' pairs; check the indentation")
-        self._children.append(child := Fields(table, f"{self._path}{name}.", line, self._draft))
+        child = Fields(table, f"{self._path}{name}.", line, self._draft)
+        self._children.append(child)
         return child
 
-    def _template(self, text: str, line: int) -> str:
-        pieces = _PLACEHOLDER.split(text)
+    def _template(self, path: KeyPath, text: str) -> str:
+        pieces, line = _PLACEHOLDER.split(text), self.line(*path)
         template = "".join(
             self._param(piece, line) if index % 2 else literal(piece) for index, piece in enumerate(pieces)
         )

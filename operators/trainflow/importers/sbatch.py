@@ -8,6 +8,7 @@ from trainflow.importers.directives import BRACKETED, OPTIONS, TYPESET, Directiv
 from trainflow.importers.draft import SECRET_NAME, Draft, literal
 from trainflow.spec.keys.resources import NOT_ONE_JOB, OWNED_BY_TRAINFLOW
 from trainflow.spec.keys.units import format_duration, format_size
+from trainflow.spec.templates.shell import SHELL_SHEBANG
 
 _LOGS = "trainflow keeps the output with the run, where 'trainflow logs' reads it"
 _WHY_DROPPED = {
@@ -39,7 +40,6 @@ _ACCELERATORS = re.compile(r"(gpu|dcu|npu)(:[A-Za-z][\w.-]*)?:[1-9]\d*", re.ASCI
 _PLACEHOLDER = re.compile(
     rf"({BRACKETED}|\$?\{{[A-Za-z_]\w*\}}|\$[A-Za-z_]\w*|^(?:[xX]{{3,}}|\?{{2,}}|(?i:your)[_-][\w-]+|TODO|CHANGE_?ME)$)"
 )
-_SHELL = re.compile(r"#!.*\b(ba|da|z|k)?sh\b")
 _ARGUMENT = r"(?<!\\)\$(\{?[1-9@*]|#)|\bgetopts\b|\bsys\.argv\b"
 _INERT = re.compile(r"""("(?:\\.|[^"\\])*")|'[^']*'|(?<!\S)#.*""")
 _CAUTIONS = {
@@ -63,7 +63,8 @@ def convert(text: str, draft: Draft) -> None:
     draft.set("launcher", "script")
     if not directives:
         draft.note(0, "no #SBATCH line is in force, so the job gets the cluster's defaults")
-    if len(memory := [one for one in directives if one.name in ("mem", "mem-per-cpu", "mem-per-gpu")]) > 1:
+    memory = [one for one in directives if one.name in ("mem", "mem-per-cpu", "mem-per-gpu")]
+    if len(memory) > 1:
         raise draft.error(memory[1].line, f"sbatch refuses --{memory[1].name} beside --{memory[0].name}; keep one")
     for directive in directives:
         _place(directive, "\n".join(lines.values()), draft)
@@ -128,10 +129,10 @@ def _request(directive: Directive, draft: Draft) -> tuple[str, object]:
         return f"resources.{_COUNTED[name]}", number
     if name == "gres" and _ACCELERATORS.fullmatch(value):
         return "resources.accelerators", value
-    if name == "mem" and (megabytes := _megabytes(value)):
-        return "resources.memory", format_size(megabytes << 20)
-    if name == "time" and (minutes := _minutes(value)):
-        return "resources.time_limit", format_duration(minutes * 60)
+    if name == "mem" and _megabytes(value):
+        return "resources.memory", format_size(_megabytes(value) << 20)
+    if name == "time" and _minutes(value):
+        return "resources.time_limit", format_duration(_minutes(value) * 60)
     return f"slurm.{name}", value if number is None else number
 
 
@@ -207,7 +208,7 @@ def _arguments(shebang: str, code: dict[int, str], draft: Draft) -> str:
     active = {number: _INERT.sub(r"\1", line) for number, line in code.items()}
     if not (found := _lines_with(_ARGUMENT, active)):
         return ""
-    if not _SHELL.match(shebang):
+    if not SHELL_SHEBANG.match(shebang):
         draft.note(found[0], "the script gets no arguments; pass those values through 'params' and 'env'")
         return ""
     draft.note(found[0], """the script may read arguments; give them as -p 'args=["first", "second"]'""")

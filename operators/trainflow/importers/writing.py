@@ -44,13 +44,14 @@ def _entry(head: str, value: Any, path: str, indent: int, comments: Mapping[str,
     inner = " " * (indent + 2)
     comment = "".join(char if char.isprintable() else " " for char in comments.get(path, ""))
     remark = f"  # {comment}" if comment else ""
-    if isinstance(value, str) and (block := _block(value, WIDTH - len(head) - 1, WIDTH - len(inner))):
+    block = _block(value, WIDTH - len(head) - 1, WIDTH - len(inner)) if isinstance(value, str) else None
+    if block:
         yield f"{head} {block[0]}{remark}"
         yield from (inner + line if line else "" for line in block[1:])
     elif not (value and isinstance(value, dict | list)):
         yield f"{head} {_scalar(value)}{remark}"
-    elif indent and len(line := f"{head} {_inline(value)}") <= WIDTH:
-        yield line
+    elif indent and len(f"{head} {_inline(value)}") <= WIDTH:
+        yield f"{head} {_inline(value)}"
     elif isinstance(value, list):
         yield head
         for item in value:

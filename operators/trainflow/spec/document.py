@@ -7,7 +7,8 @@ Scalars stay text, and the field that receives one decides its type. That is why
 import io
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = {"", "~", "null", "Null", "NULL"}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*(_[0-9]+)*)")
 _NUMBER = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
+
+KeyPath = tuple[str | int, ...]
 
 
 class Place(NamedTuple):
@@ -68,7 +71,8 @@ def place_of(container: Any, key: str | int) -> Place | None:
 def locate(root: Any, path: Sequence[str | int], fallback: Place) -> Place:
     """The place of the deepest part of `path` that was written."""
     for key in path:
-        if not (place := place_of(root, key)) or (isinstance(root, dict) and key not in root):
+        place = place_of(root, key)
+        if not place or (isinstance(root, dict) and key not in root):
             break
         fallback, root = place, root[key]
     return fallback
@@ -85,6 +89,23 @@ def merge(base: Any, over: Any) -> Any:
         else:
             merged.put(key, base[key], place_of(base, key))
     return merged
+
+
+def rewrite(value: Any, path: KeyPath, change: Callable[[KeyPath, str], Any]) -> Any:
+    """A copy of `value` with `change` applied to each piece of text."""
+    if isinstance(value, dict):
+        table = Table()
+        for key, item in value.items():
+            table.put(key, rewrite(item, (*path, key), change), place_of(value, key))
+        return table
+    if isinstance(value, list | tuple):
+        items = Items()
+        for index, item in enumerate(value):
+            items.add(rewrite(item, (*path, index), change), place_of(value, index))
+        return items
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    return change(path, value) if isinstance(value, str) else value
 
 
 def typed(value: Any) -> Any:
@@ -216,14 +237,14 @@ class _Builder:
 
     def items(self, depth: int) -> Items:
         items = Items()
-        while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
+        for event in takewhile(lambda event: not isinstance(event, yaml.SequenceEndEvent), self.events):
             items.add(self.build(event, depth + 1), self.place(event))
         return items
 
     def table(self, depth: int) -> Table:
         table = Table()
         inherited: list[Any] = []
-        while not isinstance(event := next(self.events), yaml.MappingEndEvent):
+        for event in takewhile(lambda event: not isinstance(event, yaml.MappingEndEvent), self.events):
             place = self.place(event)
             key, value = self.build(event, depth + 1), self.build(next(self.events), depth + 1)
             if not isinstance(key, str):

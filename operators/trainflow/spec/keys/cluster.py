@@ -55,7 +55,7 @@ class Cluster(Section):
     """Environment variables for every model on this cluster. A model's own values win."""
     slurm: SlurmOptions = Field(default_factory=dict)
     """sbatch options for every model on this cluster. A model's own values win."""
-    kubernetes: KubernetesOptions = Field(default_factory=lambda: KubernetesOptions())
+    kubernetes: KubernetesOptions = Field(default_factory=KubernetesOptions)
     """Pod and Job settings for every model on this cluster. A model's own values win."""
     hosts: Annotated[tuple[HostName, ...], OneOrMany] = ()
     """For type ssh: the names or addresses of the hosts."""

@@ -62,9 +62,9 @@ def _text(value: Any) -> Any:
         raise ValueError("expected text, but YAML read a mapping; put text that holds ': ' or '{' in quotes")
     if isinstance(value, list | tuple):
         raise ValueError("expected text, but YAML read a list; put text that starts with '[' in quotes")
-    if "\0" in (text := as_text(value)):
+    if "\0" in as_text(value):
         raise ValueError("no program can be given a NUL character; remove it")
-    return text
+    return as_text(value)
 
 
 def _listed(value: Any) -> Any:
@@ -72,14 +72,11 @@ def _listed(value: Any) -> Any:
 
 
 def matching(pattern: str, cure: str) -> AfterValidator:
-    compiled = re.compile(pattern)
-
-    def check(value: str) -> str:
-        if not compiled.fullmatch(value):
+    def check(value: str) -> None:
+        if not re.fullmatch(pattern, value):
             raise ValueError(f"{value!r} will not do; {cure}")
-        return value
 
-    return AfterValidator(check)
+    return checked(check)
 
 
 def checked(check: Callable[[Any], object]) -> AfterValidator:
@@ -121,7 +118,7 @@ _WORDS = TypeAdapter(tuple[Text, ...])
 
 
 def _command(value: Any) -> str | tuple[str, ...]:
-    words = _WORDS.validate_python(value if isinstance(value, list | tuple) else [value])
+    words = _WORDS.validate_python(_listed(value))
     if not words or not words[0].strip():
         raise ValueError("the command is empty")
     return words if isinstance(value, list | tuple) else words[0]

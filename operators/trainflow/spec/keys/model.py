@@ -3,11 +3,7 @@
 import signal
 from typing import Annotated
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-)
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from trainflow.spec.keys.fields import (
     Command,
@@ -101,7 +97,7 @@ class Model(Section):
     """The training code to send to the cluster: a folder, or a mapping."""
     data: Annotated[dict[Name, Dataset], NoNulls] = Field(default_factory=dict)
     """Datasets by name. {{ data.NAME }} is each one's path on the cluster."""
-    resources: Resources = Field(default_factory=lambda: Resources())
+    resources: Resources = Field(default_factory=Resources)
     """The nodes, processes, accelerators, memory and time that the job needs."""
     launcher: AnyLauncher = Field(default="ranks", validate_default=True)
     """How the ranks start: a launcher's name, or a mapping with `type` and that launcher's keys."""
@@ -123,21 +119,21 @@ class Model(Section):
     """How to find the program's checkpoints, to resume from and to store: a format, or a mapping."""
     outputs: Lines = ()
     """Files in output_dir to store whatever their size, as .gitignore patterns."""
-    collect: Collect = Field(default_factory=lambda: Collect())
+    collect: Collect = Field(default_factory=Collect)
     """Limits on the other files that are copied from the cluster to the store."""
     metrics: Annotated[dict[Line, Metric], NoNulls] = Field(default_factory=dict)
     """Values to read from the program's output or files, by name."""
     promote: Promote | None = None
     """When a run becomes the model's best: a metric's name, or a mapping."""
-    recovery: Recovery = Field(default_factory=lambda: Recovery())
+    recovery: Recovery = Field(default_factory=Recovery)
     """When a failed job is relaunched, and how a job is stopped."""
     store: StoreAddress | None = None
     """Where runs are kept: a folder or an s3:// address. The default is $TRAINFLOW_HOME/store."""
     slurm: SlurmOptions = Field(default_factory=dict)
     """More sbatch options, by their long names, with true for a flag. Used only on Slurm."""
-    kubernetes: KubernetesOptions = Field(default_factory=lambda: KubernetesOptions())
+    kubernetes: KubernetesOptions = Field(default_factory=KubernetesOptions)
     """Pod and Job settings. Used only on Kubernetes."""
-    airflow: AirflowOptions = Field(default_factory=lambda: AirflowOptions())
+    airflow: AirflowOptions = Field(default_factory=AirflowOptions)
     """Settings of the DAG and its tasks."""
 
     @property

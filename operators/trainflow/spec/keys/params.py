@@ -1,5 +1,6 @@
 """Typed run options: what the trigger form offers, and what `-p` and `--conf` may set."""
 
+import contextlib
 import json
 import math
 from collections.abc import Mapping
@@ -35,7 +36,7 @@ class Param(Section):
     def _expand(cls, value: Any) -> Any:
         if isinstance(value, cls):
             return value
-        keys = dict(without_nulls(value) if isinstance(value, dict) else without_nulls({"default": value}))
+        keys = dict(without_nulls(value if isinstance(value, dict) else {"default": value}))
         choices = keys["enum"] if isinstance(keys.get("enum"), list) else []
         examples = [typed(item) for item in (keys.get("default"), *choices) if item is not None]
         if not examples and ("minimum" in keys or "maximum" in keys):
@@ -122,13 +123,13 @@ def _convert(given: Any, kind: str) -> Any:
             raise ValueError(f"expected text, not {given!r}")
         return as_text(given)
     value = typed(Plain(given.strip()) if isinstance(given, str) else given)
-    try:
+    with contextlib.suppress(ValidationError, json.JSONDecodeError):
         if kind == "boolean":
             return value if isinstance(value, bool) else TypeAdapter(bool).validate_python(value)
-        if kind == "array" and isinstance(value := json.loads(value) if isinstance(value, str) else value, list):
-            return value
-    except (ValidationError, json.JSONDecodeError):
-        pass
+        if kind == "array" and isinstance(value, str):
+            value = json.loads(value)
+    if kind == "array" and isinstance(value, list):
+        return value
     if type(value) in (int, float) and math.isfinite(value):
         if kind == "number":
             return value

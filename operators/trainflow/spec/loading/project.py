@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -99,7 +99,7 @@ class Project:
     def _files(self, kind: str, name: str) -> list[Path]:
         if name.startswith(("_", ".")) or "/" in name:
             return []
-        return [path for suffix in _SUFFIXES if os.path.lexists(path := self.folder / kind / (name + suffix))]
+        return list(filter(os.path.lexists, (self.folder / kind / (name + suffix) for suffix in _SUFFIXES)))
 
     def _file(self, kind: str, name: str) -> Path:
         first, *others = self._files(kind, name)
@@ -146,10 +146,8 @@ class ModelFile:
 
     def previews(self) -> list[Config]:
         """The model on its own cluster and on each that it has overrides for."""
-        overrides = self.document.get("overrides")
-        others = (
-            [name for name in overrides if name in self.project.cluster_names] if isinstance(overrides, dict) else []
-        )
+        overrides, clusters = self.document.get("overrides"), self.project.cluster_names
+        others = [name for name in overrides if name in clusters] if isinstance(overrides, dict) else []
         configs: list[Config] = []
         problems: list[str] = []
         for given in ({}, *({"cluster": name} for name in others)):
@@ -193,23 +191,19 @@ class ModelFile:
             messages += [f"{self._place('params', name, *path)}: params.{name}: {text}" for path, text in problems]
         return params
 
-    def _override_problems(self) -> list[str]:
+    def _override_problems(self) -> Iterator[str]:
         overrides = self.document.get("overrides") or {}
         if not isinstance(overrides, dict) or not all(isinstance(keys, dict | None) for keys in overrides.values()):
             raise ConfigError(
                 f"{self._place('overrides')}: overrides: expected cluster names, each with the keys that differ"
             )
-        clusters = self.project.cluster_names
-        return [
-            f"{self._place('overrides', name)}: overrides: no cluster '{name}'; {suggest(name, clusters)}"
-            for name in overrides
-            if name not in clusters
-        ] + [
-            f"{self._place('overrides', name, key)}: '{key}' cannot differ by cluster; move it out of 'overrides'"
-            for name, keys in overrides.items()
-            for key in keys or {}
-            if key in _NOT_PER_CLUSTER
-        ]
+        for name, keys in overrides.items():
+            if name not in self.project.cluster_names:
+                cure = suggest(name, self.project.cluster_names)
+                yield f"{self._place('overrides', name)}: overrides: no cluster '{name}'; {cure}"
+            for key in [key for key in keys or {} if key in _NOT_PER_CLUSTER]:
+                place = self._place("overrides", name, key)
+                yield f"{place}: '{key}' cannot differ by cluster; move it out of 'overrides'"
 
 
 def _load(path: Path, problems: list[str], children: tuple[Path, ...] = ()) -> Table:

@@ -2,33 +2,32 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainflow.errors import ConfigError
 from trainflow.spec.config import Config, RunStamp
-from trainflow.spec.document import Items, Place, Table, locate, merge, place_of
+from trainflow.spec.document import Items, KeyPath, Place, Table, locate, merge, place_of, rewrite
 from trainflow.spec.keys.cluster import Cluster
 from trainflow.spec.keys.model import Model
 from trainflow.spec.keys.params import RESERVED
 from trainflow.spec.loading.rules import conflicts, misfits
-from trainflow.spec.loading.validation import KeyPath, Problem, at, dotted, validate
+from trainflow.spec.loading.validation import Problem, at, dotted, validate
 from trainflow.spec.rank_table import RankTable, read_rank_table
 from trainflow.spec.templates import jinja
 
-# Rendered now, from params. Those in _AT_LAUNCH need paths on the cluster, and are only checked.
+# Rendered now, from params. Those in _LATE need paths on the cluster, and are only checked.
 _EARLY = (
     "code", "data", "resources", "launcher", "image", "workdir", "start_from", "checkpoints", "outputs",
     "collect", "slurm", "kubernetes",
 )  # fmt: skip
-_AT_LAUNCH = (("command",), ("setup",), ("env",), ("launcher", "worker_command"))
+_LATE = (("command",), ("setup",), ("env",), ("launcher", "worker_command"))
 _IN_OUTPUT_DIR = re.compile(r"^\{\{\s*output_dir\s*\}\}(/|$)")
 
 
-@dataclass(frozen=True)
-class ClusterFile:
+class ClusterFile(NamedTuple):
     name: str
     cluster: Cluster
     document: Mapping[str, Any]
@@ -50,13 +49,13 @@ class Resolver:
 
     def resolve(self, written: Mapping[str, Any], earlier: Collection[str] = ()) -> Config:
         document = self._combine(written)
-        self._check_launch_templates(document)
+        self._check_late_templates(document)
         for key in _EARLY:
             if key in document:
-                document[key] = _rewrite(document[key], (key,), self._render)
+                document[key] = rewrite(document[key], (key,), self._render)
         for key in ("code", "data", "launcher", "store"):
             if key in document:
-                document[key] = _rewrite(document[key], (key,), lambda path, text: self._anchor(document, path, text))
+                document[key] = rewrite(document[key], (key,), lambda path, text: self._absolute(document, path, text))
         model = self._validate(document)
         messages = list(earlier)
         table = None
@@ -93,7 +92,8 @@ class Resolver:
         chosen: dict[str, Any] = {"cluster": self.cluster.name}
         if "start_from" in self.values:
             chosen["start_from"] = self.values["start_from"]
-        if counts := {key: self.values[key] for key in ("nodes", "processes_per_node") if key in self.values}:
+        counts = {key: self.values[key] for key in ("nodes", "processes_per_node") if key in self.values}
+        if counts:
             chosen["resources"] = counts
         document: Table = merge(merge(defaults, {k: v for k, v in own.items() if v is not None}), chosen)
         document.places.update(own.places)
@@ -109,24 +109,24 @@ class Resolver:
     def _early_names(self) -> dict[str, Any]:
         return {"params": dict.fromkeys(self._params), "run": dict.fromkeys(RunStamp._fields)}
 
-    def _check_launch_templates(self, document: Table) -> None:
+    def _check_late_templates(self, document: Table) -> None:
         data = document.get("data")
         names = self._early_names() | dict.fromkeys(("output_dir", "resume_from", "start_from", "nodes", "world_size"))
         names["data"] = {name: {"files": None} for name in data} if isinstance(data, dict) else {}
 
         def check(path: KeyPath, text: str) -> str:
-            if _at_launch(path) and jinja.is_template(text):
+            if _is_late(path) and jinja.is_template(text):
                 try:
                     jinja.check(text, names)
                 except jinja.TemplateError as error:
                     self.problems.append(at(path, str(error)))
             return text
 
-        for key, *_ in _AT_LAUNCH:
-            _rewrite(document.get(key), (key,), check)
+        for key, *_ in _LATE:
+            rewrite(document.get(key), (key,), check)
 
     def _render(self, path: KeyPath, text: str) -> Any:
-        if not jinja.is_template(text) or _at_launch(path):
+        if not jinja.is_template(text) or _is_late(path):
             return text
         if path[0] in ("checkpoints", "outputs"):
             text = _IN_OUTPUT_DIR.sub("", text) or "."
@@ -143,7 +143,7 @@ class Resolver:
         is_dataset = path[0] == "data" and len(path) == 2
         return None if value == "" and isinstance(path[-1], str) and not is_dataset else value
 
-    def _anchor(self, document: Table, path: KeyPath, text: str) -> str:
+    def _absolute(self, document: Table, path: KeyPath, text: str) -> str:
         """Makes a path on Airflow's side absolute, starting from the file that holds it."""
         section = document[str(path[0])]
         if path[0] == "data":
@@ -167,7 +167,7 @@ class Resolver:
         self.problems += real
         if found and not real:
             wrong = {problem.path for problem in found}
-            rest = _rewrite(document, (), lambda path, text: None if path in wrong else text)
+            rest = rewrite(document, (), lambda path, text: None if path in wrong else text)
             model = validate(Model, rest, self.problems)
         return model
 
@@ -191,22 +191,5 @@ def _as_used_by(model: Model, cluster: Cluster) -> Cluster:
     return cluster.model_copy(update={"kubernetes": options, "image": cluster.image or model.image})
 
 
-def _at_launch(path: KeyPath) -> bool:
-    return any(path[: len(prefix)] == prefix for prefix in _AT_LAUNCH)
-
-
-def _rewrite(value: Any, path: KeyPath, change: Callable[[KeyPath, str], Any]) -> Any:
-    """A copy of `value` with `change` applied to each piece of text."""
-    if isinstance(value, dict):
-        table = Table()
-        for key, item in value.items():
-            table.put(key, _rewrite(item, (*path, key), change), place_of(value, key))
-        return table
-    if isinstance(value, list | tuple):
-        items = Items()
-        for index, item in enumerate(value):
-            items.add(_rewrite(item, (*path, index), change), place_of(value, index))
-        return items
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    return change(path, value) if isinstance(value, str) else value
+def _is_late(path: KeyPath) -> bool:
+    return any(path[: len(prefix)] == prefix for prefix in _LATE)

@@ -8,9 +8,9 @@ from pydantic_core import ErrorDetails
 
 from trainflow import __version__
 from trainflow.errors import suggest
+from trainflow.spec.document import KeyPath
 from trainflow.spec.keys.fields import Section
 
-KeyPath = tuple[str | int, ...]
 S = TypeVar("S", bound=Section)
 
 _EXPECTED = {
@@ -83,7 +83,8 @@ def _nearest_key(root: type[Section], path: KeyPath) -> str:
             section = _section_in(section.model_fields[str(key)].annotation) or section
     wrong = str(path[-1])
     for name, field in section.model_fields.items():
-        if (inner := _section_in(field.annotation)) and wrong in inner.known_keys() and len(path) == 1:
+        inner = _section_in(field.annotation)
+        if inner and wrong in inner.known_keys() and len(path) == 1:
             return f"it belongs under '{name}'"
     return suggest(wrong, [*section.known_keys(), *(_FILE_KEYS if "command" in section.model_fields else ())])
 

@@ -222,10 +222,12 @@ def _references(text: str) -> list[tuple[str, ...]]:
     def chain(node: nodes.Node) -> tuple[str, ...]:
         if isinstance(node, nodes.Name) and node.name not in local:
             return (node.name,)
-        if isinstance(node, nodes.Getattr) and (base := chain(node.node)):
-            return (*base, node.attr)
-        if isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const) and (base := chain(node.node)):
-            return (*base, node.arg.value) if isinstance(node.arg.value, str) else ()
-        return ()
+        if isinstance(node, nodes.Getattr):
+            base, key = chain(node.node), node.attr
+        elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
+            base, key = chain(node.node), node.arg.value
+        else:
+            return ()
+        return (*base, key) if base and isinstance(key, str) else ()
 
-    return [found for node in tree.find_all((nodes.Name, nodes.Getattr, nodes.Getitem)) if (found := chain(node))]
+    return list(filter(None, map(chain, tree.find_all((nodes.Name, nodes.Getattr, nodes.Getitem)))))

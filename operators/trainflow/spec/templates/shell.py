@@ -15,7 +15,7 @@ from trainflow.spec.templates.jinja import TemplateError, pieces, words
 _HARMLESS = re.compile(r"[\w./,:@%+-]+", re.ASCII)
 _KEYWORDS = {"if", "then", "else", "elif", "fi", "for", "while", "until", "do", "done", "case", "esac", "time"}
 _JOINS_PREVIOUS = re.compile(r"(\$\w*|\\|~|(?<!\$)\{[^\s}]*)\Z")
-_SHELL = re.compile(r"#!.*\b(ba|da|z|k)?sh\b")
+SHELL_SHEBANG = re.compile(r"#!.*\b(ba|da|z|k)?sh\b")
 # Bash runs a command inside an array index wherever it does arithmetic, even on a variable that was quoted.
 _INDEX_WITH_COMMAND = re.compile(r"\[.*(\$\(|`)", re.DOTALL)
 _ARITHMETIC = re.compile(r"\(\(|\$\[|\s-(eq|ne|[gl][te])\s|\blet\s|\s-i\s+\w+=|\$\{\w+:[^-=+?]|\w\[")
@@ -36,7 +36,7 @@ def render_script(template: str, context: Mapping[str, Any]) -> str:
     texts, values = found[::2], found[1::2]
     if not values:
         return str(texts[0])
-    foreign = texts[0].startswith("#!") and not _SHELL.match(texts[0])
+    foreign = texts[0].startswith("#!") and not SHELL_SHEBANG.match(texts[0])
     contexts = ["foreign"] * len(values) if foreign else _quoting("\0".join(texts))
     does_arithmetic = _ARITHMETIC.search("\0".join(texts))
     variables: dict[str, str] = {}
