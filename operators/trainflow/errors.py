@@ -29,5 +29,5 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
 
 
 def last_line(text: str) -> str:
-    """Of what a program wrote to standard error, the part that usually says why it failed."""
+    """The last line of a program's standard error, which usually says why it failed."""
     return text.strip().rpartition("\n")[2].strip()

@@ -1,4 +1,4 @@
-"""What a run tells whoever is watching: messages, the program's output and transfer progress.
+"""Logs a run's messages, the program's output and the progress of transfers.
 
 All of it goes through one logger, which Airflow sends to the task log and the command line to the terminal.
 """
@@ -10,7 +10,7 @@ from trainflow.humanize import human_size
 
 log = logging.getLogger("trainflow")
 
-# A flood is logged in blocks, since Airflow's cost is per record and not per byte.
+# Large output is logged in blocks, since Airflow's logging takes about as long for a long record as for a short one.
 _LINES_LOGGED_SINGLY = 200
 _BLOCK_LINES = 500
 

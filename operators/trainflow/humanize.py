@@ -1,4 +1,4 @@
-"""Amounts as messages and pages spell them."""
+"""Formats sizes, durations and counts for messages and pages."""
 
 
 def human_size(size: float) -> str:

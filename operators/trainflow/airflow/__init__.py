@@ -1,4 +1,4 @@
-"""trainflow's face to Airflow: the DAG factory and the operators. They are thin; the logic is in `trainflow.runs`."""
+"""The DAG factory and the operators. They only adapt trainflow to Airflow; the logic is in `trainflow.runs`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # On demand, since every Airflow process loads the plugin in this package, and most need nothing else of it.
+    # Imported on demand, since every Airflow process loads this package for its plugin, and most need nothing else.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = {"build_dags": "factory", "LaunchTrainingOperator": "launch"}.get(name, "operators")

@@ -16,7 +16,7 @@ class _HookedConnection(Connection):
     def for_ssh(self, host: str) -> Connection:
         from airflow.providers.ssh.hooks.ssh import SSHHook
 
-        # Given explicitly, so that neither a default nor another extra of the hook can turn the check off.
+        # Passed explicitly, so that neither a default nor another extra of the hook can turn the check off.
         unchecked = self.flag("no_host_key_check") and not self.extra.get("host_key")
         try:
             hook = SSHHook(self.id, remote_host=host, no_host_key_check=unchecked)

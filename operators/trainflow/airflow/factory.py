@@ -1,4 +1,4 @@
-"""One DAG per model file. Every model has the same tasks, a broken one too, so no edit can strand a run in flight."""
+"""One DAG per model file. All have the same tasks, even if the file is broken, so an edit never stops an active run."""
 
 import contextlib
 import gc
@@ -45,18 +45,18 @@ _NUMBER = r"^\s*[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*$"
 def build_dags(configs_dir: str | os.PathLike[str]) -> dict[str, DAG]:
     """The DAGs of the models in `configs_dir`, by id. Put them in a DAG file's globals."""
     project, wanted = Project(configs_dir), get_parsing_context()
-    # A worker needs one DAG, and should not pay for the rest.
+    # A worker needs only one DAG, so the others are not built.
     if wanted.dag_id and project.has_model(wanted.dag_id):
         names = [wanted.dag_id]
     else:
         names = [name for name in project.model_names if wanted.dag_id in (None, _dag_id(name))]
-    with _collector_paused():
+    with _garbage_collection_paused():
         return {_dag_id(name): _dag_for(project, name, with_form=not wanted.task_id) for name in names}
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """All that is built here stays alive, so Python's searches for garbage among it only cost time."""
+def _garbage_collection_paused() -> Iterator[None]:
+    """Pauses Python's garbage collector. Nothing built here becomes garbage, so it would only cost time."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -89,13 +89,13 @@ def _dag_for(project: Project, name: str, with_form: bool) -> DAG:
             dag.params = ParamsDict(_form(project, config))
         return dag
     except ConfigError as error:
-        return _stand_in(project, name, str(error))
-    except Exception as error:  # Whatever Airflow refuses of one model must not take the others with it.
-        return _stand_in(project, name, f"{name}: Airflow cannot use this model: {error}")
+        return _broken_dag(project, name, str(error))
+    except Exception as error:  # If Airflow refuses one model, the others must still get their DAGs.
+        return _broken_dag(project, name, f"{name}: Airflow cannot use this model: {error}")
 
 
-def _stand_in(project: Project, name: str, problem: str) -> DAG:
-    """Keeps the schedule and the notifiers where they can be read, so that retraining fails loudly and not silently."""
+def _broken_dag(project: Project, name: str, problem: str) -> DAG:
+    """The DAG of a broken model. It keeps any readable schedule and notifiers, so that scheduled runs fail visibly."""
     options, extras = AirflowOptions(), {}
     with contextlib.suppress(Exception):
         written = project.model(name).document

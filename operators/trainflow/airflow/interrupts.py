@@ -1,4 +1,4 @@
-"""A request to stop, noted by a signal handler and acted on between two steps, so that none is cut in half."""
+"""A request to stop. A signal handler sets the flag, and the task checks it between steps so that each one finishes."""
 
 import signal
 import threading
@@ -14,7 +14,7 @@ def request(*_: Any) -> None:
 
 
 def catch_terminal_signals() -> None:
-    """Under `dags test`, where Ctrl-C would end Airflow and leave the job. A second one still does."""
+    """For `dags test`, where Ctrl-C would end Airflow and leave the job running. A second Ctrl-C still does that."""
     if threading.current_thread() is threading.main_thread() and not requested:
         signal.signal(signal.SIGINT, request)
         signal.signal(signal.SIGHUP, request)

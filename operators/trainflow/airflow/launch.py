@@ -1,4 +1,4 @@
-"""The one launch operator, for every back end and launcher."""
+"""The operator that trains, on every back end and with every launcher."""
 
 import time
 from collections.abc import Sequence
@@ -60,7 +60,7 @@ class LaunchTrainingOperator(Step):
             if schedule and schedule.only_if_changed and is_scheduled(context) and skip_if_unchanged(run):
                 raise AirflowSkipException(run.read().error)
             timeout = self.execution_timeout.total_seconds() if self.execution_timeout else options.execution_timeout
-            # A clear raises max_tries, and a retry does not.
+            # Clearing the task increases max_tries, and a retry does not.
             owner = train.take_over(run, generation=context["ti"].max_tries)
             return self._train(context, run, owner, time.time() + timeout if timeout else None)
 
@@ -122,7 +122,7 @@ class LaunchTrainingOperator(Step):
 
 
 def _without_late_wake(watch: Watch, context: Context) -> Watch:
-    """Stay in the triggerer as `dagrun_timeout` nears: Airflow tells nothing to a task that waits for a worker."""
+    """Stay in the triggerer near `dagrun_timeout`, since a task that waits for a worker is not told of the timeout."""
     timeout, started = context["dag"].dagrun_timeout, context["dag_run"].start_date
     if timeout and started and watch.wake_at:
         last = (started + timeout).timestamp() - min(timeout.total_seconds() / 2, _HAND_OVER_SECONDS)

@@ -16,5 +16,5 @@ class RunPageLink(BaseOperatorLink):
     name = "Training run"
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
-        # By Airflow's own ids, which every task knows even before the run has one of ours.
+        # Uses Airflow's ids, which every task knows even before trainflow has given the run an id.
         return f"{base_path()}/dag-runs/{quote(ti_key.dag_id)}?{urlencode({'run_id': ti_key.run_id})}"

@@ -22,12 +22,12 @@ from trainflow.runs.steps.collect import collect
 from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
 from trainflow.spec.config import RunStamp
 
-# Nobody is there to start a scheduled run again, so it waits out a short outage.
+# Seconds for which a scheduled run waits for an unreachable cluster, since nobody is there to start it again.
 _SCHEDULED_PATIENCE = 1800
 
 
 class PrepareRunOperator(Step):
-    """Reads the model's file, once for the whole run, and checks all that can be checked before the queue."""
+    """Reads the model's file, once for the whole run, and checks all that can be checked before submitting."""
 
     def __init__(self, *, model: str, problem: str | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -38,7 +38,7 @@ class PrepareRunOperator(Step):
         with self.working(context):
             state, project = context["task_state_store"], find_project(self.configs)
             earlier = state.get("trainflow_run")
-            if earlier:  # Whatever happens below, `collect` must find a job that an earlier try has led to.
+            if earlier:  # Even if this try fails, `collect` must find the run, which may have a job already.
                 context["ti"].xcom_push("return_value", earlier)
             if self.problem:
                 raise ConfigError(self.problem)
@@ -109,9 +109,9 @@ class PackageCodeOperator(Step):
 
 
 class CollectCheckpointsOperator(Step):
-    """Stops the job if it is still alive, and brings its checkpoints, outputs, logs and metrics into the store.
+    """Stops the job if it is still alive, and copies its checkpoints, outputs, logs and metrics to the store.
 
-    It fails whenever the run did, so that a teardown cannot turn a DAG run green. Returns its checkpoint and result.
+    It fails whenever the run did, so that a teardown cannot hide the failure. Returns its checkpoint and result.
 
     :param job: the output of a `LaunchTrainingOperator`.
     """

@@ -24,7 +24,7 @@ CREDENTIALS = AirflowCredentials()
 
 
 def is_dags_test(context: Context) -> bool:
-    """Then one process is all of Airflow, and a person at a terminal is waiting for it."""
+    """Whether this is `airflow dags test`, which runs all tasks in one process at a person's terminal."""
     return getattr(context["dag_run"], "triggering_user_name", None) == "dag_test"
 
 
@@ -43,7 +43,7 @@ class Step(BaseOperator):
 
     @contextlib.contextmanager
     def working(self, context: Context) -> Iterator[None]:
-        """Our own errors are not retried: waiting for a cluster happens further down, and the rest would recur."""
+        """A TrainflowError fails the task with no retry. The steps wait out outages, and other errors would recur."""
         log.debug("%s", self.task_id, extra={"kind": "step"})
         try:
             yield
@@ -64,7 +64,7 @@ class Step(BaseOperator):
         return run
 
     def stamp(self, context: Context, model: str) -> RunStamp:
-        """The run's id, minted once. The task's state outlives retries and clears, but not its DAG run."""
+        """The run's id, created once for each DAG run. The task's state keeps it across retries and clears."""
         state = context["task_state_store"]
         saved = state.get("trainflow_stamp")
         if isinstance(saved, list):

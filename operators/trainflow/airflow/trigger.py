@@ -1,4 +1,4 @@
-"""Watches a job from the triggerer, where it costs no worker."""
+"""Watches a job from the triggerer, so that no worker is held while it runs."""
 
 import asyncio
 import functools
@@ -25,7 +25,7 @@ _stopping: set[asyncio.Task[None]] = set()
 
 @functools.cache
 def _threads(cluster: str) -> ThreadPoolExecutor:
-    """Each cluster has its own, so that one which hangs holds up neither the others nor other people's triggers."""
+    """A thread pool for each cluster, so that a cluster that hangs blocks neither other clusters nor other triggers."""
     return ThreadPoolExecutor(4, thread_name_prefix="trainflow")
 
 

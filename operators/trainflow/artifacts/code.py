@@ -1,4 +1,4 @@
-"""Packs code into a reproducible model.zip: the same files give the same bytes, wherever and whenever."""
+"""Packs code into a reproducible model.zip: the same files always give the same bytes."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ from trainflow.events import log
 from trainflow.humanize import human_size
 from trainflow.spec.keys.inputs import Code
 
-_LITTER = pathspec.GitIgnoreSpec.from_lines(
+_NEVER_PACKED = pathspec.GitIgnoreSpec.from_lines(
     [".git", "__pycache__/", "*.pyc", ".DS_Store", ".venv/", ".ipynb_checkpoints/"]
 )
 _PRIVATE_NAMES = pathspec.GitIgnoreSpec.from_lines(
@@ -71,11 +71,13 @@ def list_code(folder: Path, code: Code) -> list[str]:
     if not folder.is_dir():
         raise TrainflowError(f"{folder} is not a folder; 'code' names the folder that holds the training program")
     excluded = pathspec.GitIgnoreSpec.from_lines(code.exclude)
-    return sorted(name for name in _unignored(folder) if not (excluded.match_file(name) or _LITTER.match_file(name)))
+    return sorted(
+        name for name in _unignored(folder) if not (excluded.match_file(name) or _NEVER_PACKED.match_file(name))
+    )
 
 
 def _unignored(folder: Path) -> Iterator[str]:
-    """Git's own answer where there is one, since it knows tracked files, parents' rules and the user's."""
+    """Asks git if it can, since git knows tracked files and the ignore rules of parent folders and of the user."""
     listed = _git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
     if not listed:
         yield from _walk(folder, "", [])
@@ -96,7 +98,7 @@ def _walk(folder: Path, prefix: str, ignores: list[tuple[str, pathspec.GitIgnore
     for entry in here.iterdir():
         name = prefix + entry.name + ("/" if entry.is_dir() else "")
         answers = (spec.check_file(name.removeprefix(base)).include for base, spec in ignores)
-        if next((answer for answer in answers if answer is not None), False) or _LITTER.match_file(name):
+        if next((answer for answer in answers if answer is not None), False) or _NEVER_PACKED.match_file(name):
             continue
         if not entry.is_dir():
             yield name
@@ -122,7 +124,7 @@ def _check_size(folder: Path, names: list[str], limit: int) -> None:
 
 
 def _add(archive: zipfile.ZipFile, folder: Path, name: str) -> None:
-    """Links are packed as what they point to, since their targets may not travel."""
+    """A link is packed as the file that it points to, since its target may not exist on the cluster."""
     path = folder / name
     if not path.is_file():
         log.warning("left out of the package: %s is a broken link or a special file", name)

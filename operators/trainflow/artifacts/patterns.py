@@ -11,7 +11,7 @@ _WILDCARD = re.compile(r"[*?\[]")
 
 
 def rules(*groups: Sequence[str]) -> Rules:
-    """Regular expressions for `agent.files.selected`: a path must be taken by every group that is not empty."""
+    """Regular expressions for `agent.files.selected`: a path must be selected by every group that is not empty."""
     return [_compile(group) for group in groups if group]
 
 

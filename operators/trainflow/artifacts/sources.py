@@ -22,12 +22,12 @@ class SourceFile(NamedTuple):
     path: str
     size: int | None
     version: str
-    """Changes whenever the content may have, and is cheap to learn. Safe as a file name."""
+    """Changes whenever the content may have, and is cheap to get. Safe as a file name."""
     sha256: str | None = None
 
 
 class Missing(TrainflowError):
-    """The source is not there or holds nothing, which an optional dataset forgives."""
+    """The source is not there or holds nothing, which is no error for an optional dataset."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Source:
     files: Sequence[SourceFile]
     read: Callable[[SourceFile], Iterator[bytes]]
     include: Sequence[str] = ()
-    """With the address, what the cluster remembers this source by."""
+    """Together with the address, this identifies the source in the cluster's cache."""
     single: bool = False
     """The address names one file, so the dataset's path is that file and not a folder."""
     over_network: bool = False
@@ -164,7 +164,7 @@ def _http(url: str, connection: Connection | None, sha256: str | None) -> Source
 
     with get() as response:
         length = response.headers.get("content-length")
-        # A server that gives no sign of a change is asked afresh each time, unless the content is pinned.
+        # With no ETag, date or `sha256` to show that the file is unchanged, it is fetched again each time.
         mark = response.headers.get("etag") or response.headers.get("last-modified") or sha256 or uuid.uuid4()
     version = hashlib.sha256(f"{url} {length} {mark} {sha256}".encode()).hexdigest()[:32]
     name = posixpath.basename(unquote(parts.path)).strip(".") or "download"

@@ -42,7 +42,7 @@ class Store(ABC):
             return None
 
     def read_json(self, path: str) -> Any:
-        """A stored document, or None."""
+        """The JSON document at `path`, or None if there is none."""
         data = self.read(path)
         return None if data is None else self.decode(path, data)
 
@@ -61,7 +61,7 @@ class Store(ABC):
             write(data)
 
     def identity(self, create: bool = True) -> str | None:
-        """Tells this store from another at the same path on someone else's machine."""
+        """A random id that tells this store from one at the same path on another machine."""
         if create and self.read("store.json") is None:
             fresh = json.dumps({"format": FORMAT, "id": uuid.uuid4().hex}).encode()
             self.update("store.json", lambda old: None if old else fresh)
@@ -115,7 +115,7 @@ class DiskStore(Store):
 
                     def write(data: bytes) -> None:
                         file.write(data)
-                        # Starts the disk now, so that little is left for fsync, and frees what it has written.
+                        # Starts writing to disk now, so that fsync has little left, and frees the page cache.
                         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
                     yield write
@@ -234,7 +234,7 @@ class BucketStore(Store):
 
     @contextlib.contextmanager
     def folder(self, path: str) -> Iterator[str]:
-        # A bucket cannot rename. A folder counts only once the run record names it.
+        # A bucket cannot rename. Readers ignore a folder until the run's record names it.
         try:
             yield path
         except BaseException:

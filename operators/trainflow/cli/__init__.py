@@ -1,4 +1,4 @@
-"""The `trainflow` command. Each command imports what it needs when it runs, so that the quick ones stay quick."""
+"""The `trainflow` command. Each command imports what it needs when it runs, which keeps start-up fast."""
 
 import gc
 import io
@@ -58,4 +58,4 @@ def main() -> None:
     finally:
         if backends := sys.modules.get("trainflow.backends"):
             backends.close_backends()
-        gc.freeze()  # Looking for garbage on the way out would take a tenth of a quick command's time.
+        gc.freeze()  # Garbage collection at exit would take a tenth of a quick command's time.

@@ -1,4 +1,4 @@
-"""The commands that look after a cluster: doctor and gc."""
+"""The commands that maintain a cluster: doctor and gc."""
 
 from typing import Annotated
 
@@ -13,7 +13,7 @@ _STYLES = {"ok": "green", "note": "yellow", "problem": "red"}
 
 
 def doctor(cluster: ClusterName) -> None:
-    """Check what a run needs on a cluster, and name the cure for what is lacking."""
+    """Check what a run needs on a cluster, and say how to fix what is missing."""
     from trainflow.admin.doctor import examine
     from trainflow.spec.loading.project import Project
 
@@ -34,7 +34,7 @@ def gc(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be removed, and lost.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Also remove output that is not in the store.")] = False,
 ) -> None:
-    """Free what is in the store, or that nothing needs. Touches only runs of this project's stores."""
+    """Delete collected runs and unused cached data from a cluster. Touches only runs of this project's stores."""
     from trainflow.admin.gc import clean_up
     from trainflow.backends import open_backend
     from trainflow.spec.keys.units import parse_duration

@@ -22,7 +22,7 @@ def airflow_home() -> Path:
 
 
 def environment(configs: Path, database: Path | None = None) -> dict[str, str]:
-    """The user's own Airflow settings stay out, apart from where connections and secrets come from."""
+    """The embedded Airflow's environment. Of the user's Airflow settings, only connections and secrets are kept."""
     foreign = ("AIRFLOW__", "_AIRFLOW")
     env = {k: v for k, v in os.environ.items() if not k.startswith(foreign) or k.startswith("AIRFLOW__SECRETS__")}
     env.pop("AIRFLOW_CONFIG", None)
@@ -56,7 +56,7 @@ def ensure_database(configs: Path) -> None:
 
 @contextlib.contextmanager
 def private_database() -> Iterator[Path]:
-    """A copy with the same connections and variables, so that runs disturb neither each other nor `trainflow ui`."""
+    """A copy of the database, so that a run has its connections but disturbs neither other runs nor `trainflow ui`."""
     with tempfile.TemporaryDirectory(prefix="trainflow-") as folder:
         copy = Path(folder, "airflow.db")
         with (

@@ -29,14 +29,14 @@ def run_dag(configs: Path, model: str, values: dict[str, Any], display: Display)
     log.parent.mkdir(exist_ok=True)
     reader, writer = os.pipe()
     reference = error = None
-    with embedded.private_database() as database, log.open("w") as noise, open(reader) as events:
+    with embedded.private_database() as database, log.open("w") as airflow_output, open(reader) as events:
         airflow = subprocess.Popen(
             [*embedded.AIRFLOW, "dags", "test", model, "--conf", json.dumps(values)],
             env=embedded.environment(configs, database)
             | {relay.VARIABLE: str(writer), "_AIRFLOW_PARSING_CONTEXT_DAG_ID": model},
             stdin=subprocess.DEVNULL,
-            stdout=noise,
-            stderr=noise,
+            stdout=airflow_output,
+            stderr=airflow_output,
             pass_fds=[writer],
             start_new_session=True,
             # A shell starts background commands with Ctrl-C ignored, and Airflow would inherit that.

@@ -28,7 +28,7 @@ def runs(
     wanted = model and model_name(model)
     found = runs_in(stores(), credentials(), lambda name: wanted in (None, name))
     if wanted and not found:
-        Project().model(wanted)  # Raises for a name that is no model's.
+        Project().model(wanted)  # Raises if there is no such model.
     records = list(islice(readable(found), limit or None))
     if as_json:
         print_json([record.model_dump(mode="json") for record in records])

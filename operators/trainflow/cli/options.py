@@ -27,7 +27,7 @@ Params = Annotated[
 
 
 def model_name(text: str) -> str:
-    """Shell completion gives a path, which is taken as well."""
+    """Accepts a file's path too, since that is what shell completion gives."""
     return os.path.splitext(os.path.basename(text))[0] if text.endswith((".yaml", ".yml")) else text
 
 
@@ -42,7 +42,7 @@ def given(cluster: str | None, params: list[str] | None) -> dict[str, str]:
 
 
 def credentials(embedded: bool = False) -> "Credentials":
-    """Those of the Airflow in AIRFLOW_HOME if that is set, as in a deployment; otherwise of the embedded one."""
+    """Connections and variables from the Airflow in AIRFLOW_HOME if that is set, or else from the embedded one."""
     from trainflow.airflow.credentials import AirflowCredentials
     from trainflow.cli.embedded import airflow_home
 

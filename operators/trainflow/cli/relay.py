@@ -1,4 +1,4 @@
-"""Carries a run's events out of `airflow dags test` on a pipe of their own, apart from Airflow's noise."""
+"""Sends a run's events from `airflow dags test` to `trainflow run` through a pipe, apart from Airflow's own log."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ class _ToPipe(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         event = {"kind": getattr(record, "kind", ""), "level": record.levelno, "text": record.getMessage()}
-        with contextlib.suppress(OSError):  # With the terminal gone, the run still ends in order.
+        with contextlib.suppress(OSError):  # The run must still end properly if the terminal is gone.
             print(json.dumps({**event, "run": getattr(record, "run", None)}), file=self.pipe)
 
 

@@ -58,7 +58,9 @@ def cancel(run: RunName) -> None:
 def collect(
     run: RunName,
     as_json: AsJson = False,
-    everything: Annotated[bool, typer.Option("--all", help="Also what is beyond collect.max_size, or torn.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also files beyond collect.max_size, and torn checkpoints.")
+    ] = False,
 ) -> None:
     """Copy a run's files to the store, when Airflow has given up on it or left some on the cluster."""
     from trainflow.cli.foreground import print_record

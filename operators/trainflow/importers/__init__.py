@@ -10,8 +10,8 @@ from trainflow.importers.manifest import Fields, read_documents
 from trainflow.spec.document import read_text
 
 _DIRECTIVE = re.compile(r"^#SBATCH", re.MULTILINE)
-# In a script, the last two would pass for its first command, and so turn every later directive off.
-_DEBRIS = {
+# sbatch would take either of the last two for the script's first command, and ignore every later directive.
+_COPYING_MISTAKES = {
     r"\x00": "this is not plain text; save the file as UTF-8",
     r"\A\s*```": "this is a Markdown fence; remove the ``` lines",
     r"(?m)^(\x1b\[[\d;]*m|[\u200b\ufeff])+#": "a colour code or an invisible character stands before the #; retype it",
@@ -21,7 +21,7 @@ _DEBRIS = {
 def convert(path: Path) -> tuple[str, list[str]]:
     """The model file's text, and notes on all that was changed or could not be carried over."""
     text, draft = read_text(path), Draft(path)
-    for pattern, problem in _DEBRIS.items():
+    for pattern, problem in _COPYING_MISTAKES.items():
         if found := re.search(pattern, text):
             raise draft.error(text.count("\n", 0, found.end()) + 1, problem)
     if text.lstrip().startswith("#!") or _DIRECTIVE.search(text):

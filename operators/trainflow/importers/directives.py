@@ -21,7 +21,7 @@ _LONG = """
     reservation= signal= sockets-per-node= spread-job switches= tasks-per-node= test-only thread-spec=
     threads-per-core= time= time-min= tmp= uid= usage use-min-nodes verbose version wait wait-all-nodes= wckey= wrap=
 """
-# Those of older and newer releases count only when spelled in full, so they make no abbreviation ambiguous.
+# Options of other Slurm releases count only when spelled in full, so they make no abbreviation ambiguous.
 _OTHER_RELEASES = """
     workdir= container-id= extra= oom-kill-step? resv-ports? segment= stepmgr tres-bind= tres-per-task=
 """
@@ -140,7 +140,7 @@ def _long_option(word: _Word, rest: deque[_Word], draft: Draft) -> Directive:
     name = _full_name(typed, word.line, draft)
     if attached and OPTIONS.get(name) == "":
         raise draft.error(word.line, f"--{name} takes no value; remove '={value}'")
-    # Only its plugin knows whether a site's option takes a value, so the line has to tell.
+    # Only its plugin knows whether a site's option takes a value, so that is guessed from the rest of the line.
     followed = rest and rest[0].line == word.line and not rest[0].text.startswith("-")
     detached = not attached and (OPTIONS[name] == "=" if name in OPTIONS else followed)
     given = _next_value(name, word, rest, draft) if detached else value if attached else None
@@ -175,14 +175,14 @@ def _short_options(word: _Word, rest: deque[_Word], draft: Draft) -> Iterator[Di
 
 
 def _next_value(name: str, word: _Word, rest: deque[_Word], draft: Draft) -> str:
-    # sbatch would take the next line's option for the value, which nobody means.
+    # sbatch would take the next line's option for the value, which is surely a mistake.
     if not rest or (rest[0].line != word.line and rest[0].text.startswith("-")):
         raise draft.error(word.line, f"--{name} has no value; give it one, or remove it")
     return rest.popleft().text
 
 
 def _last_of_each(directives: list[Directive], draft: Draft) -> list[Directive]:
-    """In their order, which decides between rivals such as --exclusive and --oversubscribe."""
+    """Keeps their order, which decides between conflicting options such as --exclusive and --oversubscribe."""
     last: dict[str, Directive] = {}
     for directive in directives:
         earlier = last.pop(directive.name, None)

@@ -173,7 +173,7 @@ def _node(resources: Fields, draft: Draft) -> tuple[dict[str, Any], dict[str, st
 
 
 def _amount(fields: Fields, name: str) -> Decimal | str | None:
-    """Kubernetes' own reading, in which 16G is less than 16Gi; or a template."""
+    """The quantity as Kubernetes reads it, where 16G is less than 16Gi. A template is returned as it is."""
     if (text := fields.text(name)) is None or is_template(text):
         return text
     if not (match := _QUANTITY.fullmatch(text.strip())):

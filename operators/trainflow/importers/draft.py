@@ -1,4 +1,4 @@
-"""A model file in the making: its keys, each with the line that it came from, and the notes for its reader."""
+"""The model file that an importer builds: its keys, the source line of each, and notes for the user."""
 
 import os
 import re
@@ -13,9 +13,9 @@ from trainflow.spec.keys.params import RESERVED
 from trainflow.spec.loading.project import ModelFile, Project
 
 SECRET_NAME = r"(?:\w+_)?(?:PASSWORD|PASSWD|SECRET|TOKEN|(?:API|ACCESS|SECRET)_?KEY)"
-"""Variables whose value should not lie in a model file."""
+"""Variables whose value should not be written in a model file."""
 
-# From an opening of Jinja's to the line's last closing. A final brace would join a placeholder that follows it.
+# Matches from a `{{` or `{%` to the line's last `}}` or `%}`. A final `{` would merge with a placeholder after it.
 _LOOKS_LIKE_TEMPLATE = re.compile(r"\{+[{%](?:.*[%}]\})?|\{\Z")
 
 

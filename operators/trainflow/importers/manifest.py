@@ -1,4 +1,4 @@
-"""Reads another system's YAML, keeping track of which keys were read, so that none is dropped in silence."""
+"""Reads another system's YAML, keeping track of which keys were read, so that unread ones can be reported."""
 
 import difflib
 import re
@@ -10,7 +10,7 @@ from trainflow.spec.document import Items, KeyPath, Place, Plain, Table, locate,
 
 _NAME = r" *(?:\.Values\.)?[A-Za-z_][\w .-]*"
 _PLACEHOLDER = re.compile(rf"((?<!\$)\{{\{{{_NAME}\}}\}}|^<[A-Za-z][\w .-]*>$)")
-# YAML reads a bare {{NAME}} as a mapping, so its braces wear these private-use characters until it is parsed.
+# YAML reads a bare {{NAME}} as a mapping, so these private-use characters replace its braces during parsing.
 _OPEN, _CLOSE = "\ue000", "\ue001"
 # YAML reads these as an alias or a tag, and the error would quote the password.
 _ODD_PASSWORD = re.compile(r"(\bpassword: +)[*!]\S*")
@@ -50,7 +50,7 @@ class Fields:
         return self._draft.error(self.line(key), f"{self._path}{key}: {text}")
 
     def skip(self, *keys: str) -> None:
-        """These are accounted for in some other way."""
+        """Do not report these keys as unread."""
         self._asked.update(keys)
 
     def value(self, key: str) -> Any:
@@ -97,7 +97,7 @@ class Fields:
         return [self._child(item, f"{key}[{index}]", items.places[index].line) for index, item in enumerate(items)]
 
     def note_unread(self) -> None:
-        """Names keys only: a value may be a secret."""
+        """Adds a note for each unread key. It leaves out the value, which may be a secret."""
         for key in self.table:
             if key not in self._asked and self.table[key] is not None:
                 nearest = difflib.get_close_matches(key, self._asked - self.table.keys(), n=1, cutoff=0.8)

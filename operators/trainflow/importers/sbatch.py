@@ -36,7 +36,7 @@ _FORMS = {
 _COUNTED = {"nodes": "nodes", "ntasks-per-node": "processes_per_node", "cpus-per-task": "cpus_per_process"}
 _ACCELERATORS = re.compile(r"(gpu|dcu|npu)(:[A-Za-z][\w.-]*)?:[1-9]\d*", re.ASCII)
 
-# sbatch expands no variable in a directive, so $NAME is as unfilled as <name>.
+# sbatch expands no variable in a directive, so $NAME is an unfilled placeholder, like <name>.
 _PLACEHOLDER = re.compile(
     rf"({BRACKETED}|\$?\{{[A-Za-z_]\w*\}}|\$[A-Za-z_]\w*|^(?:[xX]{{3,}}|\?{{2,}}|(?i:your)[_-][\w-]+|TODO|CHANGE_?ME)$)"
 )
@@ -112,7 +112,7 @@ def _caution(directive: Directive, draft: Draft) -> None:
 
 
 def _request(directive: Directive, draft: Draft) -> tuple[str, object]:
-    """The key and value that ask Slurm for the same thing: under `resources` where that can say it exactly."""
+    """The key and value that ask Slurm for the same thing: under `resources` if that is exact, or else `slurm`."""
     name, value, line, _ = directive
     if value is None:
         return f"slurm.{name}", True
@@ -137,7 +137,7 @@ def _request(directive: Directive, draft: Draft) -> tuple[str, object]:
 
 
 def _template(directive: Directive, draft: Draft) -> str:
-    """The value with a param for each placeholder. Params take the option's name: two may both say <name>."""
+    """The value with a param for each placeholder. Params are named after the option, since placeholders may repeat."""
     name, value, line, _ = directive
     if typeset := TYPESET.search(value or ""):
         raise typeset_error(typeset[0], line, draft)

@@ -63,7 +63,7 @@ def _entry(head: str, value: Any, path: str, indent: int, comments: Mapping[str,
 
 
 def _block(text: str, room: int, width: int) -> list[str] | None:
-    """A block scalar's header and lines, if `text` reads better as one and survives it."""
+    """A block scalar's header and lines, if `text` is easier to read that way and would read back unchanged."""
     if not text.strip() or not re.sub(r"[\t\n]", "", text).isprintable():
         return None
     if "\n" in text:
@@ -71,7 +71,7 @@ def _block(text: str, room: int, width: int) -> list[str] | None:
         return [f"|{'2' if text[0].isspace() else ''}{chomping}", *text.removesuffix("\n").split("\n")]
     if len(text) <= room or text != text.strip():
         return None
-    # Folding gives back one space for each line break, so only a lone space may become one.
+    # YAML turns each line break into one space, so lines are broken only at single spaces.
     first, *words = re.split(r"(?<=\S) (?=\S)", text)
     lines = [first]
     for word in words:
@@ -94,7 +94,7 @@ def _scalar(value: Any) -> str:
     if not isinstance(value, str):
         return "null" if value is None else _inline(value) if isinstance(value, dict | list) else as_text(value)
     bare = value.isprintable() and _NEEDS_NO_QUOTES.fullmatch(value)
-    # What was typed without quotes keeps whatever meaning it had. Other text must not gain one.
+    # Text that had no quotes in the source gets none. Other text is quoted if it would read as another type.
     return value if bare and (isinstance(value, Plain) or _reads_as_text(value)) else _quoted(value)
 
 

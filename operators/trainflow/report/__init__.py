@@ -1,4 +1,4 @@
-"""Run records as pages. They hold no script and load nothing, so the stored report is the page in Airflow's UI."""
+"""Renders runs as HTML. A page has no script and loads nothing, so it works both in Airflow's UI and as a file."""
 
 from trainflow.report.pages import run_page, runs_page, store_report
 

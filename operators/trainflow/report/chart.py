@@ -24,7 +24,7 @@ def chart(own: Points, best: Points) -> Chart:
     y, y_ticks = _axis([value for _, value in (*own, *best) if value is not None], HEIGHT - BOTTOM, TOP)
 
     def path(points: Points) -> str:
-        """Broken at a NaN, and where a relaunch went back to an earlier step."""
+        """The line has a gap at a NaN, and where a relaunch went back to an earlier step."""
         commands, last = [], math.inf
         for step, value in points:
             if value is not None:

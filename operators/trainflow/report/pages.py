@@ -46,7 +46,7 @@ def runs_page(records: Sequence[Record], base: str, model: str | None, page: int
 
 
 def run_page(run: Run, base: str | None = None, with_logs: bool = True) -> str:
-    """`base` is where the pages are served; without it the page stands alone."""
+    """`base` is where the pages are served; without it the page is a standalone file."""
     record = run.read()
     best = (read_bookmark(run.store, run.model, "best") or {}).get("run_id")
     rival = read_curves(Run(run.store, run.model, best, run.credentials)) if best and best != run.id else {}

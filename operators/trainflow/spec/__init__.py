@@ -1,1 +1,1 @@
-"""Model and cluster files: YAML in, frozen and validated data out."""
+"""Reads model and cluster files into validated, immutable data."""

@@ -1,4 +1,4 @@
-"""A model resolved for one run: what `prepare` freezes and every later step reads."""
+"""The configuration of one run. `prepare` saves it in the run's record, and every later step reads that copy."""
 
 import os
 import re
@@ -25,21 +25,21 @@ def default_store() -> StoreAddress:
 
 
 class RunStamp(NamedTuple):
-    """`run` in templates."""
+    """A run's id and date. Templates see it as `run`."""
 
     id: str
     date: str
 
     @classmethod
     def mint(cls, model: str) -> "RunStamp":
-        """An id that is unique, sorts by time, and is valid as a path and in any Slurm or Kubernetes name."""
+        """A new id that is unique, sorts by time, and is valid as a path and in any Slurm or Kubernetes name."""
         now = datetime.now(UTC)
         slug = re.sub(r"[^a-z0-9]+", "-", model.lower()).lstrip("-0123456789")[:24].rstrip("-") or "run"
         return cls(f"{slug}-{now:%Y%m%d-%H%M%S}-{now.microsecond // 3907:02x}{secrets.token_hex(3)}", f"{now:%Y-%m-%d}")
 
 
 def minted_at(run_id: str) -> str:
-    """The part of a run's id by which runs of different models sort together."""
+    """The end of a run's id, which starts with its creation time. It sorts runs of different models."""
     return run_id[-24:]
 
 
@@ -53,7 +53,7 @@ class Config(Section):
     places: dict[str, str] = Field(default_factory=dict)
     """Where each key was written, so that an error found later can still name the line."""
     guessed: tuple[str, ...] = ()
-    """In a preview, the params that nobody has chosen yet, which hold stand-in values."""
+    """In a preview, the params that were not given and so hold example values."""
 
     @property
     def store(self) -> StoreAddress:

@@ -1,4 +1,4 @@
-"""Reads YAML into dicts, lists and text that remember where they stood.
+"""Reads YAML into dicts, lists and text that record their file and line.
 
 Scalars stay text, and the field that receives one decides its type. That is why `1.10` survives in `env` and
 `12:00:00` is a duration, not a number in base 60.
@@ -69,7 +69,7 @@ def place_of(container: Any, key: str | int) -> Place | None:
 
 
 def locate(root: Any, path: Sequence[str | int], fallback: Place) -> Place:
-    """The place of the deepest part of `path` that was written."""
+    """The file and line of `path`, or of its nearest parent that is in the file."""
     for key in path:
         place = place_of(root, key)
         if not place or (isinstance(root, dict) and key not in root):
@@ -109,7 +109,7 @@ def rewrite(value: Any, path: KeyPath, change: Callable[[KeyPath, str], Any]) ->
 
 
 def typed(value: Any) -> Any:
-    """What a value means where no field says: numbers and true/false as YAML 1.2 reads them."""
+    """Types a value that has no declared type. Numbers and true/false are read as in YAML 1.2."""
     if isinstance(value, list):
         return [typed(item) for item in value]
     if not isinstance(value, Plain):
@@ -168,7 +168,7 @@ def _syntax_problem(error: yaml.MarkedYAMLError, data: bytes, path: Path) -> str
     lines = re.split(r"\r\n?|\n", text)
     number = min(mark.line if mark else 0, len(lines) - 1)
     line = lines[number]
-    if "nesting" in (error.problem or ""):  # The scanner looks ahead, and may hit its own limit before ours.
+    if "nesting" in (error.problem or ""):  # PyYAML may reach its own depth limit before MAX_DEPTH.
         return f"{Place(path, number + 1)}: nested more than {MAX_DEPTH} deep; flatten it"
     if ":\xa0" in text:
         cure = "a non-breaking space follows a colon; retype it as an ordinary space"

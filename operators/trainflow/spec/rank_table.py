@@ -22,7 +22,7 @@ class Server(NamedTuple):
 
 class RankTable(Section):
     text: str
-    """The file as HCCL will get it, with keys that trainflow does not know."""
+    """The file as HCCL will get it, including keys that trainflow does not know."""
     servers: tuple[Server, ...]
 
 
@@ -67,7 +67,7 @@ def _number(entry: dict[str, Any], key: str, where: str) -> int:
 
 
 def _current_entries(table: dict[str, Any]) -> list[_Entry]:
-    # Published tables mask their addresses, so the position tells servers apart.
+    # Published tables often give every server the same dummy address, so servers are told apart by position.
     return [
         _Entry(
             where,

@@ -22,7 +22,7 @@ _OVERRIDES = "For each cluster, by name, the keys that differ there. Not params,
 
 
 class _AsPeopleType(GenerateJsonSchema):
-    """Widens each type to what the loader takes: short forms, templates, nulls, and one item for a list."""
+    """Widens each type to all that the loader accepts: short forms, templates, nulls, and one item for a list."""
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         full = super().model_schema(schema)

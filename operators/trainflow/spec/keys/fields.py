@@ -24,7 +24,7 @@ from trainflow.spec.keys.units import format_duration, format_size, parse_durati
 
 
 class Section(BaseModel):
-    """A mapping with fixed keys. A key set to null is a key left out, which is how an override removes one."""
+    """A mapping with fixed keys. A null value counts as a missing key, so an override can remove a key."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
@@ -49,7 +49,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def as_text(value: Any) -> str:
-    """How a value is spelled when a program receives it."""
+    """The text that a program receives for a value."""
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, float):
@@ -90,7 +90,7 @@ def checked(check: Callable[[Any], object]) -> AfterValidator:
 
 
 def one_of(*groups: Collection[str] | Registry[Any]) -> GetPydanticSchema:
-    """For a key whose choices a plugin can add to, so that `Literal` cannot list them."""
+    """Like `Literal`, for a key to which plugins can add choices."""
 
     def check(value: str) -> None:
         if not any(value in group for group in groups):

@@ -20,7 +20,7 @@ Sha256 = Annotated[
 ]
 
 
-# The frozen configuration is stored with the run, for anyone who may see that.
+# An address is stored in the run's record, where anyone who can see the run could read a password.
 Address = Annotated[Line, checked(_refuse_password)]
 
 
@@ -101,7 +101,7 @@ class Secret(Section):
     @model_validator(mode="before")
     @classmethod
     def _refuse_text(cls, value: object) -> object:
-        # Said here because the usual message would repeat the value.
+        # Checked here because the usual error message would print the secret.
         if isinstance(value, str):
             raise ValueError("a secret is named, not written; give {variable: KEY} or {connection: ID, field: NAME}")
         return value

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Needs(NamedTuple):
-    """What a launcher needs from the rest of trainflow. It asks by declaring a key of the same name."""
+    """Features that a launcher can use. It turns one on by declaring a key of the same name."""
 
     worker_command: str | tuple[str, ...] | None = None
     worker_resources: NodeResources | None = None
@@ -52,7 +52,7 @@ class Launcher(Section):
         return 1
 
     def problems(self, model: "Model") -> Iterator["Problem"]:
-        """The model's other keys that this launcher cannot work with."""
+        """A problem for each of the model's other keys that this launcher cannot work with."""
         return iter(())
 
     def configure(self, launch: Launch, config: "Config", folder: AttemptFolder) -> Launch:

@@ -75,7 +75,7 @@ class Param(Section):
         return value
 
     def example(self, name: str) -> Any:
-        """A value with which to check a file before anyone has given one."""
+        """A value to validate the model's file with when the param was not given."""
         if not self.required:
             return self.default
         if self.enum:

@@ -91,7 +91,7 @@ _TEXT_MAPS = {"labels", "annotations", "nodeSelector", "matchLabels", "volumeAtt
 
 
 def _manifest(value: Any, key: str = "", text: bool = False) -> Any:
-    """Types scalars as the API server wants them: `value: 1` is text, and `defaultMode: 0400` is octal."""
+    """Gives scalars the types that the API server expects: `value: 1` is text, and `defaultMode: 0400` is octal."""
     if isinstance(value, dict):
         return {name: _manifest(item, name, key in _TEXT_MAPS) for name, item in value.items()}
     if isinstance(value, list):

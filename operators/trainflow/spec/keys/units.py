@@ -20,7 +20,7 @@ _SECONDS = {
 
 
 def parse_size(value: object) -> int:
-    """Bytes. `16G`, `16Gi` and `16GB` all mean 16 x 2^30, as memory is sold."""
+    """Bytes. `16G`, `16Gi` and `16GB` all mean 16 x 2^30."""
     if not (match := _SIZE.fullmatch(str(value).strip())):
         raise ValueError(f"'{value}' is not a size; write it with a unit, such as 512Mi or 16G")
     return round(float(match[1]) * (1 << 10 * " kmgtp".index((match[2] or " ").lower())))

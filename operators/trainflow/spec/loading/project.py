@@ -67,7 +67,7 @@ class Project:
         return self._clusters[name]
 
     def store_of(self, model: str) -> StoreAddress | None:
-        """Where a model keeps its runs, as far as its file can be read."""
+        """A model's store, or None if its file cannot be read."""
         try:
             return self.model(model).store()
         except ConfigError:
@@ -117,16 +117,16 @@ class ModelFile:
     problems: tuple[str, ...]
 
     def resolve(self, given: Mapping[str, Any], run: RunStamp | None = None) -> Config:
-        """The model as one run would see it."""
+        """The configuration of a run with the given params."""
         problems = [*self.problems, *self._override_problems()]
         params = self._params(problems)
         if problems:
-            self.preview(given)
+            self.preview(given)  # Raises with these problems and all the others.
         values = bind(params, given, str(Place(self.path)))
         return self._resolver(values, run).resolve(self.document)
 
     def preview(self, given: Mapping[str, Any] | None = None) -> Config:
-        """Like `resolve`, with stand-in values for required params that were not given."""
+        """Like `resolve`, with example values for required params that were not given."""
         problems = [*self.problems, *self._override_problems()]
         params = self._params(problems)
         guessed = {
@@ -135,13 +135,13 @@ class ModelFile:
         try:
             resolver = self._resolver(bind(params, {**guessed, **(given or {})}, str(Place(self.path))), None)
         except ConfigError as error:
-            # The rest of the file can still be checked, against a cluster that rules nothing out.
+            # The rest of the file can still be checked, against a dummy cluster that accepts any model.
             problems += error.problems
             anywhere = ClusterFile("local", Cluster(type="slurm", root="/"), {})
             examples = {name: param.example(name) for name, param in params.items()}
             resolver = Resolver(self.name, Place(self.path, 1), anywhere, RunStamp.mint(self.name), examples)
         resolver.guessed = guessed
-        resolver.placed = "cluster" in {*(given or ()), *self.document}
+        resolver.has_cluster = "cluster" in {*(given or ()), *self.document}
         return resolver.resolve(merge(merge(self.document, {"params": None}), {"params": params}), problems)
 
     def previews(self) -> list[Config]:

@@ -18,7 +18,7 @@ from trainflow.spec.loading.validation import Problem, at, dotted, validate
 from trainflow.spec.rank_table import RankTable, read_rank_table
 from trainflow.spec.templates import jinja
 
-# Rendered now, from params. Those in _LATE need paths on the cluster, and are only checked.
+# Templates in _EARLY are filled in here. Those in _LATE need paths on the cluster, so here they are only checked.
 _EARLY = (
     "code", "data", "resources", "launcher", "image", "workdir", "start_from", "checkpoints", "outputs",
     "collect", "slurm", "kubernetes",
@@ -41,8 +41,8 @@ class Resolver:
     run: RunStamp
     values: Mapping[str, Any]
     guessed: Collection[str] = ()
-    """Required params that nobody gave. What is rendered from their stand-in values cannot be judged."""
-    placed: bool = True
+    """Required params that were not given. Errors in keys that use their example values are not reported."""
+    has_cluster: bool = True
     """False for a preview of a model that names no cluster, which may be meant for any."""
     problems: list[Problem] = field(default_factory=list)
     _guesses: list[KeyPath] = field(default_factory=list)
@@ -61,7 +61,7 @@ class Resolver:
         table = None
         if model:
             self.problems += conflicts(model)
-            self.problems += misfits(model, self.cluster.cluster) if self.placed else ()
+            self.problems += misfits(model, self.cluster.cluster) if self.has_cluster else ()
             table = self._rank_table(model)
         located = sorted((locate(document, path, self.origin), message) for path, message in self.problems)
         messages += [f"{place}: {message}" for place, message in located]
@@ -76,7 +76,7 @@ class Resolver:
             cluster=_as_used_by(model, self.cluster.cluster),
             rank_table=table,
             places={dotted(key): str(locate(document, key, self.origin)) for key in keys},
-            guessed=(*self.guessed, *(() if self.placed else ("cluster",))),
+            guessed=(*self.guessed, *(() if self.has_cluster else ("cluster",))),
         )
 
     @property
@@ -84,7 +84,7 @@ class Resolver:
         return {name: value for name, value in self.values.items() if name not in RESERVED}
 
     def _combine(self, written: Mapping[str, Any]) -> Table:
-        """The cluster's defaults, under the model, under its override for the cluster, under the form."""
+        """Merges the cluster's defaults, the model, its override and the run's params. Later ones win."""
         own = merge(written, (written.get("overrides") or {}).get(self.cluster.name) or {})
         defaults = Table()
         for key in self.cluster.document.keys() & {"env", "slurm", "kubernetes"}:
@@ -144,7 +144,7 @@ class Resolver:
         return None if value == "" and isinstance(path[-1], str) and not is_dataset else value
 
     def _absolute(self, document: Table, path: KeyPath, text: str) -> str:
-        """Makes a path on Airflow's side absolute, starting from the file that holds it."""
+        """Makes a path on the controller absolute. A relative path starts from the file that holds it."""
         section = document[str(path[0])]
         if path[0] == "data":
             dataset = section.get(path[1]) if len(path) > 1 and isinstance(section, dict) else None
@@ -182,7 +182,7 @@ class Resolver:
 
 
 def _as_used_by(model: Model, cluster: Cluster) -> Cluster:
-    """The pod that moves files must see the volumes that the model's pods will, as the same user."""
+    """Gives the pod that moves files the same volumes and the same user as the model's pods."""
     if cluster.type != "kubernetes":
         return cluster
     options = model.kubernetes

@@ -1,4 +1,4 @@
-"""What can be wrong with a model although each key is right by itself."""
+"""Checks that involve several keys of a model, or a model and its cluster."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from trainflow.spec.keys.cluster import Cluster
 from trainflow.spec.keys.model import Model
 from trainflow.spec.loading.validation import Problem, at
 
-_SLURM_TWINS = {
+_SLURM_EQUIVALENTS = {
     "nodes": "nodes",
     "ntasks-per-node": "processes_per_node",
     "cpus-per-task": "cpus_per_process",
@@ -63,7 +63,7 @@ def _passed_through(model: Model) -> Iterator[Problem]:
     for index, mount in enumerate(model.kubernetes.volume_mounts):
         if mount.get("name") not in volumes:
             yield at(("kubernetes", "volume_mounts", index), f"no volume is named '{mount.get('name')}'; add it")
-    for option, key in _SLURM_TWINS.items():
+    for option, key in _SLURM_EQUIVALENTS.items():
         if option in model.slurm and getattr(model.resources, key):
             yield at(("slurm", option), f"this is also set by resources.{key}; keep one")
     for option in model.slurm.keys() & {"nodes", "ntasks", "ntasks-per-node"}:

@@ -1,4 +1,4 @@
-"""Turns pydantic's findings into messages that name the key and the cure."""
+"""Turns pydantic's errors into messages that name the key and the cure."""
 
 import typing
 from typing import Any, NamedTuple, TypeVar
@@ -49,7 +49,7 @@ def validate(section: type[S], data: Any, problems: list[Problem]) -> S | None:
 
 
 def describe_frozen(error: ValidationError) -> str:
-    """Why a configuration that was valid when it was frozen is not valid here."""
+    """The message for a run's stored configuration that this installation cannot read."""
     keys = ", ".join(f"'{dotted(details['loc'])}'" for details in error.errors()[:5])
     return (
         f"this trainflow ({__version__}) does not understand {keys} in the run's configuration, which a newer release "

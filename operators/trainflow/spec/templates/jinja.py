@@ -1,4 +1,4 @@
-"""Sandboxed, bounded Jinja: values, `if` and `for`, and nothing that can run long or reach outside."""
+"""Jinja limited to values, `if` and `for`. A template cannot run for long, use much memory or call Python code."""
 
 import functools
 import re
@@ -159,7 +159,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _Instrument(NodeTransformer):
-    """Routes each placeholder's value past the output, and each loop and concatenation past a limit."""
+    """Rewrites a template so that each placeholder's value is captured, and loops and concatenations are limited."""
 
     def visit_Output(self, node: nodes.Output) -> nodes.Node:
         self.generic_visit(node)

@@ -1,6 +1,6 @@
 """Renders a template into a shell script in which every value stays text.
 
-A value that means nothing to a shell is written where its placeholder stood, which keeps plans readable. Any other
+A value without special characters is written in place of its placeholder, which keeps plans readable. Any other
 is assigned to a variable at the top and expanded in place. So even where this module misjudges the quoting around
 a placeholder, the value is never read as code.
 """
@@ -60,7 +60,7 @@ def render_script(template: str, context: Mapping[str, Any]) -> str:
 
 
 def _spell(word: str, quoting: str, exposed: bool, variables: dict[str, str]) -> str:
-    """`exposed` says that even a plain word would run into the text beside it."""
+    """`exposed` means that even a plain word would merge with the shell syntax beside it."""
     if "\0" in word:
         raise TemplateError("no program can be given a NUL character")
     harmless = re.fullmatch(r"-?\d+", word) if quoting == "((" else _HARMLESS.fullmatch(word) and word not in _KEYWORDS
@@ -74,7 +74,7 @@ def _spell(word: str, quoting: str, exposed: bool, variables: dict[str, str]) ->
 
 
 def _quoting(script: str) -> list[str]:
-    """What encloses each NUL in `script`."""
+    """The kind of quoting around each placeholder in `script`. A NUL marks a placeholder."""
     found: list[str] = []
     stack = ["("]
     waiting: list[tuple[str, bool]] = []
