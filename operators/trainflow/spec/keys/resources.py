@@ -130,4 +130,4 @@ class KubernetesOptions(Section):
     run_as_non_root: bool | None = None
     """Run as user 1000. On by default with a claim, unless there is a hostPath volume or `launcher.ssh`."""
     pod_template: Manifest = Field(default_factory=dict)
-    """Merged over the pod that trainflow builds: mappings merge, lists grow and null removes a key."""
+    """Merged over the pod that trainflow builds: mappings merge, lists are appended, and null removes a key."""
