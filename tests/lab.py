@@ -21,7 +21,7 @@ from trainflow.errors import TrainflowError
 from trainflow.runs import preflight
 from trainflow.runs.attempts.logs import LogReader
 from trainflow.runs.attempts.watch import Watcher
-from trainflow.runs.steps import collect, stage, train
+from trainflow.runs.steps import collect, package, stage, train
 from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
 from trainflow.spec.loading.project import Project
 
@@ -110,7 +110,7 @@ class Lab:
         with recording_failure(run):
             prepare(run, self.project.store_of)
             stage.stage_data(run)
-            stage.package_code(run)
+            package.package_code(run)
         return run
 
     def drive(self, run, generation=0):

@@ -1,11 +1,13 @@
 """A run whose attempts are on different clusters, runs that have child runs, and records from a newer release."""
 
+import asyncio
 import json
 
 import pytest
 
 from tests.beds import eventually
 from tests.lab import processes_of
+from trainflow.airflow.trigger import TrainingTrigger
 from trainflow.errors import TrainflowError
 from trainflow.runs.attempts import ending
 from trainflow.runs.state.bookmarks import read_bookmark
@@ -87,3 +89,12 @@ def test_a_configuration_frozen_by_a_newer_release_is_refused_by_name(lab, key):
         train.take_over(Run.at(run.reference, lab.credentials), 0)
     assert "upgrade trainflow" in lab.cli("logs", run.id, "--rank", 1, status=1).stderr
     assert run.id in lab.cli("runs").stdout
+
+
+def test_a_trigger_says_so_when_a_newer_worker_has_deferred_to_it(lab):
+    run = lab.stage(command="true")
+    watch = train.advance(run, train.take_over(run, 0)).model_dump(mode="json")
+    watch["cluster"]["transfer"] = "direct"
+
+    with pytest.raises(TrainflowError, match=r"'cluster\.transfer' .* upgrade trainflow"):
+        asyncio.run(anext(TrainingTrigger(json.dumps(watch), {}).run()))

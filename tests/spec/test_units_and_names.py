@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainflow.backends.attempt import job_name
-from trainflow.spec.config import RunStamp, minted_at
+from trainflow.spec.config import RunStamp, time_part
 from trainflow.spec.keys.units import format_duration, format_size, parse_duration, parse_size
 
 
@@ -39,12 +39,12 @@ def test_an_ambiguous_duration_is_refused(text):
 
 @given(st.text(min_size=1))
 def test_any_model_name_gives_valid_kubernetes_names(model):
-    longest_pod = f"{job_name(RunStamp.mint(model).id, 9999)}-w-9999"
+    longest_pod = f"{job_name(RunStamp.new(model).id, 9999)}-w-9999"
     assert re.fullmatch(r"[a-z][a-z0-9-]{0,61}[a-z0-9]", longest_pod)
 
 
 def test_ids_are_unique_and_sort_by_time_across_models():
-    first = RunStamp.mint("zebra").id
-    later = {RunStamp.mint("aardvark").id for _ in range(1000)}
+    first = RunStamp.new("zebra").id
+    later = {RunStamp.new("aardvark").id for _ in range(1000)}
     assert len(later) == 1000
-    assert minted_at(first) < max(map(minted_at, later))
+    assert time_part(first) < max(map(time_part, later))

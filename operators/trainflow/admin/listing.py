@@ -7,7 +7,7 @@ from trainflow.errors import ConfigError, TrainflowError, suggest
 from trainflow.events import log
 from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
-from trainflow.spec.config import minted_at
+from trainflow.spec.config import time_part
 from trainflow.transport.credentials import Credentials
 
 
@@ -22,7 +22,7 @@ def runs_in(
         if wanted(model) and not model.startswith(".") and model != "store.json"
         for run_id in store.names(f"{model}/runs")
     ]
-    return sorted(found, key=lambda run: minted_at(run.id), reverse=True)
+    return sorted(found, key=lambda run: time_part(run.id), reverse=True)
 
 
 def readable(runs: Iterable[Run]) -> Iterator[Record]:

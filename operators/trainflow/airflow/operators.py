@@ -17,7 +17,7 @@ from trainflow.runs import preflight
 from trainflow.runs.inputs import choose_datasets
 from trainflow.runs.retrying import until_reachable
 from trainflow.runs.state.run import Run
-from trainflow.runs.steps import stage
+from trainflow.runs.steps import package, stage
 from trainflow.runs.steps.collect import collect
 from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
 from trainflow.spec.config import RunStamp
@@ -78,7 +78,7 @@ class StageDatasetOperator(Step):
                 with recording_failure(run):
                     data = stage.stage_data(run)
             else:
-                config = self.resolve_keys(context, self.keys, RunStamp.mint(self.dag_id))
+                config = self.resolve_keys(context, self.keys, RunStamp.new(self.dag_id))
                 inputs = choose_datasets(config, find_project(self.configs).store_of, CREDENTIALS)
                 data = stage.Stager(config, CREDENTIALS).data(inputs)
             return {name: staged.model_dump(mode="json") for name, staged in data.items()}
@@ -101,10 +101,10 @@ class PackageCodeOperator(Step):
             if self.prepared_by:
                 run = self.require_run(context)
                 with recording_failure(run):
-                    code = stage.package_code(run)
+                    code = package.package_code(run)
             else:
-                config = self.resolve_keys(context, self.keys, RunStamp.mint(self.dag_id))
-                code = stage.Stager(config, CREDENTIALS).code()
+                config = self.resolve_keys(context, self.keys, RunStamp.new(self.dag_id))
+                code = package.send_code(stage.Stager(config, CREDENTIALS))
             return code.model_dump(mode="json") if code else None
 
 

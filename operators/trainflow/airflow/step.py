@@ -69,7 +69,7 @@ class Step(BaseOperator):
         saved = state.get("trainflow_stamp")
         if isinstance(saved, list):
             return RunStamp(*map(str, saved))
-        stamp = RunStamp.mint(model)
+        stamp = RunStamp.new(model)
         state.set("trainflow_stamp", list(stamp), retention=NEVER_EXPIRE)
         return stamp
 

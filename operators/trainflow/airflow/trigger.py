@@ -42,7 +42,7 @@ class TrainingTrigger(BaseTrigger):
 
     @functools.cached_property
     def _watcher(self) -> Watcher:
-        return Watcher(Watch.model_validate_json(self.watch), AirflowCredentials())
+        return Watcher(Watch.from_json(self.watch), AirflowCredentials())
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         cluster = self._watcher.watch.cluster

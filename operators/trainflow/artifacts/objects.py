@@ -30,8 +30,8 @@ def filesystem(url: str, connection: Connection | None) -> Any:
 
 
 @contextlib.contextmanager
-def explained(url: str) -> Iterator[None]:
-    """Turns the errors of fsspec, botocore and aiohttp into trainflow's."""
+def explained(url: str, others: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Turns the errors of fsspec, botocore and aiohttp into trainflow's, and those of the types in `others`."""
     import aiohttp
     from botocore import exceptions as boto
 
@@ -48,5 +48,5 @@ def explained(url: str) -> Iterator[None]:
         raise TrainflowError(f"{url}: no credentials; name an Airflow connection in 'connection'") from None
     except timeouts + refusals + breaks as error:
         raise Unreachable(f"cannot reach {url}: {error}") from None
-    except (OSError, boto.BotoCoreError, boto.ClientError) as error:
+    except (OSError, boto.BotoCoreError, boto.ClientError, *others) as error:
         raise TrainflowError(f"{url}: {error}") from None

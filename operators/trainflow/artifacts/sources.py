@@ -17,6 +17,9 @@ from trainflow.errors import TrainflowError, Unreachable
 from trainflow.spec.keys.inputs import Dataset
 from trainflow.transport.credentials import Connection, Credentials
 
+_ANY = (Exception,)
+"""Each fsspec back end has error types of its own."""
+
 
 class SourceFile(NamedTuple):
     path: str
@@ -106,7 +109,7 @@ def _bucket(address: str, connection: Connection | None, include: Sequence[str])
     url, glob = split_glob(address)
     base = url.partition("://")[2]
     found = {}
-    with contextlib.suppress(FileNotFoundError), objects.explained(address):
+    with contextlib.suppress(FileNotFoundError), objects.explained(address, _ANY):
         found = filesystem.find(url, detail=True)
     if not found:
         raise Missing(f"{address} does not exist; check the address and its 'connection'")
@@ -125,7 +128,10 @@ def _bucket(address: str, connection: Connection | None, include: Sequence[str])
 
     def read(file: SourceFile) -> Iterator[bytes]:
         try:
-            with objects.explained(address), filesystem.open(f"{folder}/{file.path}", block_size=16 << 20) as stream:
+            with (
+                objects.explained(address, _ANY),
+                filesystem.open(f"{folder}/{file.path}", block_size=16 << 20) as stream,
+            ):
                 while chunk := stream.read(files.CHUNK):
                     yield chunk
         except FileNotFoundError:

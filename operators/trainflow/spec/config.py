@@ -31,14 +31,14 @@ class RunStamp(NamedTuple):
     date: str
 
     @classmethod
-    def mint(cls, model: str) -> "RunStamp":
+    def new(cls, model: str) -> "RunStamp":
         """A new id that is unique, sorts by time, and is valid as a path and in any Slurm or Kubernetes name."""
         now = datetime.now(UTC)
         slug = re.sub(r"[^a-z0-9]+", "-", model.lower()).lstrip("-0123456789")[:24].rstrip("-") or "run"
         return cls(f"{slug}-{now:%Y%m%d-%H%M%S}-{now.microsecond // 3907:02x}{secrets.token_hex(3)}", f"{now:%Y-%m-%d}")
 
 
-def minted_at(run_id: str) -> str:
+def time_part(run_id: str) -> str:
     """The end of a run's id, which starts with its creation time. It sorts runs of different models."""
     return run_id[-24:]
 

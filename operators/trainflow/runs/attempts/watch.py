@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable
+from typing import Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from trainflow.agent.protocol.documents import (
     StopRequest,
@@ -16,6 +17,7 @@ from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log, show_output
 from trainflow.runs.retrying import only_warning
 from trainflow.spec.keys.cluster import Cluster
+from trainflow.spec.loading.validation import describe_frozen
 from trainflow.transport.credentials import Credentials
 from trainflow.transport.remote import Remote
 
@@ -36,6 +38,13 @@ class Watch(BaseModel, frozen=True):
     deadline: float | None = None
     announced: bool = False
     """The task's log already says that this job is running."""
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        try:
+            return cls.model_validate_json(text)
+        except ValidationError as error:
+            raise TrainflowError(f"cannot watch the job: {describe_frozen(error)}") from None
 
 
 class Watcher:

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from trainflow.artifacts.store import FORMAT, Store
 from trainflow.runs.state.record import Record
-from trainflow.spec.config import minted_at
+from trainflow.spec.config import time_part
 
 Bookmark = dict[str, Any]
 
@@ -32,4 +32,4 @@ def move_bookmark(store: Store, record: Record, name: str, replaces: Callable[[B
 
 
 def mark_latest(store: Store, record: Record) -> None:
-    move_bookmark(store, record, "latest", lambda other: minted_at(other["run_id"]) <= minted_at(record.run_id))
+    move_bookmark(store, record, "latest", lambda other: time_part(other["run_id"]) <= time_part(record.run_id))

@@ -54,7 +54,7 @@ def open_run(config: Config, credentials: Credentials, airflow: dict[str, Any], 
 
 def open_child(parent: Run, name: str, resolve: Callable[[RunStamp], Config]) -> Run:
     """The parent's child run of this name. Its id is recorded first, so that a repeated call finds the same child."""
-    stamp = RunStamp.mint(parent.model)
+    stamp = RunStamp.new(parent.model)
     record = parent.update(lambda record: record.children.setdefault(name, stamp.id))
     config = resolve(RunStamp(record.children[name], parent.config.run.date))
     return open_run(config, parent.credentials, record.airflow, parent.id)

@@ -1,30 +1,26 @@
-"""The two steps that put a run's inputs on its cluster. Both also work without a run, for a hand-written DAG."""
+"""Puts a run's datasets on its cluster. `Stager` also works without a run, for a hand-written DAG."""
 
 import posixpath
 from collections.abc import Mapping
 
-from trainflow.agent.protocol.layout import CODE_ARCHIVE
 from trainflow.agent.serve import storage
 from trainflow.artifacts import checkpoints, datasets
-from trainflow.artifacts.code import Packaged, build_package
 from trainflow.artifacts.datasets import Staged
-from trainflow.artifacts.sources import Missing, in_memory, open_source
-from trainflow.artifacts.upload import upload
-from trainflow.backends import open_backend
+from trainflow.artifacts.sources import Missing, open_source
 from trainflow.errors import TrainflowError
 from trainflow.events import log
 from trainflow.humanize import counted, human_size
 from trainflow.runs.inputs import WARM_START
 from trainflow.runs.retrying import until_reachable
 from trainflow.runs.state.record import InputCheckpoint
-from trainflow.runs.state.run import Run
+from trainflow.runs.state.run import Run, Workspace
 from trainflow.spec.config import Config
 from trainflow.spec.keys.inputs import Dataset
 from trainflow.transport.credentials import Credentials
 from trainflow.transport.remote import Remote, in_parallel
 
 # An interrupted copy is resumed for this many seconds. A source that stays down must not occupy a worker for ever.
-_RETRY_SECONDS = 600
+RETRY_SECONDS = 600
 
 
 class Stager:
@@ -33,10 +29,8 @@ class Stager:
         self.credentials = credentials
         self.pins = pins
 
-    def _hosts(self) -> list[Remote]:
-        remotes = open_backend(
-            self.config.cluster, self.credentials, self.config.model.recovery.start_timeout
-        ).remotes()
+    def remotes(self) -> list[Remote]:
+        remotes = Workspace(self.config, self.credentials).backend.remotes()
         if not self.pins:
             in_parallel(lambda remote: remote.call(storage.open_root, path=self.config.cluster.root), remotes)
         for remote in remotes:
@@ -48,7 +42,7 @@ class Stager:
 
     def dataset(self, name: str, dataset: Dataset, chosen: InputCheckpoint | None) -> Staged:
         try:
-            staged = until_reachable(lambda: self._stage(name, dataset, chosen), _RETRY_SECONDS)
+            staged = until_reachable(lambda: self._stage(name, dataset, chosen), RETRY_SECONDS)
         except TrainflowError as error:
             if isinstance(error, Missing) and dataset.optional:
                 log.info("%s: left out, since it is optional: %s", name, str(error).partition(";")[0])
@@ -59,7 +53,7 @@ class Stager:
         return staged
 
     def _stage(self, name: str, dataset: Dataset, chosen: InputCheckpoint | None) -> Staged:
-        remotes, root = self._hosts(), self.config.cluster.root
+        remotes, root = self.remotes(), self.config.cluster.root
         if dataset.in_place:
             return datasets.check_in_place(remotes, dataset)
         if not chosen:
@@ -67,32 +61,11 @@ class Stager:
         other = Run.at(chosen.model_dump(), self.credentials)
         source = checkpoints.as_source(chosen.checkpoint, other.store, other.checkpoints)
         staged = datasets.stage(remotes, root, name, dataset, source, self.pins)
-        # A prefix, as TensorFlow has, is no file that could be copied to scratch.
+        # A prefix, as TensorFlow has, is not a file that could be copied to scratch.
         path = posixpath.join(staged.path, chosen.checkpoint.name).rstrip("/")
         return staged.model_copy(
             update={"path": path, "scratch": staged.scratch and chosen.checkpoint.format != "tensorflow"}
         )
-
-    def code(self, run: Run | None = None) -> Packaged | None:
-        if not self.config.model.code:
-            log.info("the model has no 'code'")
-            return None
-        try:
-            data, summary = build_package(self.config.model.code)
-        except TrainflowError as error:
-            raise TrainflowError(f"{self.config.where('code')}: {error}") from None
-        source = in_memory(posixpath.basename(CODE_ARCHIVE), data)
-
-        def to(remote: Remote) -> str:
-            return upload(remote, self.config.cluster.root, source, "code", self.pins)[0]["tree"]
-
-        trees = until_reachable(lambda: in_parallel(to, self._hosts()), _RETRY_SECONDS)
-        if run:
-            run.store.write(f"{run.path}/{CODE_ARCHIVE}", data)
-        commit = f", commit {summary.git_commit[:8]}" if summary.git_commit else ""
-        commit += " with uncommitted changes" if commit and summary.dirty else ""
-        log.info("model.zip: %s, %s%s", counted(summary.files, "file"), human_size(summary.bytes), commit)
-        return summary.model_copy(update={"tree": trees[0]})
 
 
 def stage_data(run: Run) -> dict[str, Staged]:
@@ -109,12 +82,6 @@ def stage_warm_start(run: Run) -> None:
         log.info("starting from run %s", chosen.run_id)
         stager = Stager(run.config, run.credentials, run.workspace().folder.pins)
         run.set(start_from=stager.dataset("start_from", Dataset(model=run.model), chosen))
-
-
-def package_code(run: Run) -> Packaged | None:
-    if is_fixed(run):
-        return run.read().code
-    return run.set(code=Stager(run.config, run.credentials, run.workspace().folder.pins).code(run)).code
 
 
 def is_fixed(run: Run) -> bool:

@@ -139,7 +139,7 @@ class ModelFile:
             problems += error.problems
             anywhere = ClusterFile("local", Cluster(type="slurm", root="/"), {})
             examples = {name: param.example(name) for name, param in params.items()}
-            resolver = Resolver(self.name, Place(self.path, 1), anywhere, RunStamp.mint(self.name), examples)
+            resolver = Resolver(self.name, Place(self.path, 1), anywhere, RunStamp.new(self.name), examples)
         resolver.guessed = guessed
         resolver.has_cluster = "cluster" in {*(given or ()), *self.document}
         return resolver.resolve(merge(merge(self.document, {"params": None}), {"params": params}), problems)
@@ -172,7 +172,7 @@ class ModelFile:
     def _resolver(self, values: Mapping[str, Any], run: RunStamp | None) -> Resolver:
         name = values.get("cluster") or str(self.document.get("cluster") or "local")
         cluster = self.project.cluster(name, None if "cluster" in values else self._place("cluster"))
-        return Resolver(self.name, Place(self.path, 1), cluster, run or RunStamp.mint(self.name), values)
+        return Resolver(self.name, Place(self.path, 1), cluster, run or RunStamp.new(self.name), values)
 
     def _params(self, messages: list[str]) -> dict[str, Param]:
         written = self.document.get("params") or {}

@@ -1,0 +1,44 @@
+"""Packs a run's code, and puts it on its cluster. `send_code` also works without a run, for a hand-written DAG."""
+
+import posixpath
+
+from trainflow.agent.protocol.layout import CODE_ARCHIVE
+from trainflow.artifacts.code import Packaged, build_package
+from trainflow.artifacts.sources import in_memory
+from trainflow.artifacts.upload import upload
+from trainflow.errors import TrainflowError
+from trainflow.events import log
+from trainflow.humanize import counted, human_size
+from trainflow.runs.retrying import until_reachable
+from trainflow.runs.state.run import Run
+from trainflow.runs.steps.stage import RETRY_SECONDS, Stager, is_fixed
+from trainflow.transport.remote import Remote, in_parallel
+
+
+def package_code(run: Run) -> Packaged | None:
+    if is_fixed(run):
+        return run.read().code
+    return run.set(code=send_code(Stager(run.config, run.credentials, run.workspace().folder.pins), run)).code
+
+
+def send_code(stager: Stager, run: Run | None = None) -> Packaged | None:
+    config = stager.config
+    if not config.model.code:
+        log.info("the model has no 'code'")
+        return None
+    try:
+        data, summary = build_package(config.model.code)
+    except TrainflowError as error:
+        raise TrainflowError(f"{config.where('code')}: {error}") from None
+    source = in_memory(posixpath.basename(CODE_ARCHIVE), data)
+
+    def to(remote: Remote) -> str:
+        return upload(remote, config.cluster.root, source, "code", stager.pins)[0]["tree"]
+
+    trees = until_reachable(lambda: in_parallel(to, stager.remotes()), RETRY_SECONDS)
+    if run:
+        run.store.write(f"{run.path}/{CODE_ARCHIVE}", data)
+    commit = f", commit {summary.git_commit[:8]}" if summary.git_commit else ""
+    commit += " with uncommitted changes" if commit and summary.dirty else ""
+    log.info("model.zip: %s, %s%s", counted(summary.files, "file"), human_size(summary.bytes), commit)
+    return summary.model_copy(update={"tree": trees[0]})
