@@ -18,6 +18,8 @@ HERE = Path(__file__).parent
 REPOSITORY = HERE.parents[1]
 BASE = Path(os.environ.get("TRAINFLOW_BEDS", "/var/tmp/trainflow-beds"))
 TOOLS = BASE / "tools"
+OLDEST_PYTHON = TOOLS / "oldest-python/bin/python"
+"""Python 3.8, the oldest that the agent supports. `install.sh` installs it."""
 FRAMEWORKS = REPOSITORY / ".tools/frameworks/bin"
 WITH_THIS_PYTHON = f'export PATH="{Path(sys.executable).parent}:$PATH" OMP_NUM_THREADS=1'
 """A line of `setup` that gives a node or pod this environment's PyTorch."""

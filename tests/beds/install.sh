@@ -42,5 +42,6 @@ conda_environment() {
 conda_environment kubernetes kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 coredns=1.8.4
 conda_environment services seaweedfs apptainer docker-compose
 conda_environment conda conda
+conda_environment oldest-python python=3.8 # The oldest that the agent supports.
 
 [ "$TOOLS/images.tar" -nt "$BEDS/images.py" ] || /usr/bin/python3 "$BEDS/images.py" "$TOOLS"
