@@ -1,3 +1,4 @@
+import compileall
 import contextlib
 import os
 import shutil
@@ -8,7 +9,7 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from tests.beds import FRAMEWORKS, REPOSITORY, KubernetesBed, SlurmBed
+from tests.beds import FRAMEWORKS, OLDEST_PYTHON, REPOSITORY, KubernetesBed, SlurmBed, output_of
 from tests.lab import NO_OUTSIDE, Lab, processes_of
 from tests.servers import s3_server
 from trainflow.backends import close_backends
@@ -22,7 +23,7 @@ _BED_OF = {"slurm_bed": "slurm", "kubernetes_bed": "kubernetes"}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--no-skips", action="store_true", help="fail a cluster or service test that would be skipped")
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped for a missing program")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -48,13 +49,9 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    needed = any(item.get_closest_marker(name) for name in ("cluster", "services"))
-    if (
-        report.skipped
-        and needed
-        and item.config.getoption("--no-skips")
-        and "TRAINFLOW_REFERENCE" not in str(report.longrepr)
-    ):
+    # Nothing can install the original workloads, or take cores away for a test marked `skipif`.
+    excused = "TRAINFLOW_REFERENCE" in str(report.longrepr) or item.get_closest_marker("skipif")
+    if report.skipped and item.config.getoption("--no-skips") and not excused:
         report.outcome = "failed"
     return report
 
@@ -119,13 +116,16 @@ def shared_namespace(kubernetes_bed):
 
 @pytest.fixture(params=["local", "ssh", "slurm", "kubernetes"])
 def target(request, lab):
-    """Points the lab at each back end in turn. Its value is how many nodes a test can use there."""
+    """Points the lab at each back end in turn. Its value is how many nodes a test can use there.
+
+    On the SSH hosts the agent runs under the oldest Python that it supports.
+    """
     if request.param == "kubernetes":
         namespace = request.getfixturevalue("shared_namespace")
         lab.cluster(namespace.cluster_with_this_machine(setup=[]), namespace.connection)
     elif request.param != "local":
         bed = request.getfixturevalue("slurm_bed")
-        lab.cluster(bed.slurm() if request.param == "slurm" else bed.hosts(), bed.connection)
+        lab.cluster(bed.slurm() if request.param == "slurm" else bed.hosts(python=str(OLDEST_PYTHON)), bed.connection)
     return 1 if request.param == "local" else 2
 
 
@@ -133,6 +133,23 @@ def target(request, lab):
 def s3(tmp_path_factory):
     with s3_server(tmp_path_factory.mktemp("s3")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def release_1(tmp_path_factory):
+    """A folder with the operators/ and configs/ of the first release, from `git archive` of its commit."""
+    folder = tmp_path_factory.mktemp("release-1")
+    output_of("tar", "--no-same-owner", "-xzf", REPOSITORY / "tests/stored/release-1.tar.gz", "-C", folder)
+    (folder / "examples").symlink_to(REPOSITORY / "examples")
+    compileall.compile_dir(folder / "operators", quiet=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def oldest_python():
+    if not OLDEST_PYTHON.exists():
+        pytest.skip("Python 3.8 is not installed; make test-clusters installs it")
+    return str(OLDEST_PYTHON)
 
 
 @pytest.fixture(scope="session")

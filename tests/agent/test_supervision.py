@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.beds import eventually, output_of
+from tests.beds import eventually
 from tests.lab import agent_processes, processes_of
 from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.watch import relay
@@ -19,13 +19,16 @@ from trainflow.runs.steps import train
 
 @pytest.fixture(params=["current", "3.8"], autouse=True)
 def python(request, lab):
-    candidates = [*Path.home().glob(".pyenv/versions/3.8*/bin/python"), shutil.which("python3.8")]
-    works = (str(path) for path in candidates if path and output_of(path, "-V", check=False).startswith("Python 3.8"))
-    if not (found := sys.executable if request.param == "current" else next(works, None)):
-        pytest.skip("Python 3.8 is not installed")
+    found = sys.executable if request.param == "current" else request.getfixturevalue("oldest_python")
     lab.cluster(
         {"type": "local", "python": found, "scratch": str(lab.folder / "scratch"), "setup": "export ORDER=cluster"}
     )
+    return "{}.{}".format(*sys.version_info) if request.param == "current" else request.param
+
+
+def test_the_agent_runs_under_the_clusters_python(lab, python):
+    lab.train(command=["sh", "-c", "$(readlink /proc/$PPID/exe) -V"])
+    assert lab.output(rank=0).startswith(f"Python {python}.")
 
 
 def test_a_whole_run_with_setup_scratch_archives_and_metrics(lab):
