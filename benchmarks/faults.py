@@ -21,8 +21,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
-
 from benchmarks.measure import laboratory
 from tests.beds import REPOSITORY, WITH_THIS_PYTHON, KubernetesBed, SlurmBed, eventually
 from tests.lab import Lab, agent_processes, processes_of, rank_processes, variables_of
@@ -79,7 +77,8 @@ class Trial:
             with self.place.cut_off():
                 time.sleep(2)
         else:
-            processes.send(processes.named("ssh", processes.descendants(self.controller.pid)), signal.SIGKILL)
+            clients = eventually(lambda: processes.named("ssh", processes.descendants(self.controller.pid)))
+            self.hit(clients, signal.SIGKILL)
         return False
 
     def kill_rank(self):
@@ -163,6 +162,7 @@ class Trial:
             trainers = [variables_of(pid) for pid in processes.named("python", processes_of(self.run.id))]
             jobs = {(seen.get("TRAINFLOW_ATTEMPT"), seen.get("MASTER_PORT")) for seen in trainers if "RANK" in seen}
             self.tally["duplicate jobs"] |= len(jobs) > 1
+            self.tally["runs seen training"] |= bool(jobs)  # Or the line above could see no duplicate either.
             time.sleep(0.5)
 
     def play(self, faults, weights):
@@ -198,7 +198,18 @@ class Trial:
         )
 
 
-FAULTS = "kill_rank kill_agent kill_node kill_while_saving preempt kill_controller drop_connections kill_both"
+FAULTS = (
+    "kill_rank",
+    "freeze_rank",
+    "kill_agent",
+    "kill_node",
+    "kill_while_saving",
+    "preempt",
+    "kill_controller",
+    "drop_connections",
+    "kill_both",
+)
+BACK_ENDS = ("slurm", "ssh", "kubernetes")
 VIOLATIONS = (
     "duplicate jobs",
     "orphans",
@@ -214,7 +225,21 @@ def step_of(path):
 
 
 def weights_of(path):
+    import torch  # Here, since every controller imports this module anew.
+
     return {name: tensor.numpy().tobytes() for name, tensor in torch.load(path)["network"].items()}
+
+
+def faults_for(back_end, count, seed):
+    """All kinds in a shuffled order, again and again.
+
+    Each back end starts a third further into the order, so that three faults on each already cover every kind.
+    """
+    rng, start, faults = random.Random(seed), BACK_ENDS.index(back_end) * len(FAULTS) // len(BACK_ENDS), []
+    while len(faults) < count:
+        order = rng.sample(FAULTS, len(FAULTS))
+        faults += order[start:] + order[:start]
+    return faults[:count]
 
 
 def campaign(count, seed):
@@ -232,17 +257,14 @@ def campaign(count, seed):
         def on(name):
             rng, (place, keys), lab = random.Random(f"{seed} {name}"), places[name], Lab(base.folder / name)
             lab.cluster(keys, place.connection, name)
-            # Dealt from shuffled decks, so that every kind of fault comes up.
-            deck = [*FAULTS.split(), "freeze_rank"]
-            faults = [fault for _ in range(count) for fault in rng.sample(deck, len(deck))][:count]
-            trials = []
+            faults, trials = faults_for(name, count, seed), []
             for start in range(0, count, per_run):
                 trials.append(trial := Trial(lab, place, rng, steps))
                 trial.play(faults[start : start + per_run], weights)
             return trials
 
         with ThreadPoolExecutor(3) as pool:
-            trials = [trial for found in pool.map(on, places) for trial in found]
+            trials = [trial for found in pool.map(on, BACK_ENDS) for trial in found]
     tally = collections.Counter()
     for trial in trials:
         tally.update({name: int(number) for name, number in trial.tally.items()})

@@ -128,16 +128,7 @@ class Lab:
     def start(self, name="model", given=None, **keys):
         """Train in the background. Returns the run, and a future of its record."""
         run = self.run = self.stage(name, given, **keys)
-        result = Future()
-
-        def work():
-            try:
-                result.set_result(self.drive(run))
-            except BaseException as error:
-                result.set_exception(error)
-
-        Thread(target=work, daemon=True).start()
-        return run, result
+        return run, in_background(lambda: self.drive(run))
 
     def output(self, run=None, rank=None):
         """All that a run has printed so far."""
@@ -168,15 +159,32 @@ class Lab:
         return done
 
 
+def in_background(work):
+    """A future of `work`'s result. Its thread does not keep a failed test session from ending."""
+    result = Future()
+
+    def run():
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return result
+
+
 def processes_of(run_id):
     """The ids of all processes on this machine, in any namespace, that belong to a run."""
-    found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            ours = f"TRAINFLOW_RUN_ID={run_id}\0".encode() in (process / "environ").read_bytes()
-            if ours or re.search(rf"/{run_id}/attempts/\d+/agent.pyz".encode(), (process / "cmdline").read_bytes()):
-                found.append(int(process.name))
-    return found
+
+    def read(pid, name):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read()
+        return b""
+
+    variable = f"TRAINFLOW_RUN_ID={run_id}\0".encode()
+    agent = re.compile(rf"/{run_id}/attempts/\d+/agent.pyz".encode())
+    pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    return [pid for pid in pids if variable in read(pid, "environ") or agent.search(read(pid, "cmdline"))]
 
 
 def variables_of(pid):

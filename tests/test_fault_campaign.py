@@ -1,14 +1,25 @@
-"""A short run of the campaign in benchmarks/faults.py."""
+"""A short run of the campaign in benchmarks/faults.py. `make faults` runs the long one."""
 
 import sys
 
 import pytest
 
+from benchmarks.faults import BACK_ENDS, FAULTS, VIOLATIONS, faults_for
 from tests.beds import REPOSITORY, output_of
 
 
-@pytest.mark.timeout(600)
-def test_two_faults_on_each_back_end_change_nothing(slurm_bed, kubernetes_bed):
-    said = output_of(sys.executable, "-m", "benchmarks.faults", "--faults", "2", "--seed", "2", cwd=REPOSITORY)
-    assert "\nruns: 3\n" in said
-    assert "\nruns with other weights: 0\n" in said
+@pytest.mark.parametrize("seed", range(5))
+def test_any_seed_covers_every_kind_of_fault_and_always_gives_the_same_ones(seed):
+    assert sorted(fault for name in BACK_ENDS for fault in faults_for(name, 3, seed)) == sorted(FAULTS)
+    assert all(set(faults_for(name, len(FAULTS), seed)) == set(FAULTS) for name in BACK_ENDS)
+    assert faults_for("ssh", 21, seed) == faults_for("ssh", 21, seed) != faults_for("ssh", 21, seed + 1)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_one_fault_of_every_kind_changes_nothing(slurm_bed, kubernetes_bed):
+    said = output_of(sys.executable, "-m", "benchmarks.faults", "--faults", "3", "--seed", "2", cwd=REPOSITORY)
+
+    tally = dict(line.split(": ", 1) for line in said.splitlines() if ": " in line)
+    expected = {"runs": "3", "runs seen training": "3"} | dict.fromkeys(FAULTS, "1") | dict.fromkeys(VIOLATIONS, "0")
+    assert {name: tally.get(name) for name in expected} == expected

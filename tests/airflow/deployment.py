@@ -17,8 +17,12 @@ from trainflow.cli.services import Services, settings
 PASSWORDS = {"admin": "admin-password", "guest": "guest-password"}
 
 
+def python_path(release):
+    return f"{release}/operators:{REPOSITORY}"
+
+
 @contextlib.contextmanager
-def deployed(lab, dags=REPOSITORY / "tests/airflow/dags"):
+def deployed(lab, dags=REPOSITORY / "tests/airflow/dags", release=REPOSITORY):
     with postgres_server() as database:
         passwords = lab.write("passwords.json", json.dumps(PASSWORDS))
         env = embedded.environment(lab.configs) | lab.environment() | settings(free_port(), passwords)
@@ -32,7 +36,7 @@ def deployed(lab, dags=REPOSITORY / "tests/airflow/dags"):
             "AIRFLOW__DAG_PROCESSOR__STALE_DAG_THRESHOLD": "15",
             "AIRFLOW__SCHEDULER__PARSING_CLEANUP_INTERVAL": "10",
             "AIRFLOW__TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": "15",
-            "PYTHONPATH": str(REPOSITORY),
+            "PYTHONPATH": python_path(release),
         }
         output_of(*embedded.AIRFLOW, "db", "migrate", env=env)
         services = Services(env, lab.home / "airflow/logs")
@@ -71,6 +75,15 @@ class Airflow:
         return [
             DagRun(self, dag_id, run["dag_run_id"]) for run in self.api("GET", f"dags/{dag_id}/dagRuns")["dag_runs"]
         ]
+
+    @contextlib.contextmanager
+    def stopped_for_upgrade(self):
+        """Starts again with this checkout's trainflow."""
+        self.services.stop()
+        yield
+        self.services.env = {**self.services.env, "PYTHONPATH": python_path(REPOSITORY)}
+        self.services.start()
+        self.services.wait_until_healthy()
 
     def kill_and_restart(self, service):
         process = self.services.running[service]

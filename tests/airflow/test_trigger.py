@@ -19,7 +19,7 @@ def test_jobs_are_stopped_though_airflow_does_not_wait_and_the_cluster_is_away(l
     runs = [lab.stage(command="sleep 300") for _ in range(6)]
     watches = [train.advance(run, train.take_over(run, 0)) for run in runs]
     assert len(breakable.ssh("squeue -h -o %i").split()) == 6
-    runs[0].backend.close()
+    runs[0].workspace().backend.close()
 
     async def mark_all_failed():
         with breakable.unplugged("client"):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import uuid
 from pathlib import Path
 
 import pytest
@@ -109,22 +110,49 @@ def test_a_failing_setup_stops_the_job_before_any_rank(lab, target):
 
     assert (record.state, record.attempts[0].cause) == ("failed", "cannot_start")
     assert "setup failed with status 1" in record.error
-    assert "trained" not in lab.output()
-    assert "unreachable" not in lab.output()
+    assert [word in lab.output() for word in ("loading", "unreachable", "trained")] == [True, False, False]
 
 
 def test_secrets_reach_the_ranks_and_are_kept_nowhere(lab, target):
-    lab.credentials.variables["key"] = secret = "s3cr3t-$(value)"
-    command = (
-        'echo "key is $API_KEY"; printf %s "$API_KEY" | sha256sum; ! grep -lFsf <(echo "$API_KEY") /proc/*/cmdline'
-    )
-    record = lab.train(command=command, secrets={"API_KEY": {"variable": "key"}}, resources={"nodes": target})
+    lab.credentials.variables["key"] = secret = f"s3cr3t-$({uuid.uuid4().hex})"
+    program = """
+        import contextlib, glob, hashlib, json, os
 
-    assert record.state == "succeeded"
-    assert lab.output(rank=target - 1).split()[:4] == ["key", "is", "***", hashlib.sha256(secret.encode()).hexdigest()]
-    assert not [path for path in lab.store.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
-    for host in lab.run.workspace().backend.remotes():
-        assert host.run("grep", "-rlF", secret, lab.run.config.cluster.root).out == ""
+        def holding(text, paths):
+            found = []
+            for path in paths:
+                with contextlib.suppress(OSError), open(path, "rb") as file:
+                    found += [path] if text.encode() in file.read() else []
+            return found
+
+        key, commands = os.environ["API_KEY"], glob.glob("/proc/[0-9]*/cmdline")
+        run_folder = os.path.dirname(os.environ["TRAINFLOW_OUTPUT_DIR"])
+        files = [os.path.join(folder, name) for folder, _, names in os.walk(run_folder) for name in names]
+        print(json.dumps({
+            "printed": key,
+            "hash": hashlib.sha256(key.encode()).hexdigest(),
+            "sees itself": bool(holding("train.py", commands) and holding(os.environ["TRAINFLOW_RUN_ID"], files)),
+            "in commands": holding(key, commands),
+            "in files that others can read": [path for path in holding(key, files) if os.stat(path).st_mode & 0o077],
+        }))
+    """
+    record = lab.train(program=program, secrets={"API_KEY": {"variable": "key"}}, resources={"nodes": target})
+
+    assert (record.state, record.error) == ("succeeded", None)
+    for rank in range(target):
+        assert json.loads(lab.output(rank=rank)) == {
+            "printed": "***",
+            "hash": hashlib.sha256(secret.encode()).hexdigest(),
+            "sees itself": True,
+            "in commands": [],
+            "in files that others can read": [],
+        }
+    stored = b"".join(path.read_bytes() for path in lab.store.rglob("*") if path.is_file())
+    assert (b'"printed": "***"' in stored, secret.encode() in stored) == (True, False)
+    for remote in lab.run.workspace().backend.remotes():
+        # grep exits with 1 only if it could read everything and found nothing.
+        search = remote.run("grep", "-rlF", secret, lab.run.config.cluster.root)
+        assert (search.code, search.out, search.err) == (1, "", "")
 
 
 @pytest.mark.services

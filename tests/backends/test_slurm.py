@@ -107,7 +107,7 @@ def test_every_documented_state_is_known_and_no_other_is_guessed_at():
 def test_jobs_on_one_cluster_share_a_connection_and_a_poll(lab, bed, monkeypatch):
     runs = [lab.stage(command="true", slurm={"hold": True}) for _ in range(4)]
     watchers = [Watcher(train.advance(run, train.take_over(run, 0)), lab.credentials) for run in runs]
-    backend, polls = runs[0].backend, []
+    backend, polls = runs[0].workspace().backend, []
     monkeypatch.setattr(backend, "_read_queue", lambda read=backend._read_queue: polls.append(1) or read())
 
     for watcher in watchers:
@@ -259,7 +259,7 @@ def test_the_outcome_is_known_after_slurm_has_forgotten_the_job(lab, slurm_bed, 
         own.ssh(f"scancel {jobs[2].id}")
         eventually(lambda: own.ssh("squeue -h -t all") == "", 150)
 
-        assert ("forgotten" in runs[1].backend.observe(jobs[1]).detail) == (accounting == "0")
+        assert ("forgotten" in runs[1].workspace().backend.observe(jobs[1]).detail) == (accounting == "0")
         causes = [[attempt.cause for attempt in lab.drive(run).attempts] for run in runs]
 
     assert causes == [["completed"], ["program_error"], ["cancelled"]]

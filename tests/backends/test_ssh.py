@@ -85,7 +85,7 @@ def test_the_users_own_ssh_config_is_read(slurm_bed):
     settings += f" UserKnownHostsFile {slurm_bed.state}/known_hosts\n"
     (slurm_bed.state / "client/root/.ssh").mkdir(exist_ok=True)
     (slurm_bed.state / "client/root/.ssh/config").write_text(settings)
-    program = """from trainflow.transport import credentials, host, ssh
+    program = """from trainflow.transport import credentials, remote, ssh
 print(remote.Remote(ssh.SshTransport(credentials.Connection, "gpu-box"), "python3").run("hostname").out)"""
     assert slurm_bed.on("client", sys.executable, "-c", program) == "n2"
 

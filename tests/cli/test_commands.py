@@ -152,7 +152,8 @@ def test_validate_reports_the_errors_of_every_file(lab):
 def test_validate_and_plan_import_no_airflow_and_connect_to_nothing(lab):
     lab.cluster({"type": "slurm", "connection": "undefined", "root": "/r"})
     lab.model(command=["train", "{{ world_size }}"], resources={"nodes": 2, "processes_per_node": 3})
-    assert " airflow" not in lab.cli("validate", PYTHONPROFILEIMPORTTIME="1").stderr
+    imports = lab.cli("validate", PYTHONPROFILEIMPORTTIME="1").stderr
+    assert (" pydantic" in imports, " airflow" in imports) == (True, False)
 
     done = lab.cli("plan", "model", "--json", PYTHONPROFILEIMPORTTIME="1")
 
@@ -161,7 +162,7 @@ def test_validate_and_plan_import_no_airflow_and_connect_to_nothing(lab):
     assert [(process["node"], process["rank"], process["argv"]) for process in planned["processes"]] == [
         (rank // 3, rank, ["train", "6"]) for rank in range(6)
     ]
-    assert " airflow" not in done.stderr
+    assert (" pydantic" in done.stderr, " airflow" in done.stderr) == (True, False)
 
 
 def test_the_shipped_files_validate_and_fit_the_schema(lab):

@@ -93,7 +93,8 @@ def test_exit_zero_without_a_complete_checkpoint_is_a_failure(lab, command, said
 def test_a_checkpoint_from_before_the_run_does_not_count(lab):
     old = lab.write("kept/step-1/DONE", "").parent.parent
     os.utime(old / "step-1/DONE", (1e9, 1e9))
-    assert lab.train(command="true", checkpoints={**STEPS, "path": str(old)}).state == "failed"
+    record = lab.train(command="true", checkpoints={**STEPS, "path": str(old)})
+    assert (record.state, "there is no complete checkpoint" in record.error) == ("failed", True)
 
 
 def test_what_a_failed_run_saved_is_collected_and_the_run_stays_failed(lab):
