@@ -1,8 +1,10 @@
 BIN := .venv/bin
 READY := .venv/.installed
-PYTEST := $(BIN)/pytest --dist loadgroup --durations 10
+PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder --durations 10
+# More than there are cores, since the tests on clusters spend much of their time waiting.
+WORKERS := 6
 
-.PHONY: demo test test-clusters test-frameworks lint bench faults constraints
+.PHONY: demo test test-clusters test-all test-frameworks lint bench faults constraints
 
 demo: $(READY)
 	$(BIN)/trainflow run digits
@@ -11,9 +13,12 @@ test: $(READY)
 	$(PYTEST) --numprocesses 3 -m "not cluster and not services and not frameworks"
 
 # As root on Debian: real Slurm, sshd, MPI, Kubernetes, S3, PostgreSQL and a browser. A skipped test fails.
-# One worker for each group of tests that share a bed.
 test-clusters: $(READY)
-	tests/beds/with-beds.sh $(PYTEST) --numprocesses 4 --no-skips -m "(cluster or services) and not frameworks"
+	tests/beds/with-beds.sh $(PYTEST) --numprocesses $(WORKERS) --no-skips -m "(cluster or services) and not frameworks"
+
+# Both of the above in one go, which is sooner: the local tests use the cores while the others wait. CI runs this.
+test-all: $(READY)
+	tests/beds/with-beds.sh $(PYTEST) --numprocesses $(WORKERS) --no-skips -m "not frameworks"
 
 # Real training frameworks, killed while they save, in an environment of their own: several GB.
 test-frameworks: $(READY) .tools/frameworks/.installed

@@ -19,7 +19,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 os.environ.update(NO_OUTSIDE)
 
-_BED_OF = {"slurm_bed": "slurm", "kubernetes_bed": "kubernetes"}
+_BEDS = {"main_slurm_bed", "kubernetes_bed"}
 
 
 def pytest_addoption(parser):
@@ -28,17 +28,14 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Marks tests by what they use. Those of one bed run one at a time, since they fill and break it."""
+    """Marks tests by what they use, and puts the slower kinds first, so that the workers finish together."""
     for item in items:
-        target = getattr(item, "callspec", None) and item.callspec.params.get("target")
-        beds = [bed for fixture, bed in _BED_OF.items() if fixture in item.fixturenames]
-        beds += {"slurm": ["slurm"], "ssh": ["slurm"], "kubernetes": ["kubernetes"]}.get(target, [])
-        if beds:
+        target = item.callspec.params.get("target", "local") if hasattr(item, "callspec") else "local"
+        if target != "local" or _BEDS.intersection(item.fixturenames):
             item.add_marker(pytest.mark.cluster)
-            if not item.get_closest_marker("xdist_group"):
-                item.add_marker(pytest.mark.xdist_group(beds[0]))
         if "s3" in item.fixturenames:
             item.add_marker(pytest.mark.services)
+    items.sort(key=lambda item: [not item.get_closest_marker(name) for name in ("xdist_group", "long", "cluster")])
 
 
 def pytest_runtest_setup(item):
@@ -88,16 +85,23 @@ def airflow_lab(lab, migrated_airflow):
 
 
 @pytest.fixture(scope="session")
-def slurm_bed():
+def main_slurm_bed():
     if not (bed := SlurmBed()).is_up():
         pytest.skip("the Slurm test bed is not up; run make test-clusters")
     return bed
 
 
-@pytest.fixture(scope="module")
-def breakable(slurm_bed):
-    """A Slurm bed that no other test is using."""
-    with SlurmBed.temporary(f"slurm-breakable-{os.getpid()}") as bed:
+@pytest.fixture(scope="session")
+def slurm_bed(main_slurm_bed, worker_id):
+    """Tests fill a bed's nodes, so each worker has a bed of its own. One takes a few seconds to start."""
+    with SlurmBed.temporary(f"slurm-{worker_id}") as bed:
+        yield bed
+
+
+@pytest.fixture
+def breakable(main_slurm_bed, worker_id):
+    """A Slurm bed for one test, which may leave it broken."""
+    with SlurmBed.temporary(f"slurm-{worker_id}-breakable") as bed:
         yield bed
 
 

@@ -17,7 +17,7 @@ def test_any_seed_covers_every_kind_of_fault_and_always_gives_the_same_ones(seed
 
 @pytest.mark.long
 @pytest.mark.timeout(900)
-def test_one_fault_of_every_kind_changes_nothing(slurm_bed, kubernetes_bed):
+def test_one_fault_of_every_kind_changes_nothing(main_slurm_bed, kubernetes_bed):
     said = output_of(sys.executable, "-m", "benchmarks.faults", "--faults", "3", "--seed", "2", cwd=REPOSITORY)
 
     tally = dict(line.split(": ", 1) for line in said.splitlines() if ": " in line)

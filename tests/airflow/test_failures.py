@@ -9,7 +9,7 @@ import pytest
 from tests.beds import eventually
 from tests.lab import processes_of
 
-pytestmark = pytest.mark.xdist_group("airflow")
+pytestmark = pytest.mark.xdist_group("airflow-failures")
 
 # Holds a lock while it lives, so that two jobs at once would be seen. Saves when told to stop.
 UNTIL_RELEASED = """

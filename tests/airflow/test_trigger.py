@@ -9,7 +9,6 @@ from tests.beds import eventually
 from trainflow.runs.steps import train
 
 
-@pytest.mark.xdist_group("own-slurm")
 def test_jobs_are_stopped_though_airflow_does_not_wait_and_the_cluster_is_away(lab, breakable, monkeypatch):
     monkeypatch.setenv("AIRFLOW_HOME", str(lab.home))
     from trainflow.airflow.trigger import TrainingTrigger

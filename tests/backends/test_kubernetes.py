@@ -18,6 +18,8 @@ from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.plan import plan, rehearsal
 
 SOON = {"start_timeout": "15s"}
+TAKES_GPUS = pytest.mark.xdist_group("kubernetes-gpus")
+"""The bed has eight, so these tests run one at a time."""
 
 
 @pytest.fixture
@@ -93,6 +95,7 @@ def test_options_pass_through_and_the_job_holds_no_secret(lab):
     assert (pod["serviceAccountName"], pod["priorityClassName"], "KEY" in text) == ("trainer", "high", False)
 
 
+@TAKES_GPUS
 def test_three_pods_run_as_non_root_under_restricted_with_memory_backed_shm(lab, namespace):
     command = (
         'echo "$(id -u) $(grep " /dev/shm " /proc/mounts | tail -1 | cut -d" " -f3)"; touch {{ output_dir }}/step-1'
@@ -130,9 +133,10 @@ def error_of(lab, **keys):
     [
         ({"image": "localhost:1/absent:1"}, "ImagePullBackOff for localhost:1/absent:1; check the image's name"),
         ({"image": "localhost/busybox:1"}, "the image needs Python 3.8 or later"),
-        (
+        pytest.param(
             {"resources": {"nodes": 3, "accelerators": "gpu:4"}, "recovery": SOON},
             "Unschedulable: .*Insufficient nvidia.com/gpu.*ask for less",
+            marks=TAKES_GPUS,
         ),
         (
             {

@@ -248,10 +248,9 @@ def test_airflow_on_the_login_node_needs_no_connection(lab, bed):
     assert (record["state"], record["attempts"][0]["job_id"].isdigit()) == ("succeeded", True)
 
 
-@pytest.mark.xdist_group("own-slurm")
 @pytest.mark.parametrize("accounting", ["0", "1"])
-def test_the_outcome_is_known_after_slurm_has_forgotten_the_job(lab, slurm_bed, accounting):
-    with SlurmBed.temporary(f"slurm-{os.getpid()}", ACCOUNTING=accounting, MIN_JOB_AGE="2") as own:
+def test_the_outcome_is_known_after_slurm_has_forgotten_the_job(lab, main_slurm_bed, worker_id, accounting):
+    with SlurmBed.temporary(f"slurm-{worker_id}-forgetful", ACCOUNTING=accounting, MIN_JOB_AGE="2") as own:
         lab.cluster(own.slurm(), own.connection)
         runs = [lab.stage(command=command) for command in ("true", "exit 7", "echo up; sleep 600")]
         jobs = [train.advance(run, train.take_over(run, 0)).job for run in runs]
@@ -265,7 +264,6 @@ def test_the_outcome_is_known_after_slurm_has_forgotten_the_job(lab, slurm_bed, 
     assert causes == [["completed"], ["program_error"], ["cancelled"]]
 
 
-@pytest.mark.xdist_group("own-slurm")
 def test_with_slurmctld_down_the_task_waits_says_so_and_loses_no_line(lab, breakable, caplog):
     caplog.set_level("INFO", "trainflow")
     lab.cluster(breakable.slurm(), breakable.connection)
@@ -279,7 +277,6 @@ def test_with_slurmctld_down_the_task_waits_says_so_and_loses_no_line(lab, break
     assert re.findall(r"\] line (\d+)", caplog.text) == [str(number) for number in range(1, 61)]
 
 
-@pytest.mark.xdist_group("own-slurm")
 def test_ranks_on_a_node_that_slurm_gave_up_on_stop_before_the_next_attempt(lab, breakable):
     lab.cluster(breakable.slurm(), breakable.connection)
     run, result = start(lab, 1, "while true; do echo alive >>beats; sleep .1; done")

@@ -141,7 +141,6 @@ def test_one_path_with_two_contents_on_two_hosts_is_an_error(lab, slurm_bed):
     assert "step-1 has different contents on n1 and n2" in record.error
 
 
-@pytest.mark.xdist_group("own-slurm")
 @pytest.mark.parametrize("lost", ["n1", "n2"])
 def test_when_a_host_drops_off_its_ranks_stop_and_the_run_moves_to_a_spare(lab, breakable, lost):
     connection = replace(breakable.connection, extra={**breakable.connection.extra, "conn_timeout": 2})
@@ -158,7 +157,6 @@ def test_when_a_host_drops_off_its_ranks_stop_and_the_run_moves_to_a_spare(lab, 
     assert lost not in record.attempts[1].hosts
 
 
-@pytest.mark.xdist_group("own-slurm")
 def test_with_no_spare_a_silent_host_is_waited_for_and_its_shards_are_used(lab, breakable, caplog):
     connection = replace(breakable.connection, extra={**breakable.connection.extra, "conn_timeout": 2})
     lab.cluster(breakable.hosts(), connection)

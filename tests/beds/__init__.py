@@ -63,7 +63,9 @@ class SlurmBed:
     @classmethod
     @contextlib.contextmanager
     def temporary(cls, name, **settings):
-        """A second bed, for tests that break it or need it configured otherwise."""
+        """A further bed. Its name must start with "slurm", so that `with-beds.sh` removes it after a crash."""
+        # OpenSSH's default key exchange takes a tenth of a second of CPU, and the tests log in thousands of times.
+        settings = {"VENV": sys.prefix, "KEY_EXCHANGE": "curve25519-sha256", **settings}
         bed = cls(name)
         output_of(HERE / "slurm/down.sh", env=bed.env)
         try:

@@ -5,6 +5,23 @@
 command -v micromamba >/dev/null || { echo "Install micromamba first: Kubernetes comes from conda-forge." >&2; exit 1; }
 mkdir -p "$TOOLS"
 
+conda_environment() {
+  local name=$1
+  shift
+  [ -e "$TOOLS/$name/.done" ] && return
+  rm -rf "${TOOLS:?}/$name"
+  micromamba create --quiet --yes --prefix "$TOOLS/$name" --channel conda-forge "$@"
+  touch "$TOOLS/$name/.done"
+}
+# While apt works.
+{
+  conda_environment kubernetes kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 coredns=1.8.4
+  conda_environment services seaweedfs apptainer docker-compose
+  conda_environment conda conda
+  conda_environment oldest-python python=3.8 # The oldest that the agent supports.
+} &
+conda=$!
+
 packages=(slurmctld slurmd slurm-client slurmdbd mariadb-server munge openssh-server openssh-client openmpi-bin
   libopenmpi-dev mpich libmpich-dev environment-modules tcsh rsync iproute2 jq shellcheck postgresql chromium python3
   openssl procps)
@@ -31,17 +48,5 @@ if [ ! -e "$TOOLS/debian/.done" ]; then
   touch "$TOOLS/debian/.done"
 fi
 
-conda_environment() {
-  local name=$1
-  shift
-  [ -e "$TOOLS/$name/.done" ] && return
-  rm -rf "${TOOLS:?}/$name"
-  micromamba create --quiet --yes --prefix "$TOOLS/$name" --channel conda-forge "$@"
-  touch "$TOOLS/$name/.done"
-}
-conda_environment kubernetes kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 coredns=1.8.4
-conda_environment services seaweedfs apptainer docker-compose
-conda_environment conda conda
-conda_environment oldest-python python=3.8 # The oldest that the agent supports.
-
+wait $conda
 [ "$TOOLS/images.tar" -nt "$BEDS/images.py" ] || /usr/bin/python3 "$BEDS/images.py" "$TOOLS"

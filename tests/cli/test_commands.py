@@ -7,11 +7,13 @@ import shutil
 import signal
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import jsonschema
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
 from tests.beds import REPOSITORY, WITH_THIS_PYTHON, output_of
 from tests.lab import BIN, processes_of
@@ -174,34 +176,39 @@ def test_the_shipped_files_validate_and_fit_the_schema(lab):
         assert not validator.is_valid({"comand": "x"})
 
 
+def needed_by(distribution, extras=(), found=None):
+    """The installed distributions that one depends on, directly or not, by name and extras."""
+    found = {} if found is None else found
+    for needed in map(Requirement, distribution.requires or ()):
+        applies = not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *extras))
+        if applies and (key := (needed.name, *sorted(needed.extras))) not in found:
+            found[key] = metadata.distribution(needed.name)
+            needed_by(found[key], needed.extras, found)
+    return found
+
+
 @pytest.mark.services
-def test_the_wheel_works_in_a_clean_environment(lab):
+def test_the_wheel_works_in_an_environment_with_only_what_it_declares(lab):
     output_of(sys.executable, "-m", "build", "--wheel", "--outdir", lab.folder / "dist", REPOSITORY)
     output_of(sys.executable, "-m", "venv", "--without-pip", clean := lab.folder / "clean")
     (wheel,) = (lab.folder / "dist").iterdir()
-    output_of(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        clean / "bin/python",
-        "install",
-        "--no-compile",
-        "--constraint",
-        REPOSITORY / "constraints.txt",
-        wheel,
-    )
+    (packages,) = clean.glob("lib/*/site-packages")
+    # Linked from this environment, since installing and compiling them again takes minutes.
+    for dependency in needed_by(next(metadata.distributions(path=[str(wheel)]))).values():
+        for name in {path.parts[0] for path in dependency.files} - {"..", "__pycache__", *os.listdir(packages)}:
+            (packages / name).symlink_to(dependency.locate_file(name))
     (project := lab.folder / "project").mkdir()
     env = lab.environment() | {
         "PATH": f"{clean}/bin:{os.defpath}",
+        "PYTHONPATH": "",
         "TRAINFLOW_CONFIGS": "",
-        "PYTHONDONTWRITEBYTECODE": "",
         "AIRFLOW_HOME": str(lab.home / "airflow"),
     }
+    output_of(sys.executable, "-m", "pip", "--python", clean / "bin/python", "install", "--no-index", wheel, env=env)
 
-    said = output_of(
-        "sh", "-c", "trainflow init && trainflow run example && airflow providers list -o plain", cwd=project, env=env
-    )
+    script = "trainflow init && trainflow run example && python -m airflow providers list -o plain"
+    said = output_of("sh", "-c", script, cwd=project, env=env)
 
+    assert not (packages / "torch").exists()
     assert "succeeded after" in said
     assert "airflow-provider-trainflow" in said

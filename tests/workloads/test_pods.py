@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.backends.test_kubernetes import TAKES_GPUS
 from tests.servers import program
 from tests.workloads.parity import EXPECTED, assert_as_expected, fill, recorded, recording_code, shipped
 from trainflow.backends import close_backends
@@ -75,6 +76,7 @@ def test_the_api_server_takes_oneflows_nfs_volumes_placement_and_resources(lab, 
         ]
 
 
+@TAKES_GPUS
 def test_oneflow_pods_find_and_log_in_to_each_other_with_a_host_path_double_for_nfs(lab, namespace):
     folder = namespace.volume / "exports"
     fill(folder / "dataset", *(f"{part}/part-{number}" for part in ("train", "validation") for number in range(6)))

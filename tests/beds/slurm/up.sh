@@ -50,6 +50,7 @@ Port 22
 Port 2022
 HostKey $STATE/$node/host_key
 AuthorizedKeysFile $STATE/id.pub
+${KEY_EXCHANGE:+KexAlgorithms $KEY_EXCHANGE}
 StrictModes no
 UsePAM no
 PasswordAuthentication no
