@@ -50,7 +50,7 @@ def test_a_whole_run_with_setup_scratch_archives_and_metrics(lab):
 
     assert (record.state, record.metrics) == ("succeeded", {"loss": 2})
     assert lab.output(rank=0).startswith(f"cluster,model,env 300 0027 alpha {lab.folder}/scratch/")
-    eventually(lambda: not list((lab.folder / "scratch").iterdir()), 10)
+    eventually(lambda: not list((lab.folder / "scratch").iterdir()))
 
 
 def test_a_string_stops_at_its_first_failure_unless_it_has_a_shebang(lab):
@@ -64,7 +64,7 @@ def test_children_left_running_are_stopped_with_a_warning(lab):
         launcher="script",
     )
     assert record.state == "succeeded"
-    eventually(lambda: not processes_of(record.run_id), 10)
+    eventually(lambda: not processes_of(record.run_id))
     assert "warning: rank 0 returned with 1 of its processes still running" in lab.output()
 
 
@@ -90,7 +90,7 @@ def test_a_rank_that_ignores_the_signal_is_killed_after_its_grace(lab):
     command = "trap '' TERM; [ $RANK = 0 ] && { sleep 1; exit 1; }; sleep 600"
     record = lab.train(command=command, resources={"processes_per_node": 2}, recovery={"grace": "1s"})
     assert record.attempts[0].failed_rank == 0
-    eventually(lambda: not processes_of(record.run_id), 10)
+    eventually(lambda: not processes_of(record.run_id))
 
 
 @pytest.mark.parametrize("victim", ["keeper", "agent"])
@@ -99,7 +99,7 @@ def test_ranks_do_not_outlive_their_agent_even_with_nobody_watching(lab, victim)
     train.advance(run, train.take_over(run, 0))
     lab.await_output("up", run)
     os.kill(agent_processes(run.id, 0)[victim == "agent"], signal.SIGKILL)
-    eventually(lambda: not processes_of(run.id), 20)
+    eventually(lambda: not processes_of(run.id))
 
 
 def test_a_duplicate_agent_exits_without_training(lab):

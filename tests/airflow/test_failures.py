@@ -100,7 +100,7 @@ def test_marking_failed_on_kubernetes_leaves_no_object(airflow, own_namespace):
     training = Training(airflow, "marked_pod", cluster="k8s").start()
     training.running().mark_failed("train")
     training.assert_stopped_and_collected()
-    eventually(lambda: not [item for item in own_namespace.objects() if "marked-pod" in item["metadata"]["name"]], 10)
+    eventually(lambda: not [item for item in own_namespace.objects() if "marked-pod" in item["metadata"]["name"]])
 
 
 def test_clearing_a_running_task_leaves_one_job_and_clearing_a_finished_one_trains_nothing(airflow):
@@ -124,9 +124,9 @@ def test_timeouts_stop_the_job_and_a_failure_notifies(airflow):
         "notifier": "tests.airflow.extensions.FileNotifier",
         "args": {"path": str(note := airflow.lab.folder / "note")},
     }
-    task = Training(airflow, "task_timeout", airflow={"execution_timeout": "8s", "notify": notifier})
+    task = Training(airflow, "task_timeout", airflow={"execution_timeout": "30s", "notify": notifier})
     # Collecting so often keeps the task on its way to a worker, where Airflow would not tell it of the timeout.
-    whole = Training(airflow, "run_timeout", collect_every="1s", airflow={"dagrun_timeout": "60s"})
+    whole = Training(airflow, "run_timeout", collect_every="1s", airflow={"dagrun_timeout": "90s"})
     task.start(), whole.start()
 
     task.assert_stopped_and_collected()

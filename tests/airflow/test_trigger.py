@@ -14,18 +14,20 @@ def test_jobs_are_stopped_though_airflow_does_not_wait_and_the_cluster_is_away(l
     from trainflow.airflow.trigger import TrainingTrigger
 
     connection = breakable.connection
-    lab.cluster(breakable.slurm(), replace(connection, extra={**connection.extra, "conn_timeout": 1}))
+    lab.cluster(breakable.slurm(), connection)
     runs = [lab.stage(command="sleep 300") for _ in range(6)]
     watches = [train.advance(run, train.take_over(run, 0)) for run in runs]
     assert len(breakable.ssh("squeue -h -o %i").split()) == 6
     runs[0].workspace().backend.close()
+    lab.credentials.connections[connection.id] = replace(connection, extra={**connection.extra, "conn_timeout": 1})
 
     async def mark_all_failed():
         with breakable.unplugged("client"):
             for watch in watches:
                 with pytest.raises(TimeoutError):
                     await asyncio.wait_for(TrainingTrigger(watch.model_dump_json(), {}).on_kill(), 0.1)
-            await asyncio.sleep(3)
+            await asyncio.sleep(3)  # The first tries time out.
+        lab.credentials.connections[connection.id] = connection
         await asyncio.to_thread(eventually, lambda: not breakable.ssh("squeue -h"), 60, "an empty queue")
 
     asyncio.run(mark_all_failed())

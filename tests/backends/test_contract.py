@@ -76,7 +76,7 @@ def test_submitting_again_finds_the_same_job_and_cancelling_twice_leaves_nothing
     assert run.workspace().backend.observe(watch.job).phase == "ended"
     assert collect.collect(run).state == "cancelled"
     assert lab.output(run).count("started") == target
-    eventually(lambda: not processes_of(run.id), 10)
+    eventually(lambda: not processes_of(run.id))
 
 
 def test_submitting_after_the_job_has_ended_trains_nothing_twice(lab, target):
@@ -100,7 +100,7 @@ def test_the_first_rank_to_fail_is_named_and_the_others_are_stopped(lab, target)
     assert (record.state, attempt.cause, attempt.failed_rank) == ("failed", "program_error", last)
     assert f"rank {last} on node {target - 1} ({attempt.failed_node}) exited with status 3" in record.error
     assert "| bad tensor" in record.error
-    eventually(lambda: not processes_of(record.run_id), 10)
+    eventually(lambda: not processes_of(record.run_id))
 
 
 def test_a_failing_setup_stops_the_job_before_any_rank(lab, target):
@@ -187,7 +187,7 @@ def test_the_first_failing_mpi_rank_is_named(lab, target):
         last,
         "diverged",
     )
-    eventually(lambda: not processes_of(record.run_id), 10)
+    eventually(lambda: not processes_of(record.run_id))
 
 
 def test_torchrun_ranks_reduce_across_nodes(lab, target):

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tests.beds import REPOSITORY, eventually
-from tests.runs.test_recovery import assert_resumed, start
+from tests.runs.test_recovery import assert_no_line_lost, assert_resumed, start, start_counting
 from trainflow.admin.doctor import examine
 from trainflow.backends import close_backends
 from trainflow.backends.kubernetes.backend import RIGHTS
@@ -17,7 +17,7 @@ from trainflow.errors import TrainflowError
 from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.plan import plan, rehearsal
 
-SOON = {"start_timeout": "15s"}
+SOON = {"start_timeout": "30s"}
 TAKES_GPUS = pytest.mark.xdist_group("kubernetes-gpus")
 """The bed has eight, so these tests run one at a time."""
 
@@ -217,19 +217,16 @@ def test_deleting_the_job_cancels_the_run(lab, namespace):
 
 
 def test_a_revoked_token_and_a_cut_api_are_outlived_with_no_line_lost(lab, namespace, caplog):
-    caplog.set_level("INFO", "trainflow")
     namespace.kubectl("create", "secret", "generic", "anchor")
     namespace.issue_token("--bound-object-kind=Secret", "--bound-object-name=anchor")
-    run, result = lab.start(command="for i in $(seq 100); do echo line $i; sleep .2; done")
-    eventually(lambda: "line 2" in caplog.text)
+    run, result = start_counting(lab, caplog)
     namespace.issue_token()
     namespace.kubectl("delete", "secret", "anchor")
     with namespace.cut_off():
         eventually(lambda: "the job's state is unknown, so waiting" in caplog.text)
         assert namespace.kubectl("get", "job", f"{run.id}-1", "-o", "jsonpath={.status.active}") == "1"
 
-    assert [attempt.cause for attempt in result.result(120).attempts] == ["completed"]
-    assert re.findall(r"\] line (\d+)", caplog.text) == [str(number) for number in range(1, 101)]
+    assert_no_line_lost(caplog, result, namespace.volume / "runs" / run.id / "output")
 
 
 def test_a_large_dataset_and_checkpoint_pass_through_the_moving_pod_intact(lab, namespace):

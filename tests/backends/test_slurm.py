@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests.beds import TOOLS, WITH_THIS_PYTHON, SlurmBed, eventually, output_of
-from tests.runs.test_recovery import assert_resumed, start
+from tests.runs.test_recovery import assert_no_line_lost, assert_resumed, start, start_counting
 from tests.servers import program
 from trainflow.backends.slurm.backend import Row, interpret
 from trainflow.errors import TrainflowError
@@ -171,7 +171,7 @@ def test_a_script_calls_srun_itself_and_its_tasks_get_the_signal_and_their_scrat
     ending.cancel(run)
     assert result.result(60).state == "cancelled"
     assert lab.output().count("saved") == 2
-    eventually(lambda: not list(bed.state.glob(f"*/scratch/trainflow-{run.id}*")), 20)
+    eventually(lambda: not list(bed.state.glob(f"*/scratch/trainflow-{run.id}*")))
 
 
 def test_modules_and_conda_reach_every_rank_on_every_node(lab, bed):
@@ -265,16 +265,13 @@ def test_the_outcome_is_known_after_slurm_has_forgotten_the_job(lab, main_slurm_
 
 
 def test_with_slurmctld_down_the_task_waits_says_so_and_loses_no_line(lab, breakable, caplog):
-    caplog.set_level("INFO", "trainflow")
     lab.cluster(breakable.slurm(), breakable.connection)
-    run, result = lab.start(command="for i in $(seq 60); do echo line $i; sleep .2; done")
-    lab.await_output("line 3", run)
+    run, result = start_counting(lab, caplog)
     breakable.on("login", "sh", "-c", "kill $(cat /run/slurmctld.pid)")
     eventually(lambda: "the job's state is unknown, so waiting" in caplog.text)
     breakable.on("login", "slurmctld")
 
-    assert [attempt.cause for attempt in result.result(120).attempts] == ["completed"]
-    assert re.findall(r"\] line (\d+)", caplog.text) == [str(number) for number in range(1, 61)]
+    assert_no_line_lost(caplog, result, breakable.path(run.workspace().folder.output))
 
 
 def test_ranks_on_a_node_that_slurm_gave_up_on_stop_before_the_next_attempt(lab, breakable):

@@ -1,7 +1,6 @@
 """Logging in over SSH, and hosts with no scheduler, against real sshd."""
 
 import os
-import re
 import subprocess
 import sys
 import time
@@ -11,7 +10,8 @@ import pytest
 
 from tests.beds import eventually, output_of
 from tests.lab import processes_of
-from tests.runs.test_recovery import assert_resumed, start
+from tests.runs.test_recovery import assert_no_line_lost, assert_resumed, kill, start, start_counting
+from trainflow.agent import processes
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.runs.attempts import ending
 from trainflow.transport.credentials import Connection
@@ -106,16 +106,13 @@ def test_a_closed_port_is_unreachable_and_a_missing_python_is_an_error(slurm_bed
 
 
 def test_a_dropped_connection_kills_nothing_and_loses_no_line(lab, slurm_bed, caplog):
-    caplog.set_level("INFO", "trainflow")
     lab.cluster(slurm_bed.hosts(shared=True), slurm_bed.connection)
-    run, result = lab.start(command="for i in $(seq 40); do echo line $i; sleep .1; done", resources={"nodes": 2})
-    eventually(lambda: "line 5" in caplog.text)
-    for host in run.workspace().backend.machines.values():
-        if session := host._session:
-            session.channel.interrupt()
+    run, result = start_counting(lab, caplog, resources={"nodes": 2})
 
-    assert [attempt.cause for attempt in result.result(90).attempts] == ["completed"]
-    assert re.findall(r"\[rank 1\] line (\d+)", caplog.text) == [str(number) for number in range(1, 41)]
+    # The server's end of each login, whatever the client is.
+    kill(processes.named("sshd", slurm_bed.processes_of_user("n1")))
+
+    assert_no_line_lost(caplog, result, slurm_bed.path(run.workspace().folder.output), rank=1)
 
 
 def test_a_second_run_waits_for_the_hosts_and_says_why(lab, slurm_bed, caplog):
@@ -143,7 +140,7 @@ def test_one_path_with_two_contents_on_two_hosts_is_an_error(lab, slurm_bed):
 
 @pytest.mark.parametrize("lost", ["n1", "n2"])
 def test_when_a_host_drops_off_its_ranks_stop_and_the_run_moves_to_a_spare(lab, breakable, lost):
-    connection = replace(breakable.connection, extra={**breakable.connection.extra, "conn_timeout": 2})
+    connection = replace(breakable.connection, extra={**breakable.connection.extra, "conn_timeout": 4})
     lab.cluster(breakable.hosts(shared=lost == "n2", hosts=["n1", "n2", "n3"]), connection)
     keys = {"pattern": "step-{step}", "complete_when": "done-{rank}", "collect_every": "1s"}
     run, result = start(lab, 2, recovery={"lease": "6s"}, checkpoints=keys)
@@ -158,7 +155,7 @@ def test_when_a_host_drops_off_its_ranks_stop_and_the_run_moves_to_a_spare(lab, 
 
 
 def test_with_no_spare_a_silent_host_is_waited_for_and_its_shards_are_used(lab, breakable, caplog):
-    connection = replace(breakable.connection, extra={**breakable.connection.extra, "conn_timeout": 2})
+    connection = replace(breakable.connection, extra={**breakable.connection.extra, "conn_timeout": 4})
     lab.cluster(breakable.hosts(), connection)
     run, result = start(lab, 2, recovery={"lease": "6s"})
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from trainflow.agent import files
+from trainflow.agent import files, processes
 from trainflow.transport.credentials import Connection
 
 HERE = Path(__file__).parent
@@ -81,6 +81,12 @@ class SlurmBed:
     def ssh(self, command, node="login", **options):
         """Run a shell command as the user who trains."""
         return output_of("ssh", "-F", self.ssh_config, node, command, **options)
+
+    def processes_of_user(self, node):
+        """The ids, as this machine sees them, of the processes that the user who trains has on a node."""
+        inside = processes.descendants(int((self.state / node / "pid").read_text()))
+        owner = self.path("/srv/shared/home/trainer").stat().st_uid
+        return [pid for pid in map(int, output_of("ps", "-u", owner, "-o", "pid=").split()) if pid in inside]
 
     def path(self, inside, node="login"):
         """Where a node's file under /srv lies on this machine."""

@@ -57,7 +57,7 @@ def test_gc_finds_a_job_whose_model_or_run_is_gone_and_stops_it_only_when_asked(
     shutil.rmtree(run.read().directory)
     assert "STILL RUNNING" in gc(lab, run).kept[run.id]
     assert gc(lab, run, orphans=True).runs == [run.id]
-    eventually(lambda: not processes_of(run.id), 10)
+    eventually(lambda: not processes_of(run.id))
 
 
 def findings(lab):

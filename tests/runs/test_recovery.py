@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import zipfile
 
@@ -41,8 +42,27 @@ def assert_resumed(lab, result, nodes, *causes):
     assert (record.state, len(record.attempts), record.checkpoint.step) == ("succeeded", 2, 3), record.error
     every_shard = " ".join(f"step-1/shard-{rank}" for rank in range(nodes))
     assert lab.output().count(f"resuming with {every_shard}\n") == nodes
-    eventually(lambda: not processes_of(record.run_id), 10)
+    eventually(lambda: not processes_of(record.run_id))
     return record
+
+
+def start_counting(lab, caplog, **keys):
+    """A job that prints numbered lines for as long as a test needs to disturb the connection to it."""
+    caplog.set_level("INFO", "trainflow")
+    command = 'until [ -e "$TRAINFLOW_OUTPUT_DIR/enough" ]; do echo line $((++i)); sleep .2; done; echo "$i in all"'
+    run, result = lab.start(command=command, **keys)
+    eventually(lambda: "[rank 0] line 2" in caplog.text)
+    return run, result
+
+
+def assert_no_line_lost(caplog, result, output_folder, rank=0):
+    """Lets the job of `start_counting` finish, once its lines are arriving again."""
+    shown = caplog.text.count("] line")
+    eventually(lambda: caplog.text.count("] line") > shown + 5)
+    (output_folder / "enough").touch()
+    assert [attempt.cause for attempt in result.result(120).attempts] == ["completed"]
+    (count,) = re.findall(rf"\[rank {rank}\] (\d+) in all", caplog.text)
+    assert re.findall(rf"\[rank {rank}\] line (\d+)", caplog.text) == [str(n + 1) for n in range(int(count))]
 
 
 def kill(pids):
@@ -70,7 +90,7 @@ def test_a_stalled_job_is_relaunched(lab, target):
 
 def test_before_the_time_limit_the_ranks_get_their_signal_and_time_to_save(lab, target):
     first = "rm step-1/done-$RANK; trap 'sleep 1; save 1; exit 0' USR1; sleep 600 & wait"
-    _, result = start(lab, target, first, resources={"time_limit": "14s"}, recovery={"signal": "USR1", "grace": "7s"})
+    _, result = start(lab, target, first, resources={"time_limit": "30s"}, recovery={"signal": "USR1", "grace": "10s"})
     assert_resumed(lab, result, target, "time_limit")
 
 
@@ -167,7 +187,7 @@ def test_collect_stops_the_job_of_a_retry_that_died_before_reaching_the_cluster(
     train.advance(run, train.take_over(run, 0))
     run.set(owner="never published")
     assert collect.collect(run).state == "cancelled"
-    eventually(lambda: not processes_of(run.id), 10)
+    eventually(lambda: not processes_of(run.id))
 
 
 def test_exiting_zero_on_the_schedulers_warning_is_not_completing(lab):

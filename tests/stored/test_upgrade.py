@@ -72,7 +72,7 @@ class DeferredTask:
         assert (record.state, [attempt.cause for attempt in record.attempts]) == (state, causes), self.said
         assert (record.collected, record.checkpoint.step) == (True, step)
         assert Path(record.checkpoint.path, "shard-0").read_text() == "staged"
-        eventually(lambda: not processes_of(record.run_id), 10)
+        eventually(lambda: not processes_of(record.run_id))
         return record
 
 

@@ -131,7 +131,7 @@ def test_a_failing_rank_fails_the_run_and_stops_the_others(lab):
     record = lab.train(model, inputs(lab, RESNET, range(8)))
 
     assert (record.state, record.attempts[0].failed_rank) == ("failed", 5)
-    eventually(lambda: not processes_of(record.run_id), 10)
+    eventually(lambda: not processes_of(record.run_id))
 
 
 @pytest.mark.parametrize("param", ["rank_table", "dataset", "pretrained"])

@@ -20,6 +20,8 @@ enter_cgroup() {
       cat "$parent/cpuset.cpus" >"$child/cpuset.cpus"
       cat "$parent/cpuset.mems" >"$child/cpuset.mems"
     fi
+    # By default, all the processes in a cgroup together get only as much of a busy machine as one outside it.
+    [ "$controller" != cpu ] || echo 8192 >"$child/cpu.shares"
     echo 0 >"$child/cgroup.procs"
   done
 }
