@@ -14,11 +14,11 @@ test: $(READY)
 
 # As root on Debian: real Slurm, sshd, MPI, Kubernetes, S3, PostgreSQL and a browser. A skipped test fails.
 test-clusters: $(READY)
-	tests/beds/with-beds.sh $(PYTEST) --numprocesses $(WORKERS) --no-skips -m "(cluster or services) and not frameworks"
+	tests/beds/with-beds.sh $(PYTEST) --numprocesses $(WORKERS) --no-skips -m "(cluster or services) and not frameworks and not soak"
 
 # Both of the above in one go, which is sooner: the local tests use the cores while the others wait. CI runs this.
 test-all: $(READY)
-	tests/beds/with-beds.sh $(PYTEST) --numprocesses $(WORKERS) --no-skips -m "not frameworks"
+	tests/beds/with-beds.sh $(PYTEST) --numprocesses $(WORKERS) --no-skips -m "not frameworks and not soak"
 
 # Real training frameworks, killed while they save, in an environment of their own: several GB.
 test-frameworks: $(READY) .tools/frameworks/.installed
@@ -33,8 +33,10 @@ lint: $(READY)
 bench: $(READY)
 	tests/beds/with-beds.sh $(BIN)/python -m benchmarks
 
+# The long fault campaign, and the tests that are too slow for CI.
 faults: $(READY)
 	tests/beds/with-beds.sh $(BIN)/python -m benchmarks.faults
+	tests/beds/with-beds.sh $(BIN)/pytest --no-skips -m soak
 
 constraints:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

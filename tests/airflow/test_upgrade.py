@@ -11,7 +11,7 @@ from tests.lab import processes_of
 from tests.runs.test_recovery import kill
 
 
-@pytest.mark.long
+@pytest.mark.soak
 @pytest.mark.timeout(900)
 def test_tasks_that_release_1_deferred_are_finished_by_this_release(lab, slurm_bed, release_1):
     lab.cluster(slurm_bed.slurm(), slurm_bed.connection)

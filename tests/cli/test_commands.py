@@ -188,7 +188,8 @@ def needed_by(distribution, extras=(), found=None):
 
 
 @pytest.mark.services
-def test_the_wheel_works_in_an_environment_with_only_what_it_declares(lab):
+def test_the_wheel_works_in_an_environment_with_only_what_it_declares(airflow_lab):
+    lab = airflow_lab
     output_of(sys.executable, "-m", "build", "--wheel", "--outdir", lab.folder / "dist", REPOSITORY)
     output_of(sys.executable, "-m", "venv", "--without-pip", clean := lab.folder / "clean")
     (wheel,) = (lab.folder / "dist").iterdir()

@@ -81,7 +81,7 @@ def test_the_archive_is_what_runs_as_release_1(lab, release_1):
     assert output_of(sys.executable, "-c", program, env=environment(lab, release_1)).startswith(str(release_1))
 
 
-@pytest.mark.parametrize("target", ["local", "slurm"], indirect=True)
+@pytest.mark.parametrize("target", ["local", pytest.param("slurm", marks=pytest.mark.soak)], indirect=True)
 def test_a_job_of_release_1_is_watched_to_its_end_and_collected(lab, release_1, target):
     task = DeferredTask(lab, release_1, target)
     for rank in range(target):
@@ -103,7 +103,7 @@ def test_a_killed_job_of_release_1_is_relaunched_from_its_checkpoint(lab, releas
     assert (first.failed_rank, Path(second.resumed_from).name) == (target - 1, "step-1")
 
 
-@pytest.mark.parametrize("target", ["local", "kubernetes"], indirect=True)
+@pytest.mark.parametrize("target", ["local", pytest.param("kubernetes", marks=pytest.mark.soak)], indirect=True)
 def test_a_job_of_release_1_gets_time_to_save_when_its_task_is_marked_failed(lab, release_1, target):
     task = DeferredTask(lab, release_1, target)
 
