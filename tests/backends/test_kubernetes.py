@@ -251,8 +251,9 @@ def test_with_no_connection_it_logs_in_by_kubeconfig_or_from_inside_a_pod(lab, k
         keys["kubernetes"]["volume_mounts"].append({"name": "source", "mountPath": str(REPOSITORY / "operators")})
         lab.cluster(keys, namespace.connection)
         # The bed has no kube-proxy, so the API server is named directly.
-        server = {"KUBERNETES_SERVICE_HOST": "10.200.0.1", "KUBERNETES_SERVICE_PORT": "6443"}
+        env = {"KUBERNETES_SERVICE_HOST": "10.200.0.1", "KUBERNETES_SERVICE_PORT": "6443"}
+        env["PYTHONPATH"] = str(REPOSITORY / "operators")
         record = lab.train(
-            code="../../code", command="trainflow doctor own", env=server, kubernetes={"service_account": "trainflow"}
+            code="../../code", command="trainflow doctor own", env=env, kubernetes={"service_account": "trainflow"}
         )
         assert (record.error, "ok      root: /trainflow is writable" in lab.output()) == (None, True)
