@@ -16,11 +16,7 @@ from typing import Any, Sequence, cast
 from trainflow.agent import files, policy, reservations
 from trainflow.agent.job.link import Link, Message
 from trainflow.agent.observations import Event, Exit, Observed
-from trainflow.agent.protocol.documents import (
-    Cause,
-    Status,
-    StopRequest,
-)
+from trainflow.agent.protocol.documents import Cause, Status, StopRequest
 from trainflow.agent.protocol.launch import Launch
 from trainflow.agent.protocol.layout import FORMAT, AttemptFolder
 

@@ -11,9 +11,7 @@ from typing import Callable, Sequence
 
 from trainflow.agent import files
 from trainflow.agent.protocol import layout
-from trainflow.agent.protocol.documents import (
-    Versioned,
-)
+from trainflow.agent.protocol.documents import Versioned
 from trainflow.agent.protocol.replies import Stamp
 from trainflow.agent.protocol.requests import BULK_WORK, SCAN, request
 
