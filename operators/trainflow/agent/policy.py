@@ -151,11 +151,10 @@ def _refusal(attempts: Sequence[Outcome], rules: Rules) -> str | None:
         return f"it has had {len(attempts):,} attempt{'s' * (len(attempts) > 1)}, which is recovery.max_attempts"
     if last.progress:
         # A file that is overwritten looks like progress every time, so repeated errors are counted too.
-        same = list(
-            takewhile(lambda each: (each.cause, each.newest_name) == (last.cause, last.newest_name), newest_first)
-        )
-        if last.cause in _ERRORS and last.newest_name and len(same) > rules.restarts:
-            return f"{len(same)} attempts in a row failed after writing {last.newest_name} again"
+        alike = takewhile(lambda each: (each.cause, each.newest_name) == (last.cause, last.newest_name), newest_first)
+        repeats = len(list(alike))
+        if last.cause in _ERRORS and last.newest_name and repeats > rules.restarts:
+            return f"{repeats} attempts in a row failed after writing {last.newest_name} again"
         return None
     if last.suspect:
         return None

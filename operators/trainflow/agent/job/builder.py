@@ -68,7 +68,7 @@ class Builder:
         """Write what the processes need, and return those that this agent starts itself."""
         self.addresses = [peer["address"] for peer in peers]
         self.values = {"MASTER_ADDR": self.addresses[0], "MASTER_PORT": str(port), "NODE_DIR": self.folder}
-        self._write_hostfile(hosts, peers)
+        self._write_hostfile(hosts)
         if self.launch.placement.ssh:
             wrappers = os.path.join(self.folder, "bin")
             self._add_to_path(wrappers)
@@ -107,10 +107,8 @@ class Builder:
 
     def helper(self, command: str) -> Start:
         """An MPI daemon that mpirun asked for."""
-        env = mpi.without_scheduler(self.env)
-        return Start(
-            "mpi", ["sh", "-c", command], env, self.cwd, [self.attempt.log(f"mpi-{self.index}")], may_daemonize=True
-        )
+        env, log = mpi.without_scheduler(self.env), self.attempt.log(f"mpi-{self.index}")
+        return Start("mpi", ["sh", "-c", command], env, self.cwd, [log], may_daemonize=True)
 
     def _add_to_path(self, folder: str) -> None:
         self.env["PATH"] = f"{folder}:{self.env.get('PATH', os.defpath)}"
@@ -122,14 +120,12 @@ class Builder:
         return {name: self._fill(value) for name, value in env.items()}
 
     def _tool(self, process: Process) -> Start:
-        argv, env = [self._fill(word) for word in process.argv], self.env
-        if self.launch.mpi_through_agents:
-            env = mpi.without_scheduler(env)
-            argv = mpi.complete(argv, env, self.addresses, self.launch.slots, self.folder)
-            start = Start(process.name, argv, env, self.cwd, [])
-        else:
-            start = self._contained(Start(process.name, argv, env, self.cwd, []))
-        return start._replace(logs=[self.attempt.log(f"{process.name}-{self.index}")])
+        argv = [self._fill(word) for word in process.argv]
+        start = Start(process.name, argv, self.env, self.cwd, [self.attempt.log(f"{process.name}-{self.index}")])
+        if not self.launch.mpi_through_agents:
+            return self._contained(start)
+        env = mpi.without_scheduler(self.env)
+        return start._replace(argv=mpi.complete(argv, env, self.addresses, self.launch.slots, self.folder), env=env)
 
     def _rank(self, process: Process, given: dict[str, str] | None = None) -> Start:
         env = {**self.env, **self._fill_all(process.env), **(given or {}), **self.own}
@@ -140,16 +136,10 @@ class Builder:
         cores = self.launch.cores_per_rank
         first = int(env.get("LOCAL_RANK", 0)) * cores
         assert process.command
-        return self._contained(
-            Start(
-                label=process.name.replace("-", " "),
-                argv=self.launch.commands[process.command].argv or [os.path.join(self.folder, process.command)],
-                env=env,
-                cwd=process.cwd or self.cwd,
-                logs=[self.attempt.log(process.name)],
-                cpus=sorted(os.sched_getaffinity(0))[first : first + cores],
-            )
-        )
+        argv = self.launch.commands[process.command].argv or [os.path.join(self.folder, process.command)]
+        cpus = sorted(os.sched_getaffinity(0))[first : first + cores]
+        logs = [self.attempt.log(process.name)]
+        return self._contained(Start(process.name.replace("-", " "), argv, env, process.cwd or self.cwd, logs, cpus))
 
     def _ascend_rank(self, process: Process, device: int) -> tuple[Process, Start]:
         self.values["DEVICE_ID"] = str(device)
@@ -167,14 +157,12 @@ class Builder:
         argv = [*container.argv, "--pwd", start.cwd, container.image, *start.argv]
         return start._replace(argv=argv, env={**start.env, **forced})
 
-    def _write_hostfile(self, hosts: list[str], peers: list[dict[str, Any]]) -> None:
+    def _write_hostfile(self, hosts: list[str]) -> None:
         if self.launch.hostfile_is_json:
-            roles = [
-                {"ip": address, "role": "slave" if node else "master"} for node, address in enumerate(self.addresses)
-            ]
+            roles = [{"ip": ip, "role": "slave" if node else "master"} for node, ip in enumerate(self.addresses)]
             text = json.dumps(roles, separators=(",", ":")) + "\n"
         else:
-            names = self.addresses if len(peers) == len(hosts) else hosts
+            names = self.addresses if len(self.addresses) == len(hosts) else hosts
             text = "".join(f"{name} slots={self.launch.slots}\n" for name in names)
         try:
             os.makedirs(os.path.dirname(self.hostfile), exist_ok=True)

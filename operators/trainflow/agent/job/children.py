@@ -93,14 +93,10 @@ def _spawn(start: Start, output: int) -> subprocess.Popen[bytes]:
             pass_fds=start.descriptors,
         )
     except OSError as error:
-        cure = (
-            "check 'workdir'"
-            if error.filename == start.cwd
-            else "check the command, and that 'setup' or the image has it"
-        )
-        raise AgentError(
-            f"cannot start {start.label}: {error.filename or start.argv[0]}: {error.strerror}; {cure}"
-        ) from None
+        is_cwd = error.filename == start.cwd
+        cure = "check 'workdir'" if is_cwd else "check the command, and that 'setup' or the image has it"
+        problem = f"{error.filename or start.argv[0]}: {error.strerror}"
+        raise AgentError(f"cannot start {start.label}: {problem}; {cure}") from None
     finally:
         if start.cpus:
             os.sched_setaffinity(0, allowed)

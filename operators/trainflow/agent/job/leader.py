@@ -48,8 +48,7 @@ class Leader:
         self.active: float | None = None
         self.warned = float("-inf")
         self.next_check = 0.0
-        self.born = time.monotonic()
-        self.deadline = self._deadline()
+        self._restart_clock()
 
     def accept(self, connection: socket.socket) -> None:
         self.accepted.append(Link(connection, self._deliver))
@@ -105,9 +104,8 @@ class Leader:
         """All hosts or none, so that two jobs cannot each hold what the other waits for."""
         while True:
             self._broadcast("reserve")
-            taken = sorted(
-                (node, reply["holder"]) for node, reply in self._gather("reserved").items() if reply["holder"]
-            )
+            replies = self._gather("reserved")
+            taken = sorted((node, reply["holder"]) for node, reply in replies.items() if reply["holder"])
             if not taken:
                 self._report({"state": "starting"})
                 return
@@ -138,9 +136,8 @@ class Leader:
                 elif self.launch.stop_workers and ended.rank == 0 and not failures:
                     raise _Ended(Event("finished", "the first node's command exited 0, and the workers were stopped"))
                 elif ended.rank is None and not ended.ranks_started:
-                    raise _Ended(
-                        Event("not_started", f"{ended.label} returned without starting a rank", tail=ended.tail)
-                    )
+                    problem = f"{ended.label} returned without starting a rank"
+                    raise _Ended(Event("not_started", problem, tail=ended.tail))
             ranks_left = any(node is None for _, node in waiting)
             if failures and not ranks_left and all(failure.rank is None for failure in failures):
                 break  # Every rank succeeded. A tool may still fail as it exits, as MindSpore's scheduler can.

@@ -69,9 +69,8 @@ class Node:
             self.journal.look()
         if reason:
             print(f"trainflow: node {self.index} stopped: {reason}", file=sys.stderr, flush=True)
-        files.write_json(
-            self.attempt.exit_record(self.index), ExitRecord(format=FORMAT, gave_up=reason, processes=self.exits)
-        )
+        record = ExitRecord(format=FORMAT, gave_up=reason, processes=self.exits)
+        files.write_json(self.attempt.exit_record(self.index), record)
         return code
 
     def _serve(self) -> int:
@@ -186,16 +185,16 @@ class Node:
         return True
 
     def _on_arrange(self, peers: list[dict[str, Any]], port: int) -> None:
-        def arrange() -> None:
-            if self.launch.shims:
-                shims.install(self.attempt.shims, self.attempt.agent, self.builder.secrets["token"], self.inbox.put)
-            self.planned = self.builder.arrange(self.hosts, peers, port)
-            if self.journal:
-                self.journal.start()
-                background(self.journal.watch)
-            self.link.send("arranged")
+        background(self._guarded, self._arrange, {"peers": peers, "port": port})
 
-        background(self._guarded, arrange, {})
+    def _arrange(self, peers: list[dict[str, Any]], port: int) -> None:
+        if self.launch.shims:
+            shims.install(self.attempt.shims, self.attempt.agent, self.builder.secrets["token"], self.inbox.put)
+        self.planned = self.builder.arrange(self.hosts, peers, port)
+        if self.journal:
+            self.journal.start()
+            background(self.journal.watch)
+        self.link.send("arranged")
 
     def _on_start(self) -> None:
         for process, start in self.planned:

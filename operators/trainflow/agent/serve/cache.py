@@ -6,6 +6,7 @@ appears by one rename and is never written again, so a running job's data cannot
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 from typing import Any, Iterable
@@ -32,13 +33,11 @@ def _stamp(folder: str, paths: Iterable[str]) -> str:
 
 def intact(root: Root, name: str) -> dict[str, Any] | None:
     """A tree's manifest, if every file is as it was published. Marks the tree as just used."""
-    try:
+    with contextlib.suppress(OSError, ValueError):
         manifest: dict[str, Any] | None = files.read_json(root.manifest(name))
         if manifest and _stamp(root.tree(name), manifest["files"]) == manifest["stamp"]:
             os.utime(root.manifest(name))
             return manifest
-    except (OSError, ValueError):
-        pass
     return None
 
 
@@ -87,18 +86,13 @@ def clean(root: str, min_age: float, dry_run: bool, runs: list[str]) -> tuple[in
     with files.locked(place.lock):
         cutoff = files.touch(place.lock) - min_age
         pinned = {tree for run in set(files.names(place.runs)) - set(runs) for tree in files.names(place.run(run).pins)}
-        trees = [
-            name
-            for name in files.names(place.trees)
-            if os.path.isdir(place.tree(name)) and name not in pinned and _last_used(place, name) <= cutoff
-        ]
+        unpinned = [name for name in files.names(place.trees) if os.path.isdir(place.tree(name)) and name not in pinned]
+        trees = [name for name in unpinned if _last_used(place, name) <= cutoff]
         unwanted = [place.run(run).path for run in runs]
-        unwanted += [
-            path for name in trees for path in (place.manifest(name), f"{place.manifest(name)}.lock", place.tree(name))
-        ]
-        unwanted += [
-            f"{place.partial}/{name}" for name, status in files.walk(place.partial) if status.st_mtime <= cutoff
-        ]
+        for name in trees:
+            unwanted += [place.manifest(name), f"{place.manifest(name)}.lock", place.tree(name)]
+        interrupted = files.walk(place.partial, f"{place.partial}/")
+        unwanted += [path for path, status in interrupted if status.st_mtime <= cutoff]
         links: dict[int, int] = {}
         sizes: dict[int, int] = {}
         for status in (status for path in unwanted for status in _statuses(path)):

@@ -161,9 +161,8 @@ class Staging:
 
     def _keep(self, path: str, version: str, sha256: str) -> None:
         status = os.stat(path, dir_fd=self.work_fd)
-        if sha256 not in self.objects or not all(
-            os.path.exists(f"{self.root.objects}/{n}") for n in self.objects[sha256]
-        ):
+        cached = self.objects.get(sha256)
+        if not cached or not all(os.path.exists(f"{self.root.objects}/{name}") for name in cached):
             name = f"{status.st_size}-{sha256}-{status.st_mtime_ns}"
             # Without hard links nothing is cached per file, but the tree is still whole.
             with contextlib.suppress(OSError):

@@ -28,9 +28,8 @@ def open_root(path: str) -> int:
         os.unlink(probe)
     except OSError as error:
         error.filename = None
-        raise files.AgentError(
-            f"cannot write under {path}: {files.explain(error)}; check the cluster's 'root'"
-        ) from None
+        problem = f"cannot write under {path}: {files.explain(error)}"
+        raise files.AgentError(f"{problem}; check the cluster's 'root'") from None
     found = files.read_json(root.format)
     if found and found["format"] > layout.FORMAT:
         raise files.AgentError(f"{path} was laid out by a newer trainflow; upgrade this one")

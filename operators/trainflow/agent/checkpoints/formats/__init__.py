@@ -42,10 +42,9 @@ def recognise(
     for found in _candidates(listing, settings, plugins):
         judged = wholeness.checked(listing, found)
         listing.unassigned -= set(judged.files)
-        asked_for = (
-            found.format == "own" if settings.pattern else settings.format in ("auto", found.format, *found.formats)
-        )
-        saves.append(replace(judged, order=listing.order(found.files), wanted=asked_for))
+        asked_for = settings.format in ("auto", found.format, *found.formats)
+        wanted = found.format == "own" if settings.pattern else asked_for
+        saves.append(replace(judged, order=listing.order(found.files), wanted=wanted))
     saves += wholeness.only_begun(listing, saves)
     for correct in (wholeness.compared, roles.following_pointers, roles.with_roles, roles.without_ranks_as_series):
         saves = list(correct(listing, saves))

@@ -59,9 +59,8 @@ def _huggingface(save: _Save) -> Found | None:
         return None
     beside_it = {name for folder in save.siblings for name in save.listing.children(folder)}
     ranks = [int(re.sub(r"\D", "", posixpath.basename(path))) for path in save.having(r"rng_state_\d+\.pth")]
-    found = save.found(
-        "huggingface", lacking(save.top, ["trainer_state.json"]) or lacking_rank(ranks, save.listing.world_size)
-    )
+    flaw = lacking(save.top, ["trainer_state.json"]) or lacking_rank(ranks, save.listing.world_size)
+    found = save.found("huggingface", flaw)
     if save.listing.format == "huggingface" or "trainer_state.json" in save.top | beside_it:
         return found
     # Either a Trainer's first save, cut short, or a loop that calls save_pretrained.

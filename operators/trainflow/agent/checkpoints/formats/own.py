@@ -27,11 +27,8 @@ def own_layout(listing: Listing, pattern: str, complete_when: Sequence[str]) -> 
         files = {match.string for match in matches} | (markers & listing.stamps.keys())
         # Of per-rank files, a program is given the step's folder if there is one, and else the first rank's file.
         in_step_folder = re.search(r"\{step\}.*/.*\{rank\}", pattern)
-        path = (
-            posixpath.commonpath([posixpath.dirname(match[1]) for match in matches])
-            if in_step_folder
-            else matches[0][1]
-        )
+        folders = [posixpath.dirname(match[1]) for match in matches]
+        path = posixpath.commonpath(folders) if in_step_folder else matches[0][1]
         is_folder = all(name.startswith(f"{path}/") for name in files)
         yield Found(
             "own",
@@ -51,9 +48,7 @@ def _markers(matches: list[re.Match[str]], wanted: Iterable[str], world_size: in
     markers = set()
     for match in {match[1]: match for match in matches}.values():
         folder, numbers = match[1] if match[1] != match.string else posixpath.dirname(match[1]), match.groupdict()
+        step = numbers.get("step", "")
         for rank in [numbers["rank"]] if "rank" in numbers else map(str, range(world_size or 1)):
-            for name in wanted:
-                markers.add(
-                    posixpath.join(folder, name.replace("{step}", numbers.get("step", "")).replace("{rank}", rank))
-                )
+            markers |= {posixpath.join(folder, name.replace("{step}", step).replace("{rank}", rank)) for name in wanted}
     return markers

@@ -21,14 +21,12 @@ def with_roles(listing: Listing, saves: Sequence[Found]) -> Iterator[Found]:
     whole = [found for found in saves if found.role == "state" and not found.flaw]
     with_optimizer = {names.masked(found.path) for found in whole if trains(found)}
     largest = max((listing.size(found.files) for found in whole), default=0)
-    largest_named = max(
-        (listing.size(found.files) for found in whole if names.suggests_training(found.path)), default=0
-    )
+    named_sizes = [listing.size(found.files) for found in whole if names.suggests_training(found.path)]
+    largest_named = max(named_sizes, default=0)
     for found in saves:
         is_named_so, size = names.suggests_training(found.path), listing.size(found.files)
-        is_foreign = (
-            found.flaw and not is_named_so and size > 1 and not any(listing.probe(path).kind for path in found.files)
-        )
+        shows_its_kind = any(listing.probe(path).kind for path in found.files)
+        is_foreign = found.flaw and not is_named_so and size > 1 and not shows_its_kind
         if is_foreign and found.role == "state" and found.format != "own":
             continue  # Such as test.pt, a text in Portuguese.
         is_tiny = not found.flaw and (100 * size < largest_named if is_named_so else 10 * size < largest)
@@ -46,9 +44,8 @@ def without_ranks_as_series(listing: Listing, saves: Sequence[Found]) -> Iterato
     """checkpoint_0.pt to checkpoint_3.pt in a job of four ranks may be one file for each rank, and not a series."""
     ranks = list(range(listing.world_size or 0))
     for found in saves:
-        may_be_rank = (
-            len(ranks) > 1 and found.step in ranks and not re.search(r"step|iter|ep|update", found.series or "")
-        )
+        counts_steps = re.search(r"step|iter|ep|update", found.series or "")
+        may_be_rank = len(ranks) > 1 and found.step in ranks and not counts_steps
         if may_be_rank and found.path in listing.stamps and found.format != "own":
             steps = sorted(other.step or 0 for other in saves if other.series == found.series)
             yield replace(found, series=None) if steps == ranks else found

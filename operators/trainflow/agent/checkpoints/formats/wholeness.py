@@ -44,11 +44,8 @@ def _half_overwritten(listing: Listing, found: Found) -> str | None:
     oldest, *_, newest = sorted(state, key=lambda path: listing.order([path]))
     old, new = listing.stamps[oldest], listing.stamps[newest]
     is_of_the_last_save = new.replaced and abs(old.seconds - new.replaced) < (new.seconds - new.replaced) / 4
-    return (
-        f"{oldest} is from an earlier save than {newest}"
-        if 0 < old.attempt < new.attempt or is_of_the_last_save
-        else None
-    )
+    is_older = 0 < old.attempt < new.attempt or is_of_the_last_save
+    return f"{oldest} is from an earlier save than {newest}" if is_older else None
 
 
 def _with_shards_counted(listing: Listing, found: Found) -> Found:
@@ -93,9 +90,8 @@ def _kind(found: Found) -> tuple[str, str]:
         return "name", names.masked(found.path)
     # Folders under any names, one of which may so far hold only its first file.
     folder = found.path if found.is_folder else posixpath.dirname(found.path)
-    first = min(
-        map(posixpath.basename, found.files), key=lambda name: (names.is_companion(name), "." not in name, name)
-    )
+    inside = map(posixpath.basename, found.files)
+    first = min(inside, key=lambda name: (names.is_companion(name), "." not in name, name))
     return ("folder", f"{posixpath.dirname(folder)}/*/{first}") if folder else ("name", names.masked(found.path))
 
 
@@ -104,9 +100,8 @@ def _parts(listing: Listing, found: Found) -> dict[str, list[str]]:
     parts = defaultdict(list)
     for path in found.files:
         inside = names.without_prefix(path, f"{found.path}/") if found.is_folder else posixpath.basename(path)
-        if not BULK.search(path) and "best" not in names.without_prefix(
-            inside.lower(), posixpath.basename(found.path).lower()
-        ):
+        own_name = names.without_prefix(inside.lower(), posixpath.basename(found.path).lower())
+        if not BULK.search(path) and "best" not in own_name:
             parts[names.masked(inside)].append(path)
     return parts
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import math
 import os
 import re
 import struct
@@ -166,10 +167,7 @@ def _numpy(file: IO[bytes], size: int) -> Probe:
     (length,) = struct.unpack(length_format, file.read(struct.calcsize(length_format)))
     needed, header = file.tell() + length, file.read(min(length, 1 << 16))
     if plain := re.search(rb"'descr': '[<>|][biufc](\d+)'.*'shape': \(([^)]*)\)", header):
-        data = int(plain[1])
-        for extent in re.findall(rb"\d+", plain[2]):
-            data *= int(extent)
-        needed += data
+        needed += int(plain[1]) * math.prod(map(int, re.findall(rb"\d+", plain[2])))
     return Probe(whole=size >= needed)
 
 

@@ -61,10 +61,8 @@ def _lightning(path: str) -> Iterator[ScoreEntry]:
             monitor = state.get("monitor")
             if not goal or not isinstance(monitor, str) or monitor in _COUNTERS:
                 continue
-            ranked = pickles.entries(state.get("best_k_models")) or {
-                state["best_model_path"]: state["best_model_score"]
-            }
-            for name, score in ranked.items():
+            ranked = pickles.entries(state.get("best_k_models"))
+            for name, score in (ranked or {state["best_model_path"]: state["best_model_score"]}).items():
                 if isinstance(name, str) and (scores := _numbers({monitor: saved.number(score)})):
                     yield ScoreEntry(name, scores, monitor, goal[1])
 

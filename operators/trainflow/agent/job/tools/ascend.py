@@ -49,9 +49,8 @@ def _generate(peers: list[dict[str, Any]]) -> dict[str, Any]:
 def make_rank_folder(folder: str, code: str, env: dict[str, bytes]) -> None:
     """Give a rank its own copy of the code, and a record of its environment."""
     shutil.copytree(code, folder, dirs_exist_ok=True, copy_function=_copy_as_old)
-    files.write(
-        os.path.join(folder, "env.log"), b"".join(b"%s=%s\n" % (os.fsencode(k), v) for k, v in sorted(env.items()))
-    )
+    lines = (b"%s=%s\n" % (os.fsencode(name), value) for name, value in sorted(env.items()))
+    files.write(os.path.join(folder, "env.log"), b"".join(lines))
 
 
 def _copy_as_old(source: str, target: str) -> None:

@@ -26,9 +26,8 @@ RSH = "trainflow-rsh"
 def rank(arguments: list[str]) -> int:
     # MPICH talks to its ranks over an inherited socket.
     descriptors = [int(os.environ["PMI_FD"])] if "PMI_FD" in os.environ else []
-    return _ask(
-        arguments[0], {"kind": "rank", "env": dict(os.environ), "cpus": list(os.sched_getaffinity(0))}, descriptors
-    )
+    request = {"kind": "rank", "env": dict(os.environ), "cpus": list(os.sched_getaffinity(0))}
+    return _ask(arguments[0], request, descriptors)
 
 
 def rsh(arguments: list[str]) -> int:
@@ -69,13 +68,8 @@ def install(folder: str, agent: str, token: str, handle: Callable[[dict[str, Any
         if user == os.getuid():
             _, rights, _, _ = connection.recvmsg(1, socket.CMSG_SPACE(4))
             descriptors = [descriptor for _, _, data in rights for descriptor in array.array("i", data)]
-            handle(
-                {
-                    **json.loads(connection.makefile("rb").readline()),
-                    "connection": connection,
-                    "descriptors": descriptors,
-                }
-            )
+            request = json.loads(connection.makefile("rb").readline())
+            handle({**request, "connection": connection, "descriptors": descriptors})
 
     def serve() -> None:
         while True:
