@@ -43,10 +43,9 @@ class AirflowCredentials:
         try:
             found = AirflowConnection.get(connection_id)
         except AirflowNotFoundException:
-            raise TrainflowError(
-                f"there is no Airflow connection '{connection_id}'; add it under Admin > Connections, "
-                f"or set AIRFLOW_CONN_{connection_id.upper()} (for SSH: ssh://user@host)"
-            ) from None
+            variable = f"AIRFLOW_CONN_{connection_id.upper()}"
+            cure = f"add it under Admin > Connections, or set {variable} (for SSH: ssh://user@host)"
+            raise TrainflowError(f"there is no Airflow connection '{connection_id}'; {cure}") from None
         return _HookedConnection(
             connection_id, found.host, found.port, found.login, found.password, found.schema, found.extra_dejson
         )
@@ -55,10 +54,8 @@ class AirflowCredentials:
         from airflow.sdk import Variable
 
         if (value := Variable.get(key, default=None)) is None:
-            raise TrainflowError(
-                f"there is no Airflow variable '{key}'; add it under Admin > Variables, "
-                f"or set AIRFLOW_VAR_{key.upper()}"
-            )
+            cure = f"add it under Admin > Variables, or set AIRFLOW_VAR_{key.upper()}"
+            raise TrainflowError(f"there is no Airflow variable '{key}'; {cure}")
         return str(value)
 
     def kubernetes(self, connection_id: str | None) -> tuple[Any, str | None]:
@@ -73,9 +70,7 @@ class AirflowCredentials:
             with _loading_kubeconfig:
                 return hook.get_conn(), hook.get_namespace()
         except (ConfigException, AirflowException, OSError) as error:
-            cure = (
-                f"check connection '{connection_id}'"
-                if connection_id
-                else "set KUBECONFIG, or the cluster's 'connection'"
-            )
+            cure = "set KUBECONFIG, or the cluster's 'connection'"
+            if connection_id:
+                cure = f"check connection '{connection_id}'"
             raise TrainflowError(f"cannot load the Kubernetes configuration ({error}); {cure}") from None

@@ -38,6 +38,7 @@ from trainflow.spec.loading.project import Project
 from trainflow.spec.loading.validation import validate
 
 _START = datetime(2025, 1, 1, tzinfo=UTC)
+_RETRY = timedelta(seconds=5)
 _NUMBER = r"^\s*[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*$"
 
 
@@ -74,16 +75,11 @@ def _dag_for(project: Project, name: str, with_form: bool) -> DAG:
     try:
         config = project.model(name).preview()
         model = config.model
-        dag = _assemble(
-            project,
-            name,
-            model.airflow,
-            promotes=bool(model.promote),
-            description=model.description.strip().partition("\n")[0][:2000] or None,
-            doc_md=_describe(config),
-            schedule=_timetable(model.schedule),
-            on_failure_callback=_notifiers(model.airflow, config.where("airflow")),
-        )
+        summary = model.description.strip().partition("\n")[0]
+        schedule = _timetable(model.schedule)
+        notifiers = _notifiers(model.airflow, config.where("airflow"))
+        dag = _new_dag(name, model.airflow, summary, _describe(config), schedule, notifiers)
+        _add_tasks(dag, project, name, model.airflow, promotes=bool(model.promote))
         if with_form:  # After the tasks, each of which would otherwise copy it several times.
             dag.params = ParamsDict(_form(project, config))
         return dag
@@ -95,47 +91,40 @@ def _dag_for(project: Project, name: str, with_form: bool) -> DAG:
 
 def _broken_dag(project: Project, name: str, problem: str) -> DAG:
     """The DAG of a broken model. It keeps any readable schedule and notifiers, so that scheduled runs fail visibly."""
-    options, extras = AirflowOptions(), {}
+    options = AirflowOptions()
+    schedule = notifiers = None
     with contextlib.suppress(Exception):
         written = project.model(name).document
         options = validate(AirflowOptions, written.get("airflow") or {}, []) or options
-        extras["schedule"] = _timetable(validate(Schedule, written.get("schedule") or {}, []))
-        extras["on_failure_callback"] = _notifiers(options, name)
-    return _assemble(
-        project,
-        name,
-        options.model_copy(update={"tags": (*options.tags, "broken")}),
-        problem=problem,
-        description=f"Broken: {problem}"[:2000],
-        doc_md=f"### This model's file has errors\n\n{_verbatim(problem)}",
-        **extras,
-    )
+        schedule = _timetable(validate(Schedule, written.get("schedule") or {}, []))
+        notifiers = _notifiers(options, name)
+    options = options.model_copy(update={"tags": (*options.tags, "broken")})
+    page = f"### This model's file has errors\n\n{_verbatim(problem)}"
+    dag = _new_dag(name, options, f"Broken: {problem}", page, schedule, notifiers)
+    _add_tasks(dag, project, name, options, problem=problem)
+    return dag
 
 
-def _assemble(
-    project: Project,
-    name: str,
-    options: AirflowOptions,
-    promotes: bool = False,
-    problem: str | None = None,
-    **settings: Any,
-) -> DAG:
-    dag = DAG(
+def _new_dag(name: str, options: AirflowOptions, summary: str, page: str, schedule: Any, notifiers: Any) -> DAG:
+    return DAG(
         _dag_id(name),
+        description=summary[:2000] or None,
+        doc_md=page,
+        schedule=schedule,
+        on_failure_callback=notifiers,
         start_date=_START,
         catchup=False,
         tags=["trainflow", *options.tags],
         max_active_runs=options.max_active_runs,
         dagrun_timeout=timedelta(seconds=options.dagrun_timeout) if options.dagrun_timeout else None,
-        is_paused_upon_creation=None if settings.get("schedule") else False,
-        **settings,
+        is_paused_upon_creation=None if schedule else False,
     )
-    common: dict[str, Any] = {
-        "dag": dag,
-        "owner": options.owner,
-        "retries": options.retries,
-        "retry_delay": timedelta(seconds=5),
-    }
+
+
+def _add_tasks(
+    dag: DAG, project: Project, name: str, options: AirflowOptions, promotes: bool = False, problem: str | None = None
+) -> None:
+    common: dict[str, Any] = {"dag": dag, "owner": options.owner, "retries": options.retries, "retry_delay": _RETRY}
     common |= {"queue": options.queue} if options.queue else {}
     prepare = PrepareRunOperator(task_id="prepare", model=name, configs=str(project.folder), problem=problem, **common)
     common["prepared_by"] = prepare.task_id
@@ -146,7 +135,6 @@ def _assemble(
     promote = PromoteOperator(task_id="promote", outlets=[model_asset(name)] if promotes else None, **common)
     prepare >> [stage, package] >> train >> collect
     [train, collect] >> promote
-    return dag
 
 
 def _timetable(schedule: Schedule | None) -> Any:
@@ -163,9 +151,8 @@ def _timetable(schedule: Schedule | None) -> Any:
 def _form(project: Project, config: Config) -> dict[str, FormField]:
     fields = {name: _field(param) for name, param in config.model.params.items()}
     placing: dict[str, Any] = {"section": "Where and how"}
-    fields["cluster"] = FormField(
-        config.model.cluster, RESERVED["cluster"].description, type="string", enum=project.cluster_names, **placing
-    )
+    where = RESERVED["cluster"].description
+    fields["cluster"] = FormField(config.model.cluster, where, type="string", enum=project.cluster_names, **placing)
     for name in ("nodes", "processes_per_node", "start_from"):
         fields[name] = _field(RESERVED[name], optional=True, **placing)
     return fields

@@ -104,13 +104,11 @@ class LaunchTrainingOperator(Step):
             data = {name: Staged.model_validate(value) for name, value in (self.data or {}).items()}
             code = Packaged.model_validate(self.code) if self.code else None
         except (ValueError, AttributeError):
-            raise TrainflowError(
-                f"task '{self.task_id}': 'data' and 'code' take the outputs of "
-                "StageDatasetOperator and PackageCodeOperator"
-            ) from None
+            cure = "'data' and 'code' take the outputs of StageDatasetOperator and PackageCodeOperator"
+            raise TrainflowError(f"task '{self.task_id}': {cure}") from None
         name = self.model or self.dag_id
         sources = {key: {"source": staged.path, "in_place": True, "optional": True} for key, staged in data.items()}
-        config = self.resolve_keys(context, {**self.keys, "data": sources}, self.stamp(context, name), name)
+        config = self.resolve_keys(context, {**self.keys, "data": sources}, name, self.stamp(context, name))
         run = open_run(config, CREDENTIALS, airflow_identity(context))
         context["ti"].xcom_push("return_value", run.reference)  # Now, so that a teardown finds the run after a failure.
         if not stage.is_fixed(run):

@@ -78,7 +78,7 @@ class StageDatasetOperator(Step):
                 with recording_failure(run):
                     data = stage.stage_data(run)
             else:
-                config = self.resolve_keys(context, self.keys, RunStamp.new(self.dag_id))
+                config = self.resolve_keys(context, self.keys, self.dag_id, RunStamp.new(self.dag_id))
                 inputs = choose_datasets(config, find_project(self.configs).store_of, CREDENTIALS)
                 data = stage.Stager(config, CREDENTIALS).data(inputs)
             return {name: staged.model_dump(mode="json") for name, staged in data.items()}
@@ -103,7 +103,7 @@ class PackageCodeOperator(Step):
                 with recording_failure(run):
                     code = package.package_code(run)
             else:
-                config = self.resolve_keys(context, self.keys, RunStamp.new(self.dag_id))
+                config = self.resolve_keys(context, self.keys, self.dag_id, RunStamp.new(self.dag_id))
                 code = package.send_code(stage.Stager(config, CREDENTIALS))
             return code.model_dump(mode="json") if code else None
 

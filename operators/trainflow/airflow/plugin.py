@@ -7,6 +7,8 @@ from airflow.plugins_manager import AirflowPlugin
 from trainflow.airflow import listener
 from trainflow.airflow.links import PREFIX, base_path
 
+_TITLE = "Training runs"
+
 
 async def _pages(scope: Any, receive: Any, send: Any) -> None:
     # Imported here, since workers and the scheduler load plugins too.
@@ -20,11 +22,6 @@ class TrainflowPlugin(AirflowPlugin):
     listeners = [listener]  # noqa: RUF012
     fastapi_apps = [{"name": "trainflow", "app": _pages, "url_prefix": PREFIX}]  # noqa: RUF012
     external_views = [  # noqa: RUF012
-        {"name": "Training runs", "href": f"{base_path()}/runs", "destination": "nav", "url_route": "training-runs"},
-        {
-            "name": "Training runs",
-            "href": f"{base_path()}/runs/{{DAG_ID}}",
-            "destination": "dag",
-            "url_route": "model-runs",
-        },
+        {"name": _TITLE, "href": f"{base_path()}/runs", "destination": "nav", "url_route": "training-runs"},
+        {"name": _TITLE, "href": f"{base_path()}/runs/{{DAG_ID}}", "destination": "dag", "url_route": "model-runs"},
     ]

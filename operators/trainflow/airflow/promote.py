@@ -60,16 +60,11 @@ class PromoteOperator(Step, HITLOperator):
         assert record.result
         asset = model_asset(run.model)
         self.outlets = [asset]
-        details = {
-            "run_id": run.id,
-            "checkpoint": record.result.path,
-            "result": record.result.path,
-            "step": record.result.step,
-            "metrics": record.metrics,
-        }
-        context["outlet_events"][asset].extra = details  # type: ignore[assignment]
+        path = record.result.path
+        details = {"run_id": run.id, "checkpoint": path, "result": path, "step": record.result.step}
+        context["outlet_events"][asset].extra = {**details, "metrics": record.metrics}  # type: ignore[dict-item]
         log.info("run %s is now the best of %s", run.id, run.model)
-        return record.result.path
+        return path
 
     def _decline(self, run: Run, reason: str) -> None:
         message = f"not promoted: {reason}"

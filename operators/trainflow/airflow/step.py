@@ -73,14 +73,12 @@ class Step(BaseOperator):
         state.set("trainflow_stamp", list(stamp), retention=NEVER_EXPIRE)
         return stamp
 
-    def resolve_keys(
-        self, context: Context, keys: Mapping[str, Any], stamp: RunStamp, name: str | None = None
-    ) -> Config:
+    def resolve_keys(self, context: Context, keys: Mapping[str, Any], name: str, stamp: RunStamp) -> Config:
         """An operator's arguments, checked and resolved as a model file in the DAG's folder would be."""
         params = dict(context["params"])
         origin = Place(Path(self.dag.fileloc).absolute())
         cluster = find_project(self.configs).cluster(params.get("cluster") or keys.get("cluster") or "local", origin)
-        return Resolver(name or self.dag_id, origin, cluster, stamp, params).resolve({"command": "true", **keys})
+        return Resolver(name, origin, cluster, stamp, params).resolve({"command": "true", **keys})
 
 
 def airflow_identity(context: Context) -> dict[str, Any]:
