@@ -32,9 +32,7 @@ def convert(path: Path) -> tuple[str, list[str]]:
 
 
 def _convert_manifest(documents: list[Fields], draft: Draft) -> None:
-    jobs = [
-        (fields, importer) for fields in documents for importer in (distribute_train, ffdl) if importer.fits(fields)
-    ]
+    jobs = [(each, importer) for each in documents for importer in (distribute_train, ffdl) if importer.fits(each)]
     if not jobs:
         raise _unknown_kind(documents, draft)
     if len(jobs) > 1:

@@ -42,10 +42,7 @@ TYPESET = re.compile("[\u2018\u2019\u201c-\u201e\u2010-\u2015\u2212\xa0]")
 """What a word processor or a web page makes of quotes, dashes and spaces."""
 
 _MARK = re.compile(r"#SBATCH|#SLURM(?=\s+-)")
-_WORD = re.compile(
-    rf"""\s*((?:{BRACKETED}|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\\\S?|[^\s"'#\\])*)""",
-    re.ASCII,
-)
+_WORD = re.compile(rf"""\s*((?:{BRACKETED}|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\\\S?|[^\s"'#\\])*)""", re.ASCII)
 _QUOTING = re.compile(r"""(["'])((?:\\.|(?!\1)[^\\])*)\1|\\(.?)""")
 
 
@@ -121,18 +118,12 @@ def _options(words: deque[_Word], draft: Draft) -> Iterator[Directive]:
 
 def _stray(word: _Word, whole_line: str, draft: Draft) -> ConfigError:
     if word.text.lower() in ("hetjob", "packjob", ":"):
-        return draft.error(
-            word.line,
-            "a heterogeneous job cannot be imported, since a model makes one request; "
-            "merge the components into one, or give each its own script",
-        )
+        problem = "a heterogeneous job cannot be imported, since a model makes one request"
+        return draft.error(word.line, f"{problem}; merge the components into one, or give each its own script")
     if typeset := TYPESET.search(whole_line):
         return typeset_error(typeset[0], word.line, draft)
-    return draft.error(
-        word.line,
-        f"'{word.text}' belongs to no option; write --name=value with no space around '=', "
-        "quote a value that holds spaces, and start a comment with #",
-    )
+    cure = "write --name=value with no space around '=', quote a value that holds spaces, and start a comment with #"
+    return draft.error(word.line, f"'{word.text}' belongs to no option; {cure}")
 
 
 def _long_option(word: _Word, rest: deque[_Word], draft: Draft) -> Directive:
@@ -187,8 +178,7 @@ def _last_of_each(directives: list[Directive], draft: Draft) -> list[Directive]:
     for directive in directives:
         earlier = last.pop(directive.name, None)
         if earlier and earlier.value != directive.value:
-            draft.note(
-                earlier.line, f"--{earlier.name} is given again on line {directive.line}, and the last one counts"
-            )
+            again = f"--{earlier.name} is given again on line {directive.line}"
+            draft.note(earlier.line, f"{again}, and the last one counts")
         last[directive.name] = directive
     return list(last.values())

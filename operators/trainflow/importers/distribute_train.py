@@ -55,7 +55,7 @@ def convert(document: Fields, draft: Draft) -> None:
         "resources": _resources(spec, size != 1, draft),
     }
     draft.set("kubernetes.pod_template", {"containers": [{key: value for key, value in container.items() if value}]})
-    draft.note(spec.line("image"), "the image needs bash, Python 3.8 or later, and sshd")
+    spec.note("image", "the image needs bash, Python 3.8 or later, and sshd")
 
 
 def _metadata(metadata: Fields, draft: Draft) -> None:
@@ -64,7 +64,7 @@ def _metadata(metadata: Fields, draft: Draft) -> None:
     draft.set("description", (f"{name}, imported" if name else "Imported") + f" from {draft.source.name}")
     draft.set("kubernetes.labels", metadata.value("labels"), metadata.line("labels"))
     if namespace := metadata.table.get("namespace"):
-        draft.note(metadata.line("namespace"), f"write 'namespace: {namespace}' in the cluster file")
+        metadata.note("namespace", f"write 'namespace: {namespace}' in the cluster file")
 
 
 def _commands(spec: Fields, has_workers: bool, draft: Draft) -> None:
@@ -103,10 +103,9 @@ def _environment(spec: Fields, draft: Draft) -> list[Any]:
             left.append({"name": name, "valueFrom": source})
         elif re.fullmatch(SECRET_NAME, name, re.IGNORECASE | re.ASCII) and entry.table.get("value"):
             entry.skip("value")
-            draft.set(f"secrets.{name}", {"connection": identifier(name)}, line)
-            draft.note(
-                line, f"{name} is not copied; create the Airflow connection '{identifier(name)}' with it as password"
-            )
+            connection = identifier(name)
+            draft.set(f"secrets.{name}", {"connection": connection}, line)
+            draft.note(line, f"{name} is not copied; create the Airflow connection '{connection}' with it as password")
         elif not (name.isidentifier() and name.isascii()):
             left.append({"name": name, "value": entry.text("value") or ""})
         else:
@@ -128,27 +127,25 @@ def _expanded(value: str, known: dict[str, str], line: int, draft: Draft) -> str
 
 def _resources(spec: Fields, has_workers: bool, draft: Draft) -> dict[str, Any]:
     """Fills `resources` and `worker_resources`. Returns the container's amounts that they have no key for."""
-    master, extra = _node(spec.section("masterResources"), draft)
-    worker, worker_extra = _node(spec.section("slaveResources"), draft)
+    master, extra = _node(spec.section("masterResources"))
+    worker, worker_extra = _node(spec.section("slaveResources"))
     for key, value in master.items():
         draft.set(f"resources.{key}", value, spec.line("masterResources"))
+    limits = worker_extra | extra
     line = spec.line("slaveResources")
     if has_workers or worker:
         if "accelerators" in master:
             worker.setdefault("accelerators", f"{master['accelerators'].partition(':')[0]}:0")
-        draft.set(
-            "launcher.worker_resources", {key: worker[key] for key in worker if worker[key] != master.get(key)}, line
-        )
+        differing = {key: worker[key] for key in worker if worker[key] != master.get(key)}
+        draft.set("launcher.worker_resources", differing, line)
         for key in sorted(master.keys() - worker.keys()):
             draft.note(line, f"workers had no {key} of their own, and now get the master's")
         if extra != worker_extra:
-            draft.note(
-                line, f"all pods now get the same {', '.join(worker_extra | extra)}: the master's, if it had any"
-            )
-    return {"limits": worker_extra | extra} if worker_extra or extra else {}
+            draft.note(line, f"all pods now get the same {', '.join(limits)}: the master's, if it had any")
+    return {"limits": limits} if limits else {}
 
 
-def _node(resources: Fields, draft: Draft) -> tuple[dict[str, Any], dict[str, str]]:
+def _node(resources: Fields) -> tuple[dict[str, Any], dict[str, str]]:
     requests, limits = resources.section("requests"), resources.section("limits")
     keys: dict[str, Any] = {}
     extra = {}
@@ -157,9 +154,7 @@ def _node(resources: Fields, draft: Draft) -> tuple[dict[str, Any], dict[str, st
         if (amount := requested if limit is None else limit) is None:
             continue
         if requested not in (None, amount):
-            draft.note(
-                requests.line(name), f"the request for {name} is raised to its limit: trainflow keeps them equal"
-            )
+            requests.note(name, f"the request for {name} is raised to its limit: trainflow keeps them equal")
         exact = isinstance(amount, Decimal)
         if name == "cpu":
             keys["cpus_per_process"] = _number(amount) or None

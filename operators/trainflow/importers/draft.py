@@ -80,11 +80,7 @@ class Draft:
     def finish(self) -> tuple[str, list[str]]:
         # Checked as any model is, but a problem is reported at the line of the source that led to it.
         preflight.check(ModelFile(Project(os.devnull), "imported", self.source, self.keys, ()).preview())
-        heading = (
-            f"Names no cluster: run it with --cluster NAME, or add 'cluster: NAME' (one of type {self.cluster_type})."
-        )
+        cure = f"run it with --cluster NAME, or add 'cluster: NAME' (one of type {self.cluster_type})"
+        model = write_model(f"Names no cluster: {cure}.", self.keys, self.comments)
         notes = sorted(dict.fromkeys(self._notes), key=lambda note: (not note[0], note[0]))
-        return (
-            write_model(heading, self.keys, self.comments),
-            [f"line {line}: {text}" if line else text for line, text in notes],
-        )
+        return model, [f"line {line}: {text}" if line else text for line, text in notes]

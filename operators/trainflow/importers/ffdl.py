@@ -56,10 +56,8 @@ def convert(manifest: Fields, draft: Draft) -> None:
     draft.note(0, "all of RESULT_DIR is collected; to verify checkpoints and resume, add 'checkpoints: auto'")
     if manifest.table.get("evaluation_metrics"):
         manifest.skip("evaluation_metrics")
-        draft.note(
-            manifest.line("evaluation_metrics"),
-            "evaluation_metrics is not carried over; to plot values, name them under 'metrics'",
-        )
+        cure = "to plot values, name them under 'metrics'"
+        manifest.note("evaluation_metrics", f"evaluation_metrics is not carried over; {cure}")
 
 
 def _description(manifest: Fields) -> str:
@@ -100,25 +98,23 @@ def _resources(manifest: Fields, rank_per_gpu: bool, draft: Draft) -> None:
     if ranks != 1:
         draft.set("resources.processes_per_node", ranks, manifest.line("gpus"))
     if cpus := manifest.text("cpus"):
-        draft.set("resources.cpus_per_process", _share(cpus, ranks, manifest, draft), manifest.line("cpus"))
+        draft.set("resources.cpus_per_process", _share(cpus, ranks, manifest), manifest.line("cpus"))
     if memory := manifest.text("memory"):
         try:
             draft.set("resources.memory", memory if is_template(memory) else format_size(parse_size(memory)))
         except ValueError as error:
             raise manifest.error("memory", str(error)) from None
     if kind := manifest.text("gpu_type"):
-        draft.note(
-            manifest.line("gpu_type"), f"gpu_type is not carried over; select {kind} with kubernetes.node_selector"
-        )
+        manifest.note("gpu_type", f"gpu_type is not carried over; select {kind} with kubernetes.node_selector")
 
 
-def _share(cpus: str, ranks: int | str, manifest: Fields, draft: Draft) -> float | str | None:
+def _share(cpus: str, ranks: int | str, manifest: Fields) -> float | str | None:
     """One rank's part of a learner's CPUs."""
     if not (is_template(cpus) or re.fullmatch(r"[0-9]*\.?[0-9]+", cpus.strip())):
         raise manifest.error("cpus", f"'{cpus}' is not a number; write it like 2 or 0.5")
     if is_template(cpus) or isinstance(ranks, str):
         if ranks != 1:
-            draft.note(manifest.line("cpus"), "cpus counted for each learner, and now counts for each rank")
+            manifest.note("cpus", "cpus counted for each learner, and now counts for each rank")
         return cpus
     share = round(float(cpus) / ranks, 4)
     return (int(share) if share.is_integer() else share) or None
@@ -155,10 +151,8 @@ def _volume(store: Fields, data: str, results: str | None, draft: Draft) -> None
     draft.set("kubernetes.volumes", [{"name": name, "hostPath": {"path": path}}], line)
     draft.set("kubernetes.volume_mounts", [{"name": name, "mountPath": path}], line)
     if results:
-        draft.note(
-            store.line("training_results"),
-            f"results no longer go to {posixpath.join(path, results)}, but to the run's folder in the store",
-        )
+        before = posixpath.join(path, results)
+        store.note("training_results", f"results no longer go to {before}, but to the run's folder in the store")
 
 
 def _buckets(store: Fields, data: str, results: str | None, draft: Draft) -> None:
@@ -168,14 +162,12 @@ def _buckets(store: Fields, data: str, results: str | None, draft: Draft) -> Non
     name = identifier(str(store.table.get("id") or "object store"))
     draft.set("data.training", {"source": f"s3://{data}", "connection": name}, store.line("training_data"))
     if results and is_template(results):
-        draft.note(store.line("training_results"), "'store' cannot hold a param; write the results bucket there")
+        store.note("training_results", "'store' cannot hold a param; write the results bucket there")
     elif results:
         draft.set("store", {"url": f"s3://{results}", "connection": name}, store.line("training_results"))
     # An address may carry a password too, before the host or in its query.
     address = re.sub(r"^(\w+://)?.*@|\?.*", r"\1", str(connection.table.get("auth_url") or "URL"))
     extra = shlex.quote(json.dumps({"endpoint_url": address}))
-    draft.note(
-        store.line("connection"),
-        f"user_name and password are not copied; create a connection with them: airflow connections add {name} "
-        f"--conn-type aws --conn-login USER_NAME --conn-password PASSWORD --conn-extra {extra}",
-    )
+    options = f"--conn-type aws --conn-login USER_NAME --conn-password PASSWORD --conn-extra {extra}"
+    cure = f"create a connection with them: airflow connections add {name} {options}"
+    store.note("connection", f"user_name and password are not copied; {cure}")

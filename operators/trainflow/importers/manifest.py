@@ -23,9 +23,7 @@ def read_documents(text: str, draft: Draft) -> list["Fields"]:
     if problems:
         raise ConfigError(*problems)
     tables = [rewrite(document, (), _unmask) for document in documents if isinstance(document, Table)]
-    return [
-        Fields(table, "", min((place.line for place in table.places.values()), default=1), draft) for table in tables
-    ]
+    return [Fields(table, "", min((at.line for at in table.places.values()), default=1), draft) for table in tables]
 
 
 def _unmask(path: KeyPath, text: str) -> str:
@@ -48,6 +46,9 @@ class Fields:
 
     def error(self, key: str, text: str) -> ConfigError:
         return self._draft.error(self.line(key), f"{self._path}{key}: {text}")
+
+    def note(self, key: str, text: str) -> None:
+        self._draft.note(self.line(key), text)
 
     def skip(self, *keys: str) -> None:
         """Do not report these keys as unread."""
@@ -102,7 +103,7 @@ class Fields:
             if key not in self._asked and self.table[key] is not None:
                 nearest = difflib.get_close_matches(key, self._asked - self.table.keys(), n=1, cutoff=0.8)
                 hint = f"; did you mean '{nearest[0]}'?" if nearest else ""
-                self._draft.note(self.line(key), f"{self._path}{key} is not carried over{hint}")
+                self.note(key, f"{self._path}{key} is not carried over{hint}")
         for child in self._children:
             child.note_unread()
 
@@ -115,9 +116,8 @@ class Fields:
 
     def _template(self, path: KeyPath, text: str) -> str:
         pieces, line = _PLACEHOLDER.split(text), self.line(*path)
-        template = "".join(
-            self._param(piece, line) if index % 2 else literal(piece) for index, piece in enumerate(pieces)
-        )
+        parts = (self._param(piece, line) if index % 2 else literal(piece) for index, piece in enumerate(pieces))
+        template = "".join(parts)
         return Plain(text) if template == text and isinstance(text, Plain) else template
 
     def _param(self, shown: str, line: int, **keys: Any) -> str:

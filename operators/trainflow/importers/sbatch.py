@@ -70,11 +70,8 @@ def convert(text: str, draft: Draft) -> None:
         _place(directive, "\n".join(lines.values()), draft)
     _body(lines, draft)
     if "workdir" not in draft.keys:
-        draft.note(
-            0,
-            "the script no longer starts where you ran sbatch; add 'code: FOLDER' to send that folder with each run, "
-            "or 'workdir: /PATH' if it lies on the cluster",
-        )
+        cure = "add 'code: FOLDER' to send that folder with each run, or 'workdir: /PATH' if it lies on the cluster"
+        draft.note(0, f"the script no longer starts where you ran sbatch; {cure}")
     draft.note(0, "to collect results and resume, save under $TRAINFLOW_OUTPUT_DIR and add 'checkpoints: auto'")
 
 
@@ -178,11 +175,9 @@ def _array(directive: Directive, body: str, draft: Draft) -> None:
     default = {"default": int(first[0])} if first and "SLURM_ARRAY_TASK_ID" not in body else {}
     index = draft.param("array_task_id", f"Which task of the array {directive.value}", type="integer", **default)
     draft.set("env.SLURM_ARRAY_TASK_ID", index, directive.line)
-    draft.note(
-        directive.line,
-        f"--array={directive.value} is not carried over: a run is one task, so start one for each index with "
-        "-p array_task_id=N; of the SLURM_ARRAY_ variables, only SLURM_ARRAY_TASK_ID is set",
-    )
+    cure = "a run is one task, so start one for each index with -p array_task_id=N"
+    caution = "of the SLURM_ARRAY_ variables, only SLURM_ARRAY_TASK_ID is set"
+    draft.note(directive.line, f"--array={directive.value} is not carried over: {cure}; {caution}")
 
 
 def _body(lines: dict[int, str], draft: Draft) -> None:
