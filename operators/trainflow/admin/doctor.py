@@ -62,9 +62,8 @@ def _host_checks(cluster: Cluster, remote: Remote) -> Iterator[Check]:
     def root() -> str:
         free = remote.call(storage.open_root, cluster.root)
         if free < _LITTLE_SPACE:
-            raise TrainflowError(
-                f"only {human_size(free)} is free under {cluster.root}; run 'trainflow gc', or move 'root'"
-            )
+            cure = "run 'trainflow gc', or move 'root'"
+            raise TrainflowError(f"only {human_size(free)} is free under {cluster.root}; {cure}")
         return f"{cluster.root} is writable, with {human_size(free)} free"
 
     def shell() -> str:

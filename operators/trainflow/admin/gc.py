@@ -123,6 +123,5 @@ def _orphan(backend: Backend, remote: Remote, run_id: str, remove: bool, dry_run
             request_cancel(backend, job, "its run is gone from the store")
             ending.confirm_gone(backend, job, launch.limits.lease)
     state = "its job is STILL RUNNING" if alive else f"only the cluster has {loss or 'its logs'}"
-    return _Finding(
-        None if remove else f"its record is gone from the store, and {state}; add --orphans to remove it", loss
-    )
+    reason = f"its record is gone from the store, and {state}; add --orphans to remove it"
+    return _Finding(None if remove else reason, loss)

@@ -89,10 +89,8 @@ def point_at(inventory: Inventory, save: Candidate) -> None:
 def redirect(inventory: Inventory, moved: Sequence[Save], save: Save) -> None:
     """Correct a note such as detectron2's last_checkpoint, if it names a save that was moved aside."""
     folder, wanted = inventory.folder_of(save), posixpath.basename(save.name)
-    notes = [
-        name for name in folder.copies if _NOTE.search(name) and posixpath.dirname(name) == posixpath.dirname(save.name)
-    ]
-    for note in notes:
+    beside_it = [name for name in folder.copies if posixpath.dirname(name) == posixpath.dirname(save.name)]
+    for note in filter(_NOTE.search, beside_it):
         for remote in folder.copies[note]:
             path = f"{folder.path}/{note}"
             text = (remote.call(storage.read_tail, path) or "").strip()

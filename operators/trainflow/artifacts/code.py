@@ -71,9 +71,8 @@ def list_code(folder: Path, code: Code) -> list[str]:
     if not folder.is_dir():
         raise TrainflowError(f"{folder} is not a folder; 'code' names the folder that holds the training program")
     excluded = pathspec.GitIgnoreSpec.from_lines(code.exclude)
-    return sorted(
-        name for name in _unignored(folder) if not (excluded.match_file(name) or _NEVER_PACKED.match_file(name))
-    )
+    names = (name for name in _unignored(folder) if not _NEVER_PACKED.match_file(name))
+    return sorted(name for name in names if not excluded.match_file(name))
 
 
 def _unignored(folder: Path) -> Iterator[str]:

@@ -118,10 +118,8 @@ class Folder:
         for other in others:
             if other.call(files.sha256_of, path=path) != sha256:
                 store.remove(target)
-                raise TrainflowError(
-                    f"{path} has different contents on {first.name} and {other.name}; "
-                    "let one rank write it, or put the rank in its name"
-                )
+                cure = "let one rank write it, or put the rank in its name"
+                raise TrainflowError(f"{path} has different contents on {first.name} and {other.name}; {cure}")
         return sha256
 
 

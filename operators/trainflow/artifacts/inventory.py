@@ -107,21 +107,20 @@ class Inventory:
                 save.score = Score(values=values)
         whole = [save for save in oldest_first(self.complete) if any(map(scores.HOLDERS.search, save.files))]
         newest = {(save.area, posixpath.dirname(save.name), save.role): save for save in whole}
-        for holder in (
-            save for save in whole if save.format == "orbax" or any(save is each for each in newest.values())
-        ):
+        holders = [save for save in whole if save.format == "orbax" or any(save is each for each in newest.values())]
+        for holder in holders:
             holding = [name for name in holder.files if scores.HOLDERS.search(name)]
             for _, entries in _ask(self.folder_of(holder), scores.read, holding):
                 for entry in entries:
                     scored = holder if entry.path is None else _named_by(entry.path, saves, holder)
                     if scored:
                         scored.score = Score(values=entry.scores, monitor=entry.monitor, goal=entry.goal)
-        best = next(
-            (save for save in reversed(saves) if save.score and save.score.monitor and not save.score.goal), None
-        )
-        for export in self.complete if best else ():
-            if best and export.role != "state" and export.order > best.order and self._same_weights(export, best):
-                export.score = best.score
+        called_best = [save for save in saves if save.score and save.score.monitor and not save.score.goal]
+        if called_best:
+            best = called_best[-1]
+            for export in self.complete:
+                if export.role != "state" and export.order > best.order and self._same_weights(export, best):
+                    export.score = best.score
 
     def _same_weights(self, export: Candidate, best: Candidate | Stored) -> bool:
         """As after load_best_model_at_end. Read on the cluster, and only if names and sizes agree."""
@@ -162,9 +161,8 @@ def _in_workdir(found: Found) -> Found:
     if not is_plain or names.named_step(found.path) is not None or names.is_for_resuming(found.path):
         return found
     is_model = found.path not in found.files or names.suggests_training(found.path)
-    return replace(
-        found, role="export" if is_model and (found.wanted or not names.training_folder(found.path)) else "other"
-    )
+    is_export = is_model and (found.wanted or not names.training_folder(found.path))
+    return replace(found, role="export" if is_export else "other")
 
 
 def _candidate(found: Found, area: str, folder: Folder) -> Candidate:
@@ -189,8 +187,5 @@ def _named_by(path: str, saves: Sequence[Candidate | Stored], holder: Candidate)
         return f"/{save.name}".removesuffix(".ckpt")
 
     named = [save for save in saves if theirs.endswith(ours(save)) or ours(save).endswith(theirs)]
-    return max(
-        named,
-        key=lambda save: (names.training_folder(save.name) == names.training_folder(holder.name), len(save.name)),
-        default=None,
-    )
+    training = names.training_folder(holder.name)
+    return max(named, key=lambda save: (names.training_folder(save.name) == training, len(save.name)), default=None)

@@ -146,9 +146,8 @@ def _recorded_best(ordered: list[S], goal: Goal) -> S | None:
     if not direction:
         return last
     rivals = [save for save, found in ranked if found == (monitor, direction)]
-    return (min if direction == "min" else max)(
-        rivals, key=lambda save: save.score.values[monitor] if save.score else 0
-    )
+    pick = min if direction == "min" else max
+    return pick(rivals, key=lambda save: save.score.values[monitor] if save.score else 0)
 
 
 def _words(text: str) -> str:

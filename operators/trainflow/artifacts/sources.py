@@ -82,10 +82,7 @@ def _local(address: str, include: Sequence[str]) -> Source:
         try:
             with open(path, "rb", 0) as stream:
                 left = file.size or 0
-                while left:
-                    chunk = stream.read(min(left, files.CHUNK))
-                    if not chunk:
-                        break
+                while left and (chunk := stream.read(min(left, files.CHUNK))):
                     left -= len(chunk)
                     yield chunk
                 changed = _version(os.fstat(stream.fileno())) != file.version
@@ -127,15 +124,13 @@ def _bucket(address: str, connection: Connection | None, include: Sequence[str])
         listed.append(SourceFile(path, info["size"], hashlib.sha256(repr(marks).encode()).hexdigest()[:32]))
 
     def read(file: SourceFile) -> Iterator[bytes]:
+        path = f"{folder}/{file.path}"
         try:
-            with (
-                objects.explained(address, _ANY),
-                filesystem.open(f"{folder}/{file.path}", block_size=16 << 20) as stream,
-            ):
+            with objects.explained(address, _ANY), filesystem.open(path, block_size=16 << 20) as stream:
                 while chunk := stream.read(files.CHUNK):
                     yield chunk
         except FileNotFoundError:
-            raise TrainflowError(f"{folder}/{file.path} was deleted while it was being copied; run again") from None
+            raise TrainflowError(f"{path} was deleted while it was being copied; run again") from None
 
     return Source(address.rstrip("/"), listed, read, include, single, over_network=True)
 
@@ -174,6 +169,5 @@ def _http(url: str, connection: Connection | None, sha256: str | None) -> Source
         mark = response.headers.get("etag") or response.headers.get("last-modified") or sha256 or uuid.uuid4()
     version = hashlib.sha256(f"{url} {length} {mark} {sha256}".encode()).hexdigest()[:32]
     name = posixpath.basename(unquote(parts.path)).strip(".") or "download"
-    return Source(
-        shown, [SourceFile(name, int(length) if length else None, version)], read, single=True, over_network=True
-    )
+    file = SourceFile(name, int(length) if length else None, version)
+    return Source(shown, [file], read, single=True, over_network=True)

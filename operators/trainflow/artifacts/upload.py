@@ -31,9 +31,8 @@ def upload(
             sent = _Upload(staging, remote.name, source, label).run()
             tree = staging.finish(listing, source.single, expected, pins)
     if expected and tree["sha256"] != expected:
-        raise TrainflowError(
-            f"{source.address} has SHA-256 {tree['sha256']}, not {expected}; fetch it again, or update 'sha256'"
-        )
+        cure = "fetch it again, or update 'sha256'"
+        raise TrainflowError(f"{source.address} has SHA-256 {tree['sha256']}, not {expected}; {cure}")
     return tree, sent
 
 
@@ -86,15 +85,13 @@ class _Upload:
         return file._replace(sha256=digest.hexdigest())
 
     def _batches(self, small: list[SourceFile]) -> Iterator[list[SourceFile]]:
+        most_bytes = _REMOTE_BATCH_BYTES if self.source.over_network else _BATCH_BYTES
         batch: list[SourceFile] = []
         size = 0
         for file in small:
             batch.append(file)
             size += file.size or 0
-            if (
-                size >= (_REMOTE_BATCH_BYTES if self.source.over_network else _BATCH_BYTES)
-                or len(batch) == _BATCH_FILES
-            ):
+            if size >= most_bytes or len(batch) == _BATCH_FILES:
                 yield batch
                 batch, size = [], 0
         if batch:
@@ -138,7 +135,6 @@ class _Upload:
 
     def _checked(self, file: SourceFile, found: str) -> str:
         if file.sha256 not in (None, found):
-            raise TrainflowError(
-                f"{self.source.address}/{file.path} is damaged: its SHA-256 is {found}, not {file.sha256}"
-            )
+            path = f"{self.source.address}/{file.path}"
+            raise TrainflowError(f"{path} is damaged: its SHA-256 is {found}, not {file.sha256}")
         return found

@@ -101,9 +101,8 @@ class SshBackend(Backend):
             records = (self.machines[job.hosts[node]].read_json(job.folder.exit_record(node)) for node in ended)
             if not any(record and record["gave_up"] for record in records):
                 raise Unreachable(f"cannot reach {job.hosts[0]}")
-            return JobState(
-                "ended", f"{job.hosts[0]} answers neither Airflow nor its peers", "node_failure", lingers=any(others)
-            )
+            detail = f"{job.hosts[0]} answers neither Airflow nor its peers"
+            return JobState("ended", detail, "node_failure", lingers=any(others))
         log = self.machines[job.hosts[0]].call(storage.read_tail, job.folder.log("agent-0")) or ""
         return JobState("ended", log=log, lingers=any(others), saw_exit=None not in others)
 
@@ -145,9 +144,8 @@ class SshBackend(Backend):
             blind = [remote.name for remote in others if not remote.exists(probe)]
             first.call(files.remove, probe)
             if blind and self.cluster.shared_filesystem:
-                raise TrainflowError(
-                    f"{blind[0]} does not see the files of {first.name}; set 'shared_filesystem: false'"
-                )
+                problem = f"{blind[0]} does not see the files of {first.name}"
+                raise TrainflowError(f"{problem}; set 'shared_filesystem: false'")
             if len(blind) < len(others) and not self.cluster.shared_filesystem:
                 raise TrainflowError("the hosts do share the root; set 'shared_filesystem: true'")
             return "separate on each host" if blind else "shared"

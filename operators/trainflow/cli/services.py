@@ -50,14 +50,10 @@ class Services:
     def start(self, *names: str) -> None:
         self.logs.mkdir(parents=True, exist_ok=True)
         for name in names or _COMMANDS:
+            argv = [*embedded.AIRFLOW, *_COMMANDS[name]]
             with (self.logs / f"{name}.log").open("ab") as log:
                 self.running[name] = subprocess.Popen(
-                    [*embedded.AIRFLOW, *_COMMANDS[name]],
-                    env=self.env,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
+                    argv, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
                 )
 
     def check(self) -> None:
@@ -97,9 +93,8 @@ def serve(configs: Path, port: int) -> None:
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
-        raise ConfigError(
-            f"cannot listen on port {port}: {os.strerror(error.errno or 0)}; choose another with --port"
-        ) from None
+        reason = os.strerror(error.errno or 0)
+        raise ConfigError(f"cannot listen on port {port}: {reason}; choose another with --port") from None
     embedded.ensure_database(configs)
     passwords = embedded.airflow_home() / "passwords.json"
     files.write(str(passwords), json.dumps({"admin": secrets.token_urlsafe(12)}).encode(), 0o600, replace=False)
@@ -112,10 +107,8 @@ def serve(configs: Path, port: int) -> None:
             services.start()
             services.wait_until_healthy()
             password = json.loads(passwords.read_text())["admin"]
-            print(
-                f"address   http://127.0.0.1:{port}\nuser      admin\npassword  {password}\nCtrl-C stops it.",
-                flush=True,
-            )
+            print(f"address   http://127.0.0.1:{port}\nuser      admin\npassword  {password}")
+            print("Ctrl-C stops it.", flush=True)
             while True:
                 services.check()
                 time.sleep(1)

@@ -72,9 +72,8 @@ def collect(
     attempt = found.read().unfinished
     workspace = found.workspace(attempt)
     if attempt and ending.is_carrying_on(workspace.backend, workspace.job(attempt)):
-        raise TrainflowError(
-            f"{found.id} is still training; wait for it, or stop it with 'trainflow cancel {found.id}'"
-        )
+        cure = f"wait for it, or stop it with 'trainflow cancel {found.id}'"
+        raise TrainflowError(f"{found.id} is still training; {cure}")
     record = step.collect(found, "Airflow gave up on it")
     if everything:
         record = step.collect_the_rest(found)

@@ -21,6 +21,5 @@ class Script(Launcher):
     def configure(self, launch: Launch, config: Config, folder: AttemptFolder) -> Launch:
         # Where only the first node runs an agent, the scheduler lets mpirun reach the others.
         relayed = not launch.placement.first_node_only
-        return launch._replace(
-            processes=[Process(0, "rank-0", 0, "command")], shims=relayed, mpi_through_agents=relayed
-        )
+        script = Process(0, "rank-0", 0, "command")
+        return launch._replace(processes=[script], shims=relayed, mpi_through_agents=relayed)

@@ -52,14 +52,10 @@ def run_page(run: Run, base: str | None = None, with_logs: bool = True) -> str:
     rival = read_curves(Run(run.store, run.model, best, run.credentials)) if best and best != run.id else {}
     ended = record.ended_at or now()
     span = max((ended - record.started_at).total_seconds(), 1)
-    timeline = [
-        (
-            attempt,
-            (attempt.submitted_at - record.started_at).total_seconds() / span,
-            ((attempt.ended_at or ended) - attempt.submitted_at).total_seconds(),
-        )
-        for attempt in record.attempts
-    ]
+    timeline = []
+    for attempt in record.attempts:
+        start = (attempt.submitted_at - record.started_at).total_seconds() / span
+        timeline.append((attempt, start, ((attempt.ended_at or ended) - attempt.submitted_at).total_seconds()))
     return _render(
         "run.html",
         record=record,

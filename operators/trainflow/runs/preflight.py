@@ -54,11 +54,8 @@ def _code_problems(config: Config) -> Iterator[str]:
             yield f"{config.where('code')}: {error}"
             return
         if script and script not in names:
-            cure = (
-                "it is left out by .gitignore or code.exclude"
-                if Path(code.path, script).exists()
-                else suggest(script, names)
-            )
+            is_left_out = Path(code.path, script).exists()
+            cure = "it is left out by .gitignore or code.exclude" if is_left_out else suggest(script, names)
             yield f"{config.where('command')}: '{script}' is not in the code package; {cure}"
 
 
@@ -67,11 +64,8 @@ def script_of(config: Config) -> str | None:
     model = config.model
     if any(_CHANGES_FILES.search(step) for step in model.setup):
         return None
-    lexer = shlex.shlex(
-        model.command.strip().partition("\n")[0] if isinstance(model.command, str) else "",
-        posix=True,
-        punctuation_chars=True,
-    )
+    first_line = model.command.strip().partition("\n")[0] if isinstance(model.command, str) else ""
+    lexer = shlex.shlex(first_line, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     try:
         words = iter(lexer if isinstance(model.command, str) else model.command)

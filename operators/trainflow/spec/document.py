@@ -214,10 +214,8 @@ class _Builder:
     def build(self, event: Any, depth: int) -> Any:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
-                raise ConfigError(
-                    f"{self.place(event)}: '*{event.anchor}' names no finished anchor above it; "
-                    "put text that starts with '*' in quotes"
-                )
+                cure = "put text that starts with '*' in quotes"
+                raise ConfigError(f"{self.place(event)}: '*{event.anchor}' names no finished anchor above it; {cure}")
             value, values, height = self.anchors[event.anchor]
             self.count(event, values, depth + height)
             return value
@@ -249,10 +247,8 @@ class _Builder:
             key, value = self.build(event, depth + 1), self.build(next(self.events), depth + 1)
             if not isinstance(key, str):
                 name = next(iter(key), "")
-                raise ConfigError(
-                    *self.problems,
-                    f"{place}: '{{{{ {name} }}}}' is an unfilled placeholder; fill it in, or quote the template",
-                )
+                problem = f"{place}: '{{{{ {name} }}}}' is an unfilled placeholder; fill it in, or quote the template"
+                raise ConfigError(*self.problems, problem)
             if key == "<<" and isinstance(key, Plain):
                 inherited += value if isinstance(value, list) else [value]
                 if not all(isinstance(source, Table) for source in inherited):

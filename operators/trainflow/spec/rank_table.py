@@ -44,9 +44,8 @@ def read_rank_table(path: Path, nodes: int, per_node: int) -> RankTable:
         servers = _servers(_current_entries(table) if "server_list" in table else _old_entries(table))
         _check_shape(table, servers, nodes, per_node)
     except json.JSONDecodeError as error:
-        raise ConfigError(
-            f"{Place(path, error.lineno)}: not valid JSON ({error.msg}); check commas and quotes"
-        ) from None
+        place = Place(path, error.lineno)
+        raise ConfigError(f"{place}: not valid JSON ({error.msg}); check commas and quotes") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{Place(path)}: {error}") from None
     return RankTable(text=text, servers=servers)
@@ -68,22 +67,17 @@ def _number(entry: dict[str, Any], key: str, where: str) -> int:
 
 def _current_entries(table: dict[str, Any]) -> list[_Entry]:
     # Published tables often give every server the same dummy address, so servers are told apart by position.
-    return [
-        _Entry(
-            where,
-            f"{outer}={server.get('server_id')}",
-            _number(device, "rank_id", where),
-            _number(device, "device_id", where),
-        )
-        for outer, server in _children(table, "server_list")
-        for where, device in _children(server, "device", outer)
-    ]
+    entries = []
+    for outer, server in _children(table, "server_list"):
+        key = f"{outer}={server.get('server_id')}"
+        for where, device in _children(server, "device", outer):
+            entries.append(_Entry(where, key, _number(device, "rank_id", where), _number(device, "device_id", where)))
+    return entries
 
 
 def _old_entries(table: dict[str, Any]) -> list[_Entry]:
-    instances = [
-        found for where, group in _children(table, "group_list") for found in _children(group, "instance_list", where)
-    ]
+    groups = _children(table, "group_list")
+    instances = [found for where, group in groups for found in _children(group, "instance_list", where)]
     by_pod = all("rank_id" not in instance and "pod_name" in instance for _, instance in instances)
     if by_pod:
         instances = _in_pod_order(instances)
@@ -101,10 +95,8 @@ def _in_pod_order(instances: list[tuple[str, dict[str, Any]]]) -> list[tuple[str
     for where, instance in instances:
         suffix = re.search(r"[0-9]+$", str(instance["pod_name"]))
         if len(instances) > 1 and (not suffix or int(suffix[0]) in numbered):
-            raise ValueError(
-                f"{where}pod_name is {json.dumps(instance['pod_name'])}; "
-                "ranks follow the number that ends it, so give each pod one of its own"
-            )
+            cure = "ranks follow the number that ends it, so give each pod one of its own"
+            raise ValueError(f"{where}pod_name is {json.dumps(instance['pod_name'])}; {cure}")
         numbered[int(suffix[0]) if suffix else 0] = where, instance
     return [numbered[number] for number in sorted(numbered)]
 
@@ -132,7 +124,5 @@ def _check_shape(table: dict[str, Any], servers: tuple[Server, ...], nodes: int,
         raise ValueError(f"the table lists {len(servers)} server(s) ({names}), but nodes is {nodes}; change one")
     for index, server in enumerate(servers):
         if len(server.devices) != per_node:
-            raise ValueError(
-                f"server {index} ({server.id}) has {len(server.devices)} device(s), "
-                f"but processes_per_node is {per_node}; change one"
-            )
+            found = f"server {index} ({server.id}) has {len(server.devices)} device(s)"
+            raise ValueError(f"{found}, but processes_per_node is {per_node}; change one")

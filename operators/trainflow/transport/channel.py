@@ -7,6 +7,7 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
+from subprocess import PIPE
 from typing import IO, Protocol
 
 from trainflow.errors import TrainflowError
@@ -37,8 +38,11 @@ class Transport(Protocol):
 
     def explain(self, complaint: str) -> TrainflowError | None:
         """Why a command did not start, if the transport is to blame."""
+        return None
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release whatever was started in order to run commands."""
+        return
 
 
 class ProcessChannel:
@@ -48,12 +52,7 @@ class ProcessChannel:
         try:
             # In a session of its own, so that it survives Ctrl-C and can still send the request to cancel.
             self._process = subprocess.Popen(
-                argv,
-                env=env,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._errors,
-                start_new_session=True,
+                argv, env=env, stdin=PIPE, stdout=PIPE, stderr=self._errors, start_new_session=True
             )
         except OSError as error:
             self._login.close()
@@ -92,14 +91,8 @@ def clean_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.lstrip("_").startswith("AIRFLOW")}
 
 
-class LocalTransport:
+class LocalTransport(Transport):
     name = "this machine"
 
     def open(self, argv: Sequence[str]) -> Channel:
         return ProcessChannel(argv, clean_environment())
-
-    def explain(self, complaint: str) -> TrainflowError | None:
-        return None
-
-    def close(self) -> None:
-        pass

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import IO, Any
 
 from trainflow.errors import TrainflowError, Unreachable
-from trainflow.transport.channel import Channel
+from trainflow.transport.channel import Channel, Transport
 from trainflow.transport.credentials import Credentials
 
 Object = dict[str, Any]
@@ -191,12 +191,10 @@ class _PodChannel:
         return self._errors.decode(errors="replace")
 
 
-class PodTransport:
+class PodTransport(Transport):
     """Runs commands in a pod. `find` is called for each command, and returns the pod's name; it may start the pod."""
 
-    def __init__(
-        self, api: Api, container: str, find: Callable[[], str], release: Callable[[], None] | None = None
-    ) -> None:
+    def __init__(self, api: Api, container: str, find: Callable[[], str], release: Callable[[], None] = lambda: None):
         self.name = f"namespace {api.namespace}"
         self._api = api
         self._container = container
@@ -210,5 +208,4 @@ class PodTransport:
         return None if "this is Python" in complaint else Unreachable(f"the pod ended: {complaint[-200:]}")
 
     def close(self) -> None:
-        if self._release:
-            self._release()
+        self._release()

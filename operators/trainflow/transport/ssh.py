@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from trainflow.errors import TrainflowError, Unreachable, last_line
-from trainflow.transport.channel import Channel, ProcessChannel, clean_environment
+from trainflow.transport.channel import Channel, ProcessChannel, Transport, clean_environment
 from trainflow.transport.credentials import Connection
 
 _OPTIONS = {
@@ -30,7 +30,7 @@ esac
 """
 
 
-class SshTransport:
+class SshTransport(Transport):
     def __init__(self, lookup: Callable[[], Connection], host: str | None = None) -> None:
         self._lookup = lookup
         self.connection = lookup()
@@ -60,13 +60,10 @@ class SshTransport:
         if extra.get("host_key"):
             key = str(extra["host_key"]).strip()
             known = saved("known_hosts", f"* {key if ' ' in key else f'ssh-rsa {key}'}")
-            options |= {
-                "UserKnownHostsFile": f'"{known}"',
-                "GlobalKnownHostsFile": os.devnull,
-                "StrictHostKeyChecking": "yes",
-            }
+            options["UserKnownHostsFile"] = f'"{known}"'
+            options.update(GlobalKnownHostsFile=os.devnull, StrictHostKeyChecking="yes")
         elif connection.flag("no_host_key_check"):
-            options |= {"UserKnownHostsFile": os.devnull, "StrictHostKeyChecking": "no"}
+            options.update(UserKnownHostsFile=os.devnull, StrictHostKeyChecking="no")
         elif extra.get("known_hosts"):
             options["UserKnownHostsFile"] = f'"{extra["known_hosts"]}"'
         passphrase = extra.get("private_key_passphrase") or connection.password
@@ -100,14 +97,10 @@ class SshTransport:
                 f"check the fingerprint, or put the key in the extra 'host_key' of {where}"
             )
         if "Permission denied (" in complaint or "Too many authentication failures" in complaint:
-            return TrainflowError(
-                f"{self.name} refused the login ({last}); check the user and the key or password in {where}"
-            )
+            cure = f"check the user and the key or password in {where}"
+            return TrainflowError(f"{self.name} refused the login ({last}); {cure}")
         if any(words in complaint for words in ("Can't open user config", "Bad configuration", "command-line")):
             return TrainflowError(f"ssh refused its settings ({last}); check {where}")
         if not last or any(word in last.lower() for word in ("ssh", "connect", "timeout", "timed out", "broken pipe")):
             return Unreachable(f"cannot reach {self.name}: {last or 'no answer'}")
         return None
-
-    def close(self) -> None:
-        pass

@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import yaml
@@ -55,17 +56,16 @@ class KubernetesBackend(Backend):
 
     @staticmethod
     def render(attempt: Attempt, hosts: Sequence[str]) -> tuple[Placement, dict[str, str]]:
+        model = attempt.config.model
         placement = Placement(
             hosts=manifests.pod_names(attempt),
             index_variable="JOB_COMPLETION_INDEX",
             secrets=manifests.SECRETS_FILE,
-            resolve_hosts=attempt.config.model.nodes > 1,
-            ssh=attempt.config.model.launcher.needs.ssh,
+            resolve_hosts=model.nodes > 1,
+            ssh=model.launcher.needs.ssh,
         )
         files = {_MANIFEST: yaml.dump_all(manifests.training_objects(attempt), Dumper=_PlainDumper, sort_keys=False)}
-        return placement, files | (
-            {manifests.HOSTFILE: ""} if attempt.config.model.launcher.needs.hostfile_path else {}
-        )
+        return placement, files | ({manifests.HOSTFILE: ""} if model.launcher.needs.hostfile_path else {})
 
     @staticmethod
     def ignored(config: Config) -> Iterator[str]:
@@ -88,10 +88,8 @@ class KubernetesBackend(Backend):
         first = next((pod for pod in found if pod["spec"].get("hostname") == f"{job.name}-0"), None)
         if first and "running" in pods.state_of(first):
             if job.name not in self._first_pods:
-                name = first["metadata"]["name"]
-                self._first_pods[job.name] = Remote(
-                    PodTransport(self.api, manifests.CONTAINER, lambda: name), self.cluster.python
-                )
+                transport = PodTransport(self.api, manifests.CONTAINER, lambda: first["metadata"]["name"])
+                self._first_pods[job.name] = Remote(transport, self.cluster.python)
         elif gone := self._first_pods.pop(job.name, None):
             gone.close()
         return observation
@@ -107,24 +105,19 @@ class KubernetesBackend(Backend):
         return self._first_pods.get(job.name)
 
     def cancel(self, job: Job, gently: bool = False) -> None:
-        for kind, name in (
-            ("jobs", job.name),
-            ("jobs", job.name + manifests.WORKERS_SUFFIX),
-            ("services", job.name),
-            ("secrets", job.name),
-        ):
-            self.api.delete(kind, name)
+        self.api.delete("jobs", job.name)
+        self.api.delete("jobs", job.name + manifests.WORKERS_SUFFIX)
+        self.api.delete("services", job.name)
+        self.api.delete("secrets", job.name)
         for pod in self._find("pods", job.name):
-            self.api.delete(
-                "pods", pod["metadata"]["name"], **({"gracePeriodSeconds": 0} if pods.is_abandoned(pod) else {})
-            )
+            options = {"gracePeriodSeconds": 0} if pods.is_abandoned(pod) else {}
+            self.api.delete("pods", pod["metadata"]["name"], **options)
 
     def access_checks(self) -> Iterator[Check]:
         def rights() -> str:
             needed = ((group, kind, verb) for (group, kind), verbs in RIGHTS.items() for verb in verbs)
-            if denied := ", ".join(
-                f"{verb} {kind}" for group, kind, verb in needed if not self.api.may(verb, group, kind)
-            ):
+            denied = ", ".join(f"{verb} {kind}" for group, kind, verb in needed if not self.api.may(verb, group, kind))
+            if denied:
                 raise TrainflowError(f"this account may not {denied}; bind it to deploy/kubernetes/role.yaml")
             return f"all that is needed in namespace {self.api.namespace}"
 
@@ -145,9 +138,8 @@ class KubernetesBackend(Backend):
 
     def _observe(self, name: str, size: int) -> tuple[JobState, list[Object]]:
         jobs, found = self._find("jobs", name), self._find("pods", name)
-        return pods.assess(
-            jobs, found, size, lambda: self.api.find("events", fieldSelector="type=Warning"), self.start_timeout
-        ), found
+        warnings = partial(self.api.find, "events", fieldSelector="type=Warning")
+        return pods.assess(jobs, found, size, warnings, self.start_timeout), found
 
     def _start_mover(self) -> str:
         if self._mover and self._observe(self._mover, 1)[0].phase != "running":

@@ -8,6 +8,7 @@ from typing import Any
 from trainflow.agent.protocol.layout import Secrets
 from trainflow.backends.attempt import Attempt
 from trainflow.spec.keys.cluster import Cluster
+from trainflow.spec.keys.fields import without_nulls
 from trainflow.spec.keys.resources import NodeResources
 from trainflow.spec.keys.units import format_size
 from trainflow.transport.kubernetes import Object
@@ -46,12 +47,8 @@ def pod_names(attempt: Attempt) -> list[str]:
 
 
 def training_objects(attempt: Attempt) -> list[Object]:
-    service = {
-        "apiVersion": "v1",
-        "kind": "Service",
-        "metadata": _metadata(attempt.name, attempt.name),
-        "spec": {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {JOB_LABEL: attempt.name}},
-    }
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {JOB_LABEL: attempt.name}}
+    service = {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(attempt.name, attempt.name), "spec": spec}
     return [service, *(_training_job(attempt, first, *group) for first, group in enumerate(groups(attempt)))]
 
 
@@ -71,29 +68,19 @@ def _training_job(attempt: Attempt, first: int, name: str, size: int, resources:
     container = {"name": CONTAINER, "volumeMounts": mounts, "resources": {"requests": amounts, "limits": dict(amounts)}}
     own = {"subdomain": attempt.name, "terminationGracePeriodSeconds": model.recovery.grace + 10, "volumes": volumes}
     options = cluster.kubernetes
-    pod = _overlay(
-        pod,
-        {
-            "metadata": {"labels": options.labels, "annotations": options.annotations},
-            "spec": {**own, "containers": [container]},
-        },
-    )
-    return {
-        "apiVersion": "batch/v1",
-        "kind": "Job",
-        "metadata": _overlay(
-            {"labels": options.labels, "annotations": options.annotations}, _metadata(name, attempt.name)
-        ),
-        "spec": {
-            "completionMode": "Indexed",
-            "completions": size,
-            "parallelism": size,
-            # The first pod to fail, for any reason, fails the Job: none is ever replaced alone.
-            "backoffLimit": 0,
-            "suspend": options.suspend,
-            "template": _with_template(pod, options.pod_template),
-        },
+    metadata = {"labels": options.labels, "annotations": options.annotations}
+    pod = _overlay(pod, {"metadata": metadata, "spec": {**own, "containers": [container]}})
+    job = {
+        "completionMode": "Indexed",
+        "completions": size,
+        "parallelism": size,
+        # The first pod to fail, for any reason, fails the Job: none is ever replaced alone.
+        "backoffLimit": 0,
+        "suspend": options.suspend,
+        "template": _with_template(pod, options.pod_template),
     }
+    metadata = _overlay(metadata, _metadata(name, attempt.name))
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": job}
 
 
 def secret(name: str, values: Secrets) -> Object:
@@ -103,9 +90,8 @@ def secret(name: str, values: Secrets) -> Object:
 
 def mover(cluster: Cluster, name: str) -> Object:
     """A small pod that sees what the training pods will see, as the same user."""
-    pod = _with_template(
-        _pod(cluster, cluster.image, [cluster.python, "-c", _WHILE_IN_USE], name), cluster.kubernetes.pod_template
-    )
+    command = [cluster.python, "-c", _WHILE_IN_USE]
+    pod = _with_template(_pod(cluster, cluster.image, command, name), cluster.kubernetes.pod_template)
     amounts = {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
     spec = pod["spec"]
     spec.update(containers=[{**spec["containers"][0], "resources": amounts}], terminationGracePeriodSeconds=1)
@@ -151,10 +137,8 @@ def _pod(cluster: Cluster, image: str | None, command: list[str], job: str) -> O
             "seccompProfile": {"type": "RuntimeDefault"},
         }
         container["securityContext"] = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-    return {
-        "metadata": {"labels": _metadata(job, job)["labels"]},
-        "spec": _overlay({}, {**spec, "containers": [_overlay({}, container)]}),
-    }
+    spec["containers"] = [without_nulls(container)]
+    return {"metadata": {"labels": _metadata(job, job)["labels"]}, "spec": without_nulls(spec)}
 
 
 def _runs_as_non_root(cluster: Cluster) -> bool:
@@ -187,7 +171,7 @@ def _overlay(base: Any, over: Any, key: str = "") -> Any:
     """Mappings merge, null removes, and lists grow. A container with no name, or ours, merges into ours."""
     if isinstance(base, dict) and isinstance(over, dict):
         merged = {**base, **{name: _overlay(base.get(name), value, name) for name, value in over.items()}}
-        return {name: value for name, value in merged.items() if value is not None}
+        return without_nulls(merged)
     if not (isinstance(base, list) and isinstance(over, list)) or key in ("command", "args", "drop"):
         return over
     items = list(base)

@@ -86,9 +86,8 @@ def _fatal(pod: Object) -> tuple[Cause, str] | None:
         return "cannot_start", f"pod {name} cannot start ({said}); {cure}"
     if ended.get("reason") == "OOMKilled" and ended.get("exitCode"):
         return "out_of_memory", f"pod {name} was OOMKilled; raise resources.memory"
-    disruption = next(
-        (c for c in status.get("conditions", ()) if c["type"] == "DisruptionTarget" and c["status"] == "True"), None
-    )
+    conditions = status.get("conditions", ())
+    disruption = next((c for c in conditions if c["type"] == "DisruptionTarget" and c["status"] == "True"), None)
     if (disruption or status.get("reason") == "Evicted") and ("running" not in state or is_abandoned(pod)):
         reason = (disruption or status)["reason"]
         lost = reason in ("DeletionByTaintManager", "DeletionByPodGC")
@@ -104,9 +103,6 @@ def _delays(
             if condition.get("reason") == "Unschedulable":
                 yield "Unschedulable", condition.get("message", "").partition(" preemption:")[0]
     for event in reversed(events()):
-        if (
-            event["involvedObject"].get("name") in names
-            and event["reason"] in _CURES
-            and (too_few or event["reason"] != "FailedCreate")
-        ):
+        is_ours = event["involvedObject"].get("name") in names
+        if is_ours and event["reason"] in _CURES and (too_few or event["reason"] != "FailedCreate"):
             yield event["reason"], " ".join(event["message"].split())[:500]

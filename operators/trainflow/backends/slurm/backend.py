@@ -18,7 +18,7 @@ from trainflow.backends.slurm.sbatch import SCHEDULER_LOG, batch_script
 from trainflow.errors import TrainflowError, Unreachable, last_line
 from trainflow.spec.config import Config
 from trainflow.spec.keys.cluster import Cluster
-from trainflow.transport.channel import LocalTransport, Transport
+from trainflow.transport.channel import LocalTransport
 from trainflow.transport.credentials import Credentials
 from trainflow.transport.remote import Remote
 from trainflow.transport.ssh import SshTransport
@@ -66,9 +66,8 @@ class Row(NamedTuple):
 def interpret(row: Row) -> JobState:
     if row.state in _QUEUED.split():
         if _NEVER_GRANTED.fullmatch(row.reason):
-            detail = (
-                f"Slurm will never start job {row.id}: {row.reason}; check 'resources' and 'slurm' against the limits"
-            )
+            cure = "check 'resources' and 'slurm' against the limits"
+            detail = f"Slurm will never start job {row.id}: {row.reason}; {cure}"
             return JobState("ended", detail, "cannot_start", lingers=True)
         return JobState("queued", row.state if row.reason == "None" else f"{row.state} ({row.reason})")
     if row.state in _RUNNING.split():
@@ -83,9 +82,7 @@ class SlurmBackend(Backend):
     def __init__(self, cluster: Cluster, credentials: Credentials, start_timeout: int) -> None:
         super().__init__(cluster, credentials, start_timeout)
         connection = cluster.connection
-        transport: Transport = (
-            SshTransport(lambda: credentials.connection(connection)) if connection else LocalTransport()
-        )
+        transport = SshTransport(lambda: credentials.connection(connection)) if connection else LocalTransport()
         self.login = Remote(transport, cluster.python)
         self._needs_profile = False
         self._uid: int | None = None
@@ -202,9 +199,8 @@ class SlurmBackend(Backend):
 
     def _read_queue(self, *filters: str) -> dict[str, list[Row]]:
         """All of this user's jobs in one call. Asking by id would make "forgotten" look like "Slurm is down"."""
-        done = self._command(
-            "squeue", "--noheader", "--all", "--states=all", f"--user={self._user()}", "--format=%i|%T|%r|%j", *filters
-        )
+        everything = ["--all", "--states=all", f"--user={self._user()}"]
+        done = self._command("squeue", "--noheader", *everything, "--format=%i|%T|%r|%j", *filters)
         if done.code:
             raise Unreachable(f"Slurm does not answer: {last_line(done.err)}")
         queue: dict[str, list[Row]] = {}
@@ -216,9 +212,8 @@ class SlurmBackend(Backend):
         """Only a final state counts: accounting lags, and can list a job as running long after its end."""
         if not job.id:
             return []
-        done = self._command(
-            "sacct", "--noheader", "--allocations", "--parsable2", f"--jobs={job.id}", "--format=JobName%99,State"
-        )
+        columns = "--format=JobName%99,State"
+        done = self._command("sacct", "--noheader", "--allocations", "--parsable2", f"--jobs={job.id}", columns)
         states = re.findall(rf"^{re.escape(job.name)}\|([A-Z_]+)", done.out, re.MULTILINE)
         return [Row(job.id, state, "None") for state in states[-1:] if state in _ENDED]
 

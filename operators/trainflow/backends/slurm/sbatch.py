@@ -9,16 +9,18 @@ from trainflow.spec.keys.model import Model
 from trainflow.spec.keys.resources import Accelerators, NodeResources
 
 SCHEDULER_LOG = "slurm.out"
+_PREAMBLE = """
+set -euo pipefail
+TRAINFLOW_HOSTS=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
+export TRAINFLOW_HOSTS"""
 
 
 def batch_script(attempt: Attempt) -> str:
     model, folder = attempt.config.model, attempt.folder
-    options = _requests(model)
-    extra = model.slurm.get("gres")
-    if "gres" in options and isinstance(extra, str):
-        options |= model.slurm | {"gres": f"{options['gres']},{extra}"}
-    else:
-        options |= model.slurm
+    requests = _requests(model)
+    options = requests | model.slurm
+    if "gres" in requests and isinstance(model.slurm.get("gres"), str):
+        options["gres"] = f"{requests['gres']},{model.slurm['gres']}"
     options |= {
         "job-name": attempt.name,
         "chdir": folder.path,
@@ -45,18 +47,8 @@ def batch_script(attempt: Attempt) -> str:
         ]
     else:
         body = [f"exec {agent} node {here}"]
-    return "\n".join(
-        [
-            "#!/bin/bash",
-            *(_directive(name, value) for name, value in options.items() if value is not False),
-            "",
-            "set -euo pipefail",
-            'TRAINFLOW_HOSTS=$(scontrol show hostnames "$SLURM_JOB_NODELIST")',
-            "export TRAINFLOW_HOSTS",
-            *body,
-            "",
-        ]
-    )
+    directives = [_directive(name, value) for name, value in options.items() if value is not False]
+    return "\n".join(["#!/bin/bash", *directives, _PREAMBLE, *body, ""])
 
 
 def _requests(model: Model) -> dict[str, str | bool]:

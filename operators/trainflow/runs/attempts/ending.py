@@ -85,10 +85,8 @@ def conclude(run: Run, attempt: AttemptRecord, owner: str | None) -> Record:
         seen = await_end(backend, job, _EXIT_SECONDS)
         status = status_of(backend, job)
     remote = backend.leader_remote(job)
-    requested = backend.remotes()[0].read_json(job.folder.stop)
-    observed = Observed(
-        stop=requested, status=status, job=seen, signal_means_preemption=backend.signal_means_preemption
-    )
+    asked = backend.remotes()[0].read_json(job.folder.stop)
+    observed = Observed(stop=asked, status=status, job=seen, signal_means_preemption=backend.signal_means_preemption)
     diagnosis = policy.diagnose(observed)
     if diagnosis["cause"] == "completed":
         _forget_secrets(backend, job)
@@ -156,9 +154,7 @@ def confirm_gone(backend: Backend, job: Job, lease: int, saw_exit: bool = False)
 
 def _leases_ended(backend: Backend, job: Job, lease: int, waited: float) -> bool:
     try:
-        return not any(
-            remote.call(attempts.leases, folder=job.path, lease=lease) for remote in backend.remotes(job.hosts)
-        )
+        return not any(remote.call(attempts.leases, job.path, lease) for remote in backend.remotes(job.hosts))
     except Unreachable:
         return waited > lease  # A host that is cut off has lost its lease by now, and stopped its ranks.
 

@@ -65,7 +65,6 @@ def _lay_out(remote: Remote, attempt: Attempt, record: Record) -> None:
         remote.call(storage.copy, pairs=[(archive, copy) for copy in copies], older_than=attempt.run.marker)
         script = script_of(config)
         if script and not remote.exists(posixpath.join(attempt.code, script)):
-            raise TrainflowError(
-                f"{config.where('command')}: '{script}' is not in the code package; check 'code' and 'workdir'"
-            )
+            cure = "check 'code' and 'workdir'"
+            raise TrainflowError(f"{config.where('command')}: '{script}' is not in the code package; {cure}")
     remote.call(storage.make_folders, paths=[attempt.code, *attempt.output_folders])

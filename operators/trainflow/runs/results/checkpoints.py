@@ -115,9 +115,8 @@ def resume_point(run: Run, last: AttemptRecord, next_hosts: Sequence[str]) -> st
     if not run.config.model.checkpoints:
         return ""
     # If the last attempt ran on another cluster, only what is in the store can be resumed from.
-    here = (
-        last if last.cluster == run.config.model.cluster else AttemptRecord(number=0, cluster=run.config.model.cluster)
-    )
+    name = run.config.model.cluster
+    here = last if last.cluster == name else AttemptRecord(number=0, cluster=name)
     inventory = take_inventory(run, here, next_hosts)
     suspects = [save for save in inventory.saves if save.label == last.suspect]
     for torn in inventory.torn:

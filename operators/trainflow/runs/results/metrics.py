@@ -72,9 +72,8 @@ def mismatches(run: Run) -> list[str]:
             return [f"{name} is its best value, but no model was saved for that, so the result is {result.name}"]
     elif not (metric.use or recorded or best == values[-1]):
         if result.role == "best" or result.score:
-            return [
-                f"the result is {result.name}, but {name} is its last value; if it chose that model, add 'use: best'"
-            ]
+            cure = "if it chose that model, add 'use: best'"
+            return [f"the result is {result.name}, but {name} is its last value; {cure}"]
         if result.name.endswith(".ckpt") and result.step is not None and not result.series:
             return [f"the result is the newest, {result.name}: with save_weights_only, Lightning records no ranking"]
     return []

@@ -108,17 +108,12 @@ def collect_side_files(run: Run, inventory: Inventory, everything: bool = False)
         log.info("%s in the store", counted(count, "other file"))
     left = sorted(unstored(record, inventory, stored), key=lambda item: -item.bytes)
     run.set(files=stored, left={item.path: item.bytes for item in left[:_LISTED]})
-    return _warnings(run, [item for item in left if not item.is_torn])
-
-
-def _warnings(run: Run, left: list[Item]) -> list[str]:
-    if not left:
+    too_large = describe([item for item in left if not item.is_torn])
+    if not too_large:
         return []
     limits = f"{human_size(run.config.model.collect.max_size)} (collect.max_size) and {MAX_FILES:,} files"
-    return [
-        f"not collected, beyond the limit of {limits}: {describe(left)}; "
-        f"'trainflow collect {run.id} --all' fetches the rest"
-    ]
+    cure = f"'trainflow collect {run.id} --all' fetches the rest"
+    return [f"not collected, beyond the limit of {limits}: {too_large}; {cure}"]
 
 
 def describe(items: Sequence[Item]) -> str:

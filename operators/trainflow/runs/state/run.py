@@ -48,6 +48,7 @@ class Run:
         self.credentials = credentials
         self.path = f"{model}/runs/{run_id}"
         self.checkpoints = f"{self.path}/checkpoints"
+        self._file = f"{self.path}/run.json"
 
     @classmethod
     def at(cls, reference: dict[str, Any], credentials: Credentials) -> "Run":
@@ -60,10 +61,10 @@ class Run:
         return {"store": self.store.address.model_dump(), "model": self.model, "run_id": self.id}
 
     def exists(self) -> bool:
-        return self.store.read(f"{self.path}/run.json") is not None
+        return self.store.read(self._file) is not None
 
     def read(self) -> Record:
-        return self._decode(self.store.read(f"{self.path}/run.json"))
+        return self._decode(self.store.read(self._file))
 
     def update(self, change: Callable[[Record], object], blank: Record | None = None) -> Record:
         """Apply `change` to the record as it is now, or to `blank` if there is none. It may be called twice."""
@@ -75,7 +76,7 @@ class Run:
             change(record)
             return record.model_dump_json(indent=1).encode()
 
-        self.store.update(f"{self.path}/run.json", rewrite)
+        self.store.update(self._file, rewrite)
         return records[-1]
 
     def set(self, **fields: Any) -> Record:
@@ -83,13 +84,11 @@ class Run:
 
     def _decode(self, data: bytes | None) -> Record:
         if data is None:
-            raise TrainflowError(
-                f"{self.store.url(self.path)}/run.json is missing; every worker must see the same store"
-            )
+            raise TrainflowError(f"{self.store.url(self._file)} is missing; every worker must see the same store")
         try:
-            return Record.model_validate(self.store.decode(f"{self.path}/run.json", data))
+            return Record.model_validate(self.store.decode(self._file, data))
         except ValueError:
-            raise TrainflowError(f"{self.store.url(self.path)}/run.json is damaged; restore or remove it") from None
+            raise TrainflowError(f"{self.store.url(self._file)} is damaged; restore or remove it") from None
 
     @cached_property
     def config(self) -> Config:
@@ -109,7 +108,7 @@ class Run:
         try:
             return Config.model_validate(document)
         except ValidationError as error:
-            raise TrainflowError(f"{self.store.url(self.path)}/run.json: {describe_frozen(error)}") from None
+            raise TrainflowError(f"{self.store.url(self._file)}: {describe_frozen(error)}") from None
 
 
 def assign(target: object, **fields: Any) -> None:

@@ -36,9 +36,8 @@ def _collect(run: Run, why: str) -> Record:
     record = run.read()
     if record.state == "skipped" or not record.attempts:
         state: State = record.state if record.state in ("skipped", "cancelled") else "failed"
-        return run.set(
-            state=state, ended_at=now(), collected=True, error=record.error or "the run ended before training began"
-        )
+        error = record.error or "the run ended before training began"
+        return run.set(state=state, ended_at=now(), collected=True, error=error)
     if not record.collected:
         record = ending.stop(run, why, record.owner)
         if not record.attempts[-1].cause:
@@ -110,14 +109,11 @@ def _restarted(run: Run) -> TrainflowError:
 
 def _fetch_code(run: Run, remotes: Sequence[Remote]) -> None:
     """For a hand-written DAG, whose code was packaged before there was a run."""
-    if run.read().code and not run.store.names(f"{run.path}/{posixpath.dirname(CODE_ARCHIVE)}"):
+    record = run.read()
+    if record.code and not run.store.names(f"{run.path}/{posixpath.dirname(CODE_ARCHIVE)}"):
+        archive = run.workspace(record.attempts[-1]).folder.code_archive
         with contextlib.suppress(Vanished):
-            download(
-                remotes[0],
-                run.workspace(run.read().attempts[-1]).folder.code_archive,
-                run.store,
-                f"{run.path}/{CODE_ARCHIVE}",
-            )
+            download(remotes[0], archive, run.store, f"{run.path}/{CODE_ARCHIVE}")
 
 
 def _fetch_logs(run: Run, remotes: Sequence[Remote]) -> None:

@@ -38,9 +38,8 @@ def open_run(config: Config, credentials: Credentials, airflow: dict[str, Any], 
             return
         log.info("keeping the configuration that run %s began with", run.id)
         if last.cause == "completed" and record.state == "failed":  # It trained, and only collecting needs a fix.
-            record.config["model"] |= config.model.model_dump(
-                mode="json", include={"checkpoints", "outputs", "collect", "metrics"}
-            )
+            keys = {"checkpoints", "outputs", "collect", "metrics"}
+            record.config["model"] |= config.model.model_dump(mode="json", include=keys)
             record.collected = False
 
     new = Record(model=run.model, run_id=run.id, parent=parent, cluster="", directory=run.store.url(run.path))

@@ -61,11 +61,10 @@ class Stager:
         other = Run.at(chosen.model_dump(), self.credentials)
         source = checkpoints.as_source(chosen.checkpoint, other.store, other.checkpoints)
         staged = datasets.stage(remotes, root, name, dataset, source, self.pins)
-        # A prefix, as TensorFlow has, is not a file that could be copied to scratch.
         path = posixpath.join(staged.path, chosen.checkpoint.name).rstrip("/")
-        return staged.model_copy(
-            update={"path": path, "scratch": staged.scratch and chosen.checkpoint.format != "tensorflow"}
-        )
+        # A prefix, as TensorFlow has, is not a file that could be copied to scratch.
+        scratch = staged.scratch and chosen.checkpoint.format != "tensorflow"
+        return staged.model_copy(update={"path": path, "scratch": scratch})
 
 
 def stage_data(run: Run) -> dict[str, Staged]:

@@ -86,9 +86,8 @@ def _is_over(run: Run, attempt: AttemptRecord) -> bool:
     workspace = run.workspace(attempt)
     try:
         return ending.is_over(workspace.backend, workspace.job(attempt))
-    except (
-        TrainflowError
-    ) as error:  # Even a refused login does not show that the job has ended, and must not end its task.
+    except TrainflowError as error:
+        # Even a refused login does not show that the job has ended, and must not end its task.
         raise Unreachable(str(error)) from None
 
 

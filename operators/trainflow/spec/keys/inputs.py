@@ -10,9 +10,8 @@ from trainflow.spec.keys.fields import Line, Lines, Section, Size, checked, matc
 
 def _refuse_password(address: str) -> None:
     if re.match(r"https?://[^/@]*:[^/@]*@", address):
-        raise ValueError(
-            "the address holds a password; use a 'connection' for data, and SSH or a credential helper for git"
-        )
+        cure = "use a 'connection' for data, and SSH or a credential helper for git"
+        raise ValueError(f"the address holds a password; {cure}")
 
 
 Sha256 = Annotated[

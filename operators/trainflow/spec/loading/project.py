@@ -42,19 +42,16 @@ class Project:
 
     def model(self, name: str) -> "ModelFile":
         if not self.has_model(name):
-            if not (self.folder / "models").is_dir():
-                raise ConfigError(
-                    f"{Place(self.folder)} has no models folder; run 'trainflow init', or set TRAINFLOW_CONFIGS"
-                )
-            raise ConfigError(
-                f"no model '{name}' in {Place(self.folder / 'models')}; {suggest(name, self.model_names)}"
-            )
+            models = self.folder / "models"
+            if not models.is_dir():
+                cure = "run 'trainflow init', or set TRAINFLOW_CONFIGS"
+                raise ConfigError(f"{Place(self.folder)} has no models folder; {cure}")
+            raise ConfigError(f"no model '{name}' in {Place(models)}; {suggest(name, self.model_names)}")
         path = self._file("models", name)
         problems: list[str] = []
         if not MODEL_NAME.fullmatch(name):
-            problems.append(
-                f"{Place(path)}: a model's name may hold letters, digits, '_', '.' and '-'; rename the file"
-            )
+            rule = "a model's name may hold letters, digits, '_', '.' and '-'"
+            problems.append(f"{Place(path)}: {rule}; rename the file")
         return ModelFile(self, name, path, _load(path, problems), tuple(problems))
 
     def cluster(self, name: str, asked_at: object = None) -> ClusterFile:
@@ -92,9 +89,8 @@ class Project:
 
     def _names(self, kind: str) -> list[str]:
         entries = os.listdir(self.folder / kind) if (self.folder / kind).is_dir() else []
-        return sorted(
-            {stem for stem, suffix in map(os.path.splitext, entries) if suffix in _SUFFIXES and stem[0] not in "_."}
-        )
+        stems = {stem for stem, suffix in map(os.path.splitext, entries) if suffix in _SUFFIXES}
+        return sorted(stem for stem in stems if stem[0] not in "_.")
 
     def _files(self, kind: str, name: str) -> list[Path]:
         if name.startswith(("_", ".")) or "/" in name:
@@ -129,11 +125,10 @@ class ModelFile:
         """Like `resolve`, with example values for required params that were not given."""
         problems = [*self.problems, *self._override_problems()]
         params = self._params(problems)
-        guessed = {
-            name: param.example(name) for name, param in params.items() if param.required and name not in (given or {})
-        }
+        given = given or {}
+        guessed = {name: param.example(name) for name, param in params.items() if param.required and name not in given}
         try:
-            resolver = self._resolver(bind(params, {**guessed, **(given or {})}, str(Place(self.path))), None)
+            resolver = self._resolver(bind(params, {**guessed, **given}, str(Place(self.path))), None)
         except ConfigError as error:
             # The rest of the file can still be checked, against a dummy cluster that accepts any model.
             problems += error.problems
@@ -141,7 +136,7 @@ class ModelFile:
             examples = {name: param.example(name) for name, param in params.items()}
             resolver = Resolver(self.name, Place(self.path, 1), anywhere, RunStamp.new(self.name), examples)
         resolver.guessed = guessed
-        resolver.has_cluster = "cluster" in {*(given or ()), *self.document}
+        resolver.has_cluster = "cluster" in {*given, *self.document}
         return resolver.resolve(merge(merge(self.document, {"params": None}), {"params": params}), problems)
 
     def previews(self) -> list[Config]:
@@ -182,9 +177,8 @@ class ModelFile:
         params = {}
         for name, value in written.items():
             if name in RESERVED:
-                messages.append(
-                    f"{self._place('params', name)}: every form already offers '{name}'; remove or rename it"
-                )
+                place = self._place("params", name)
+                messages.append(f"{place}: every form already offers '{name}'; remove or rename it")
                 continue
             problems: list[Problem] = []
             params[name] = validate(Param, value, problems) or Param()
@@ -194,9 +188,8 @@ class ModelFile:
     def _override_problems(self) -> Iterator[str]:
         overrides = self.document.get("overrides") or {}
         if not isinstance(overrides, dict) or not all(isinstance(keys, dict | None) for keys in overrides.values()):
-            raise ConfigError(
-                f"{self._place('overrides')}: overrides: expected cluster names, each with the keys that differ"
-            )
+            place = self._place("overrides")
+            raise ConfigError(f"{place}: overrides: expected cluster names, each with the keys that differ")
         for name, keys in overrides.items():
             if name not in self.project.cluster_names:
                 cure = suggest(name, self.project.cluster_names)

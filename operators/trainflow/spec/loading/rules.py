@@ -22,9 +22,8 @@ def conflicts(model: Model) -> Iterator[Problem]:
     yield from _passed_through(model)
     required = [name for name, param in model.params.items() if param.required]
     if model.schedule and (model.schedule.cron or model.schedule.assets) and required:
-        yield at(
-            ("schedule",), f"nobody is there to give param '{required[0]}'; give it a default, or drop the schedule"
-        )
+        cure = "give it a default, or drop the schedule"
+        yield at(("schedule",), f"nobody is there to give param '{required[0]}'; {cure}")
     for name in model.secrets.keys() & model.env.keys():
         yield at(("env", name), "this is also in 'secrets'; keep one")
     variables = [name.upper() for name in model.data]

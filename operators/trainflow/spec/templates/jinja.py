@@ -163,12 +163,9 @@ class _Instrument(NodeTransformer):
 
     def visit_Output(self, node: nodes.Output) -> nodes.Node:
         self.generic_visit(node)
-        node.nodes = [
-            child
-            if isinstance(child, nodes.TemplateData)
-            else nodes.Call(nodes.Name("_keep", "load"), [child], [], None, None)
-            for child in node.nodes
-        ]
+        for index, child in enumerate(node.nodes):
+            if not isinstance(child, nodes.TemplateData):
+                node.nodes[index] = nodes.Call(nodes.Name("_keep", "load"), [child], [], None, None)
         return node
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
@@ -190,9 +187,8 @@ def _parse(text: str) -> nodes.Template:
         tree = _SANDBOX.parse(text)
         found = list(tree.find_all(nodes.Node))
     except jinja2.TemplateSyntaxError as error:
-        raise TemplateError(
-            f"not a valid template ({error.message}); fill it in, or keep it as text with {{% raw %}}...{{% endraw %}}"
-        ) from None
+        cure = "fill it in, or keep it as text with {% raw %}...{% endraw %}"
+        raise TemplateError(f"not a valid template ({error.message}); {cure}") from None
     except (RecursionError, ValueError):
         raise TemplateError("the template is too deeply nested; simplify it") from None
     for node in found:

@@ -45,9 +45,8 @@ def render_script(template: str, context: Mapping[str, Any]) -> str:
     for value, enclosing, before, after in zip(values, contexts, texts, texts[1:], strict=False):
         recent = f"{recent}\0{before}"[-300:].lstrip("\0")
         quoting = "again" if enclosing != "#" and _READ_AGAIN.search(recent) else enclosing
-        exposed = quoting in ("bare", '"', "heredoc") and (
-            _JOINS_PREVIOUS.search(before[-200:]) or after[:1] in ("<", ">")
-        )
+        touches_syntax = _JOINS_PREVIOUS.search(before[-200:]) or after[:1] in ("<", ">")
+        exposed = quoting in ("bare", '"', "heredoc") and touches_syntax
         spelled = []
         for word in words(value):
             risky = does_arithmetic and _INDEX_WITH_COMMAND.search(word)
