@@ -21,13 +21,8 @@ from airflow.sdk import (
 from airflow.sdk import Param as FormField
 from airflow.sdk.definitions.param import ParamsDict
 
+from trainflow.airflow import operators
 from trainflow.airflow.launch import LaunchTrainingOperator
-from trainflow.airflow.operators import (
-    CollectCheckpointsOperator,
-    PackageCodeOperator,
-    PrepareRunOperator,
-    StageDatasetOperator,
-)
 from trainflow.airflow.promote import PromoteOperator, model_asset
 from trainflow.errors import ConfigError
 from trainflow.spec.config import Config
@@ -126,12 +121,13 @@ def _add_tasks(
 ) -> None:
     common: dict[str, Any] = {"dag": dag, "owner": options.owner, "retries": options.retries, "retry_delay": _RETRY}
     common |= {"queue": options.queue} if options.queue else {}
-    prepare = PrepareRunOperator(task_id="prepare", model=name, configs=str(project.folder), problem=problem, **common)
+    configs = str(project.folder)
+    prepare = operators.PrepareRunOperator(task_id="prepare", model=name, configs=configs, problem=problem, **common)
     common["prepared_by"] = prepare.task_id
-    stage = StageDatasetOperator(task_id="stage_data", **common)
-    package = PackageCodeOperator(task_id="package_code", **common)
+    stage = operators.StageDatasetOperator(task_id="stage_data", **common)
+    package = operators.PackageCodeOperator(task_id="package_code", **common)
     train = LaunchTrainingOperator(task_id="train", pool=options.pool, **common)
-    collect = CollectCheckpointsOperator(task_id="collect", **common).as_teardown(on_failure_fail_dagrun=True)
+    collect = operators.CollectCheckpointsOperator(task_id="collect", **common).as_teardown(on_failure_fail_dagrun=True)
     promote = PromoteOperator(task_id="promote", outlets=[model_asset(name)] if promotes else None, **common)
     prepare >> [stage, package] >> train >> collect
     [train, collect] >> promote

@@ -17,11 +17,8 @@ def rules(*groups: Sequence[str]) -> Rules:
 
 def _compile(group: Sequence[str]) -> list[tuple[str, bool]]:
     patterns = pathspec.GitIgnoreSpec.from_lines(line.removeprefix("./") for line in group).patterns
-    return [
-        (pattern.regex.pattern, pattern.include)
-        for pattern in patterns
-        if isinstance(pattern, pathspec.RegexPattern) and pattern.regex and pattern.include is not None
-    ]
+    regexes = (pattern for pattern in patterns if isinstance(pattern, pathspec.RegexPattern))
+    return [(each.regex.pattern, each.include) for each in regexes if each.regex and each.include is not None]
 
 
 def split_glob(path: str) -> tuple[str, list[str]]:

@@ -128,10 +128,9 @@ class SshBackend(Backend):
         for remote in self.remotes() if resources.bind_cpus else ():
             cores = remote.call(machine.describe).cpus
             if cores < needed:
-                raise TrainflowError(
-                    f"{config.where('resources')}: bind_cpus needs {needed} cores, and {remote.name} has {cores}; "
-                    "lower cpus_per_process or processes_per_node"
-                )
+                problem = f"bind_cpus needs {needed} cores, and {remote.name} has {cores}"
+                cure = "lower cpus_per_process or processes_per_node"
+                raise TrainflowError(f"{config.where('resources')}: {problem}; {cure}")
 
     def checks(self) -> Iterator[Check]:
         def answers(name: str) -> str:

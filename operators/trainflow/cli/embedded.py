@@ -1,12 +1,12 @@
 """The Airflow inside TRAINFLOW_HOME, which needs no setting up."""
 
-import contextlib
 import os
 import sqlite3
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -54,14 +54,12 @@ def ensure_database(configs: Path) -> None:
             marker.touch()
 
 
-@contextlib.contextmanager
+@contextmanager
 def private_database() -> Iterator[Path]:
     """A copy of the database, so that a run has its connections but disturbs neither other runs nor `trainflow ui`."""
     with tempfile.TemporaryDirectory(prefix="trainflow-") as folder:
         copy = Path(folder, "airflow.db")
-        with (
-            contextlib.closing(sqlite3.connect(airflow_home() / "airflow.db")) as source,
-            contextlib.closing(sqlite3.connect(copy)) as target,
-        ):
+        original = airflow_home() / "airflow.db"
+        with closing(sqlite3.connect(original)) as source, closing(sqlite3.connect(copy)) as target:
             source.backup(target)
         yield copy

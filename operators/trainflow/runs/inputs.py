@@ -29,10 +29,8 @@ def choose_datasets(config: Config, store_of: StoreOf, credentials: Credentials)
             inputs[name] = chosen
         elif not dataset.optional:
             cure = "train it, with 'promote' in its file" if dataset.checkpoint == "best" else "train it first"
-            raise TrainflowError(
-                f"{config.where(f'data.{name}')}: model '{dataset.model}' has no checkpoint "
-                f"'{dataset.checkpoint}' in {store.url}; {cure}"
-            )
+            problem = f"model '{dataset.model}' has no checkpoint '{dataset.checkpoint}' in {store.url}"
+            raise TrainflowError(f"{config.where(f'data.{name}')}: {problem}; {cure}")
     return inputs
 
 
@@ -42,10 +40,9 @@ def choose_warm_start(run: Run) -> dict[str, InputCheckpoint]:
     if chosen := _result_of(run.store, run.model, which, run.credentials):
         return {WARM_START: chosen}
     if which not in ("latest", "best"):
-        raise TrainflowError(
-            f"{run.config.where('start_from')}: '{which}' is not a run of {run.model} with a checkpoint; "
-            f"give latest, best, none or an id from 'trainflow runs {run.model}'"
-        )
+        problem = f"'{which}' is not a run of {run.model} with a checkpoint"
+        cure = f"give latest, best, none or an id from 'trainflow runs {run.model}'"
+        raise TrainflowError(f"{run.config.where('start_from')}: {problem}; {cure}")
     log.info("there is no %s checkpoint yet, so this run starts from scratch", which)
     return {}
 

@@ -23,6 +23,7 @@ class Channel(Protocol):
 
     def established(self) -> None:
         """The command has answered, so whatever was needed to log in can be destroyed."""
+        return
 
     def interrupt(self) -> None:
         """End the command, from any thread."""

@@ -128,7 +128,7 @@ def _refusal(status: int, body: Any) -> TrainflowError:
     return TrainflowError(f"Kubernetes refused: {message}; {cure}")
 
 
-class _PodChannel:
+class _PodChannel(Channel):
     """Presents an exec stream as a pair of pipes. Each frame starts with its channel: 0 is stdin and 1 is stdout."""
 
     def __init__(self, stream: Any) -> None:
@@ -174,9 +174,6 @@ class _PodChannel:
             self._theirs.sendall(data)
         else:
             self._errors = (self._errors + data)[-4000:]
-
-    def established(self) -> None:
-        pass
 
     def interrupt(self) -> None:
         with contextlib.suppress(OSError):

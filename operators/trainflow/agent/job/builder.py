@@ -49,10 +49,8 @@ class Builder:
         """Check this node, and say what the others need to know of it."""
         cores, allowed = self.launch.cores_per_rank * self.launch.slots, os.sched_getaffinity(0)
         if cores > len(allowed):
-            raise files.AgentError(
-                f"bind_cpus needs {cores} cores, but the job may use {len(allowed)} here; "
-                "lower cpus_per_process or processes_per_node"
-            )
+            cure = "lower cpus_per_process or processes_per_node"
+            raise files.AgentError(f"bind_cpus needs {cores} cores, but the job may use {len(allowed)} here; {cure}")
         if self.launch.placement.resolve_hosts:
             deadline = time.monotonic() + self.launch.limits.start_timeout
             for host in hosts:

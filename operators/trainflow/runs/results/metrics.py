@@ -34,10 +34,9 @@ def collect_metrics(run: Run, remotes: Sequence[Remote]) -> list[str]:
                 here[name] = remote.call(from_file, posixpath.join(folder.output, metric.file), metric.key or name)
         found |= {name: answer.points for name, answer in here.items() if answer.points}
         unread |= {name: answer.unread for name, answer in here.items() if answer.unread}
-    curves = read_curves(run) | {
-        name: [(step, value if math.isfinite(value) else None) for step, value in points]
-        for name, points in found.items()
-    }
+    curves = read_curves(run)
+    for name, points in found.items():
+        curves[name] = [(step, value if math.isfinite(value) else None) for step, value in points]
     lines = (_line(name, *point) for name, points in curves.items() for point in points if math.isfinite(point[0]))
     run.store.write(f"{run.path}/metrics.jsonl", "".join(lines).encode())
     run.set(metrics=judged(metrics, curves, run.read().result))
@@ -49,10 +48,8 @@ def divergence(run: Run) -> str | None:
     curves = read_curves(run)
     for name, metric in run.config.model.metrics.items():
         if metric.goal and not metric.allow_nan and curves.get(name) and curves[name][-1][1] is None:
-            return (
-                f"every rank exited 0, but {name} ended as NaN or infinite, so training has diverged; "
-                f"if that is expected, set metrics.{name}.allow_nan: true"
-            )
+            cure = f"if that is expected, set metrics.{name}.allow_nan: true"
+            return f"every rank exited 0, but {name} ended as NaN or infinite, so training has diverged; {cure}"
     return None
 
 

@@ -52,11 +52,8 @@ def unstored(record: Record, inventory: Inventory, side_files: Mapping[str, str]
     elsewhere = {*side_files, *(f"output_dir/{name}" for name in record.outputs)}
     for key, area in inventory.areas.items():
         stored = _dates([save for save in record.checkpoints if (save.area or inventory.first) == key])
-        lacking = {
-            name
-            for name in area.folder.copies
-            if f"{area.label}/{name}" not in elsewhere and area.folder.modified(name) > stored.get(name, -1)
-        }
+        newer = (name for name in area.folder.copies if area.folder.modified(name) > stored.get(name, -1))
+        lacking = {name for name in newer if f"{area.label}/{name}" not in elsewhere}
         saves = [save for save in (*inventory.complete, *inventory.torn) if save.area == key]
         parts: set[str] = set()
         for save in saves:
