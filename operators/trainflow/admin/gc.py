@@ -6,7 +6,7 @@ from typing import NamedTuple
 from trainflow.agent import files
 from trainflow.agent.protocol.launch import Launch
 from trainflow.agent.protocol.layout import Root, RunFolder
-from trainflow.agent.serve import cache, storage
+from trainflow.agent.serve import cleanup, storage
 from trainflow.artifacts.areas import Area
 from trainflow.artifacts.download import Folder
 from trainflow.artifacts.store import Store
@@ -67,7 +67,7 @@ def clean_up(
                     kept[run_id] = reason
                 else:
                     losses[run_id] = findings[run_id].loss
-        trees, freed = remote.call(cache.clean, root.path, min_age, dry_run, list(losses))
+        trees, freed = remote.call(cleanup.clean, root.path, min_age, dry_run, list(losses))
         yield Cleanup(remote.name, list(losses), trees, freed, kept, losses)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple, Sequence
 
-from trainflow.agent.protocol.layout import Cause, Diagnosis, Status, StopRequest
+from trainflow.agent.protocol.documents import Cause, Diagnosis, Status, StopRequest
 
 EventKind = Literal["finished", "not_started", "node_lost", "signalled", "deadline", "no_activity"]
 

@@ -19,7 +19,7 @@ from itertools import takewhile
 from typing import NamedTuple, Sequence
 
 from trainflow.agent.observations import EventKind, Exit, Observed, Outcome, ResumePoint
-from trainflow.agent.protocol.layout import Cause, Diagnosis
+from trainflow.agent.protocol.documents import Cause, Diagnosis
 
 _CAUSE_OF: dict[EventKind, Cause] = {
     "finished": "completed",

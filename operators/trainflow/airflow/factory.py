@@ -27,8 +27,9 @@ from trainflow.airflow.promote import PromoteOperator, model_asset
 from trainflow.errors import ConfigError
 from trainflow.spec.config import Config
 from trainflow.spec.keys.fields import as_text
+from trainflow.spec.keys.model import AirflowOptions
 from trainflow.spec.keys.params import RESERVED, Param
-from trainflow.spec.keys.running import AirflowOptions, Schedule
+from trainflow.spec.keys.schedule import Schedule
 from trainflow.spec.loading.project import Project
 from trainflow.spec.loading.validation import validate
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from trainflow.agent.protocol.layout import Root, Tree
-from trainflow.agent.serve import archives, cache, storage
+from trainflow.agent.protocol.layout import Root
+from trainflow.agent.protocol.replies import Tree
+from trainflow.agent.serve import archives, cache, in_place
 from trainflow.artifacts.patterns import rules, split_glob
 from trainflow.artifacts.sources import Missing, Source
 from trainflow.artifacts.upload import upload
@@ -66,7 +67,7 @@ def check_in_place(remotes: Sequence[Remote], dataset: Dataset) -> Staged:
     select = [list(patterns) for patterns in (glob, dataset.include) if patterns]
 
     def on(remote: Remote) -> Staged:
-        found = remote.call(storage.inspect, path, rules(*select), by_content=bool(dataset.sha256), listed=False)
+        found = remote.call(in_place.inspect, path, rules(*select), by_content=bool(dataset.sha256), listed=False)
         if not found or not found.bytes:
             state = "has no files with content that match" if found else "does not exist"
             raise Missing(f"{dataset.source} {state} on {remote.name}; in_place data must be on the cluster already")
@@ -92,5 +93,5 @@ def list_files(remote: Remote, root: str, staged: Staged) -> list[str]:
     if staged.tree:
         names = remote.call(cache.tree_files, root, staged.tree) or ()
         return [posixpath.join(Root(root).tree(staged.tree), name) for name in names]
-    found = remote.call(storage.inspect, staged.path, rules(*staged.select), by_content=False, listed=True)
+    found = remote.call(in_place.inspect, staged.path, rules(*staged.select), by_content=False, listed=True)
     return found.paths if found else []

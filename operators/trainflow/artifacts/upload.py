@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 
-from trainflow.agent.protocol.layout import Tree
+from trainflow.agent.protocol.replies import Tree
 from trainflow.agent.serve import cache
 from trainflow.agent.serve.receiving import Staging
 from trainflow.artifacts.sources import Source, SourceFile

@@ -7,8 +7,9 @@ from typing import ClassVar
 from pydantic import BaseModel
 
 from trainflow.agent.observations import JobState
+from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Placement
-from trainflow.agent.protocol.layout import AttemptFolder, Secrets
+from trainflow.agent.protocol.layout import AttemptFolder
 from trainflow.backends.attempt import Attempt
 from trainflow.errors import TrainflowError
 from trainflow.spec.config import Config

@@ -7,8 +7,8 @@ from functools import cached_property, partial
 
 from trainflow.agent import files
 from trainflow.agent.observations import JobState
+from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Placement
-from trainflow.agent.protocol.layout import Secrets
 from trainflow.agent.serve import attempts, machine, storage
 from trainflow.backends.attempt import Attempt
 from trainflow.backends.base import Backend, Check, Job

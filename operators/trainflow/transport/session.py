@@ -9,7 +9,8 @@ from typing import Any, get_type_hints
 
 import msgspec
 
-from trainflow.agent.protocol import requests
+from trainflow.agent.protocol import wire
+from trainflow.agent.protocol.requests import gets_reply
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.transport.channel import Channel
 
@@ -31,25 +32,23 @@ class Session:
 
     def await_greeting(self) -> bool:
         with contextlib.suppress(Unreachable), self._within(_GREETING_SECONDS):
-            self.greeted = any(line == requests.GREETING for line in self.channel.reader)
+            self.greeted = any(line == wire.GREETING for line in self.channel.reader)
         return self.greeted
 
     def ask(self, request: Callable[..., Any], deadline: float, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         body = next((arg for arg in args if isinstance(arg, bytes)), b"")
-        plain = [
-            requests.BODY if isinstance(arg, bytes) else requests.CALLBACK if callable(arg) else arg for arg in args
-        ]
+        plain = [wire.BODY if isinstance(arg, bytes) else wire.CALLBACK if callable(arg) else arg for arg in args]
         with self._within(deadline):
             try:
-                requests.send(self.channel.writer, [request.__module__, request.__qualname__, plain, kwargs], body)
+                wire.send(self.channel.writer, [request.__module__, request.__qualname__, plain, kwargs], body)
                 self.channel.writer.flush()
-                if not requests.gets_reply(request):
+                if not gets_reply(request):
                     return None
             except OSError:
                 pass  # The agent has hung up, and its reply may say why.
         while True:
             with self._within(deadline):
-                header, chunk = requests.receive(self.channel.reader)
+                header, chunk = wire.receive(self.channel.reader)
             if header is not None:
                 break
             next(filter(callable, args))(chunk)

@@ -15,8 +15,9 @@ from trainflow.agent.job import environment
 from trainflow.agent.job.children import Start
 from trainflow.agent.job.output import Mask
 from trainflow.agent.job.tools import ascend, mpi, sshd
+from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Launch, Process
-from trainflow.agent.protocol.layout import AttemptFolder, Secrets
+from trainflow.agent.protocol.layout import AttemptFolder
 
 _LOCAL_RANK_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 _SET_BY_CONTAINER = ("PATH", "LD_", "APPTAINER", "SINGULARITY", "HOME", "PS1", "PROMPT_COMMAND")

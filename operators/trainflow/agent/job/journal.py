@@ -15,7 +15,8 @@ from typing import Sequence
 
 from trainflow.agent import files
 from trainflow.agent.checkpoints.reading.written import identity, walk
-from trainflow.agent.protocol.layout import FORMAT, AttemptFolder, JournalFile
+from trainflow.agent.protocol.documents import JournalFile
+from trainflow.agent.protocol.layout import FORMAT, AttemptFolder
 
 _SHORTEST_PAUSE = 0.2
 _LONGEST_PAUSE = 15

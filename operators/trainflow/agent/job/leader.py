@@ -16,8 +16,9 @@ from typing import Any, Sequence, cast
 from trainflow.agent import files, policy, reservations
 from trainflow.agent.job.link import Link, Message
 from trainflow.agent.observations import Event, Exit, Observed
+from trainflow.agent.protocol.documents import Cause, Status, StopRequest
 from trainflow.agent.protocol.launch import Launch
-from trainflow.agent.protocol.layout import FORMAT, AttemptFolder, Cause, Status, StopRequest
+from trainflow.agent.protocol.layout import FORMAT, AttemptFolder
 
 _TICK = 0.1
 _GRACE_AFTER_FAILURE = 5

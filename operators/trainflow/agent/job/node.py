@@ -27,8 +27,9 @@ from trainflow.agent.job.lease import Lease
 from trainflow.agent.job.link import Link, Message
 from trainflow.agent.job.tools import shims
 from trainflow.agent.processes import background
+from trainflow.agent.protocol.documents import ExitRecord, Secrets
 from trainflow.agent.protocol.launch import Launch, Process
-from trainflow.agent.protocol.layout import FORMAT, AttemptFolder, ExitRecord, JsonFile, Secrets
+from trainflow.agent.protocol.layout import FORMAT, AttemptFolder, JsonFile
 
 
 class Node:

@@ -1,4 +1,4 @@
-"""Where everything is under a cluster's root, and what each JSON file holds, for both the agent and the controller.
+"""Where everything is under a cluster's root, for both the agent and the controller.
 
 format.json
 objects/<size>-<sha256>-<mtime>      every file ever staged, read-only
@@ -13,93 +13,27 @@ runs/<run>/
 from __future__ import annotations
 
 from posixpath import dirname, join
-from typing import Any, Generic, Literal, TypedDict, TypeVar
+from typing import Any, Generic, TypeVar
+
+from trainflow.agent.protocol.documents import (
+    Diagnosis,
+    ExitRecord,
+    JournalFile,
+    RunMarker,
+    Secrets,
+    Status,
+    StopRequest,
+    Versioned,
+)
+from trainflow.agent.protocol.replies import Tree
 
 FORMAT = 1
 CODE_ARCHIVE = "_submitted_code/model.zip"
 LONG_AGO = 946684800
 """The date of copies that trainflow makes among a program's files, so that they are not taken for its output."""
 
-Cause = Literal[
-    "completed", "program_error", "out_of_memory", "killed", "preempted", "node_failure", "time_limit", "stalled",
-    "cannot_start", "cancelled", "terminated",
-]  # fmt: skip
-"""Why an attempt ended. Only a leader reports `terminated`: it was sent a signal, and cannot know by whom."""
 
 T = TypeVar("T")
-
-
-class Versioned(TypedDict):
-    format: int
-
-
-class Tree(TypedDict):
-    """One version of a source in the cache. Also saved, to answer the next staging of the same files."""
-
-    listing: str
-    tree: str
-    sha256: str
-    bytes: int
-
-
-class RunMarker(Versioned):
-    """Says which store a run's folder belongs to. Files older than this one were not written by the run."""
-
-    store: dict[str, Any]
-    store_id: str | None
-    model: str
-    run_id: str
-
-
-class Secrets(TypedDict, total=False):
-    token: str
-    """Nodes prove to each other with it that they belong to this attempt."""
-    env: dict[str, str]
-    ssh_key: str
-    ssh_public_key: str
-
-
-class StopRequest(TypedDict, total=False):
-    cause: Cause
-    message: str
-    owner: str | None
-    at_once: bool
-    """The ranks get no time to save."""
-
-
-class Diagnosis(TypedDict, total=False):
-    cause: Cause
-    message: str | None
-    failed_rank: int | None
-    failed_node: str | None
-    tail: str | None
-    stopped_by: str | None
-
-
-class Status(Diagnosis, total=False):
-    """The leader's report. It holds a diagnosis once the state is `ended`."""
-
-    format: int
-    state: Literal["starting", "waiting", "running", "ended"]
-    detail: str
-
-
-class ExitRecord(Versioned):
-    """What a node's agent writes when it ends."""
-
-    gave_up: str | None
-    """Why it stopped without the leader telling it to."""
-    processes: list[dict[str, Any]]
-
-
-class JournalFile(Versioned):
-    """When each file appeared. `opened` and `started` are the file system's time; the rest counts from `started`."""
-
-    opened: float
-    started: float
-    looked: float
-    files: dict[str, float]
-    replaced: dict[str, float]
 
 
 class JsonFile(str, Generic[T]):

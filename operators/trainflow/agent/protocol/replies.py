@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
-from trainflow.agent.protocol.layout import Status
+from trainflow.agent.protocol.documents import Status
 
 
 class Machine(NamedTuple):
@@ -27,6 +27,15 @@ class Polled(NamedTuple):
     text: str = ""
     offset: int = 0
     more: bool = False
+
+
+class Tree(TypedDict):
+    """One version of a source in the cache. Also saved, to answer the next staging of the same files."""
+
+    listing: str
+    tree: str
+    sha256: str
+    bytes: int
 
 
 class InPlace(NamedTuple):

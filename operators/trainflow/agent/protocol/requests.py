@@ -1,4 +1,4 @@
-"""How a request is declared, and how it travels between the controller and `serve`: a JSON header, then raw bytes.
+"""How a request is declared.
 
 A request is a function of the agent that is marked with `@request`. The controller calls it with
 `remote.call(function, ...)`, so mypy checks the caller and the function against the same signature. Arguments travel
@@ -10,9 +10,7 @@ end. Its other methods that return None get no reply, so that an upload does not
 
 from __future__ import annotations
 
-import json
-import struct
-from typing import IO, Any, Callable, TypeVar
+from typing import Any, Callable, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,14 +24,6 @@ IDLE_SECONDS = 60
 """An agent that is in no conversation exits after this long without a request."""
 
 DEADLINES: dict[object, float] = {}
-GREETING = b"trainflow agent ready\n"
-"""Anything before this line was printed by the login shell."""
-
-BODY = {"$": "body"}
-CALLBACK = {"$": "callback"}
-"""These two stand for a request's arguments that JSON cannot carry."""
-
-_LENGTHS = struct.Struct(">II")
 
 
 def request(deadline: float = QUICK) -> Callable[[F], F]:
@@ -49,22 +39,3 @@ def request(deadline: float = QUICK) -> Callable[[F], F]:
 def gets_reply(function: Callable[..., Any]) -> bool:
     method = function.__qualname__.partition(".")[2]
     return method in ("", "close") or function.__annotations__["return"] != "None"
-
-
-def send(stream: IO[bytes], header: Any, body: bytes = b"") -> None:
-    text = b"" if header is None else json.dumps(header, separators=(",", ":")).encode()
-    stream.write(_LENGTHS.pack(len(text), len(body)) + text)
-    stream.write(body)
-
-
-def receive(stream: IO[bytes]) -> tuple[Any, bytes]:
-    header_size, body_size = _LENGTHS.unpack(_exactly(stream, _LENGTHS.size))
-    header = json.loads(_exactly(stream, header_size)) if header_size else None
-    return header, _exactly(stream, body_size)
-
-
-def _exactly(stream: IO[bytes], size: int) -> bytes:
-    data = stream.read(size)
-    if len(data) < size:
-        raise EOFError("the other side hung up")
-    return data

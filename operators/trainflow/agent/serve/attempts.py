@@ -8,7 +8,8 @@ import subprocess
 import time
 
 from trainflow.agent import files, processes, reservations
-from trainflow.agent.protocol.layout import AttemptFolder, Diagnosis, JsonFile, StopRequest
+from trainflow.agent.protocol.documents import Diagnosis, StopRequest
+from trainflow.agent.protocol.layout import AttemptFolder, JsonFile
 from trainflow.agent.protocol.replies import Polled
 from trainflow.agent.protocol.requests import request
 

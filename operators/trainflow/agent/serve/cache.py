@@ -6,13 +6,13 @@ appears by one rename and is never written again, so a running job's data cannot
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 from typing import Any, Iterable
 
 from trainflow.agent import files
-from trainflow.agent.protocol.layout import Root, Tree
+from trainflow.agent.protocol.layout import Root
+from trainflow.agent.protocol.replies import Tree
 from trainflow.agent.protocol.requests import BULK_WORK, SCAN, request
 
 
@@ -33,11 +33,13 @@ def _stamp(folder: str, paths: Iterable[str]) -> str:
 
 def intact(root: Root, name: str) -> dict[str, Any] | None:
     """A tree's manifest, if every file is as it was published. Marks the tree as just used."""
-    with contextlib.suppress(OSError, ValueError):
+    try:
         manifest: dict[str, Any] | None = files.read_json(root.manifest(name))
         if manifest and _stamp(root.tree(name), manifest["files"]) == manifest["stamp"]:
             os.utime(root.manifest(name))
             return manifest
+    except (OSError, ValueError):
+        pass
     return None
 
 
@@ -74,42 +76,3 @@ def recall(root: str, source: str, listing: str, pins: str | None) -> Tree | Non
 def tree_files(root: str, name: str) -> list[str] | None:
     manifest = intact(Root(root), name)
     return manifest["files"] if manifest else None
-
-
-@request(BULK_WORK)
-def clean(root: str, min_age: float, dry_run: bool, runs: list[str]) -> tuple[int, int]:
-    """Remove `runs`, then the trees that no run pins and the objects that no tree links.
-
-    Returns the number of trees and the bytes freed.
-    """
-    place = Root(root)
-    with files.locked(place.lock):
-        cutoff = files.touch(place.lock) - min_age
-        pinned = {tree for run in set(files.names(place.runs)) - set(runs) for tree in files.names(place.run(run).pins)}
-        unpinned = [name for name in files.names(place.trees) if os.path.isdir(place.tree(name)) and name not in pinned]
-        trees = [name for name in unpinned if _last_used(place, name) <= cutoff]
-        unwanted = [place.run(run).path for run in runs]
-        for name in trees:
-            unwanted += [place.manifest(name), f"{place.manifest(name)}.lock", place.tree(name)]
-        interrupted = files.walk(place.partial, f"{place.partial}/")
-        unwanted += [path for path, status in interrupted if status.st_mtime <= cutoff]
-        links: dict[int, int] = {}
-        sizes: dict[int, int] = {}
-        for status in (status for path in unwanted for status in _statuses(path)):
-            links[status.st_ino] = links.get(status.st_ino, status.st_nlink) - 1
-            sizes[status.st_ino] = status.st_size
-        for name, status in files.walk(place.objects):
-            if links.get(status.st_ino, status.st_nlink) == 1 and (status.st_ino in links or status.st_mtime <= cutoff):
-                unwanted.append(f"{place.objects}/{name}")
-                links[status.st_ino], sizes[status.st_ino] = 0, status.st_size
-        for path in () if dry_run else unwanted:
-            files.remove(path)
-        return len(trees), sum(sizes[inode] for inode, left in links.items() if not left)
-
-
-def _statuses(path: str) -> list[os.stat_result]:
-    return [os.stat(path)] if os.path.isfile(path) else [status for _, status in files.walk(path)]
-
-
-def _last_used(root: Root, name: str) -> float:
-    return os.stat(root.manifest(name) if os.path.exists(root.manifest(name)) else root.tree(name)).st_mtime

@@ -10,7 +10,8 @@ import shutil
 from typing import IO, Optional, Sequence, Tuple
 
 from trainflow.agent import files
-from trainflow.agent.protocol.layout import Root, Tree
+from trainflow.agent.protocol.layout import Root
+from trainflow.agent.protocol.replies import Tree
 from trainflow.agent.protocol.requests import BULK_WORK, request
 from trainflow.agent.serve.cache import digest_of, pin, publish
 

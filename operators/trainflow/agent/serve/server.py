@@ -11,7 +11,8 @@ from importlib import import_module
 from typing import IO, Any
 
 from trainflow.agent import files
-from trainflow.agent.protocol import requests
+from trainflow.agent.protocol import wire
+from trainflow.agent.protocol.requests import IDLE_SECONDS, gets_reply
 
 _SET_PIPE_SIZE = 1031  # Named in Python from 3.10.
 
@@ -23,7 +24,7 @@ def serve() -> None:
         with contextlib.suppress(OSError):
             fcntl.fcntl(pipe, _SET_PIPE_SIZE, 1 << 20)  # Fewer switches between this process and sshd.
     os.dup2(2, 1)
-    writer.write(b"\n" + requests.GREETING)
+    writer.write(b"\n" + wire.GREETING)
     conversations: dict[str, Any] = {}
     try:
         while True:
@@ -33,24 +34,24 @@ def serve() -> None:
         for conversation in conversations.values():
             conversation.close()
         with contextlib.suppress(BrokenPipeError), writer:
-            requests.send(writer, {"error": files.explain(error)})
+            wire.send(writer, {"error": files.explain(error)})
 
 
 def _answer(writer: IO[bytes], conversations: dict[str, Any]) -> None:
     # The alarm ends a session that was forgotten, and with it a pod that exists only to serve it.
-    signal.alarm(0 if conversations else requests.IDLE_SECONDS)
-    (module, name, args, kwargs), body = requests.receive(sys.stdin.buffer)
+    signal.alarm(0 if conversations else IDLE_SECONDS)
+    (module, name, args, kwargs), body = wire.receive(sys.stdin.buffer)
     signal.alarm(0)
     owner, _, method = name.partition(".")
     function = getattr(conversations[owner], method) if method else getattr(import_module(module), owner)
-    if requests.BODY in args:
-        args[args.index(requests.BODY)] = body
-    if requests.CALLBACK in args:
-        args[args.index(requests.CALLBACK)] = lambda chunk: requests.send(writer, None, chunk)
+    if wire.BODY in args:
+        args[args.index(wire.BODY)] = body
+    if wire.CALLBACK in args:
+        args[args.index(wire.CALLBACK)] = lambda chunk: wire.send(writer, None, chunk)
     value = function(*args, **kwargs)
     if isinstance(function, type):
         conversations[owner], value = value, None
     elif method == "close":
         del conversations[owner]
-    if requests.gets_reply(function):
-        requests.send(writer, {"value": value})
+    if gets_reply(function):
+        wire.send(writer, {"value": value})

@@ -1,4 +1,4 @@
-"""Requests that describe, read, write, move and remove files."""
+"""Requests that read, write, move and remove files."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ from typing import Callable, Sequence
 
 from trainflow.agent import files
 from trainflow.agent.protocol import layout
-from trainflow.agent.protocol.layout import Versioned
-from trainflow.agent.protocol.replies import InPlace, Stamp
+from trainflow.agent.protocol.documents import Versioned
+from trainflow.agent.protocol.replies import Stamp
 from trainflow.agent.protocol.requests import BULK_WORK, SCAN, request
-from trainflow.agent.serve.cache import digest_of
 
 
 @request()
@@ -119,21 +118,3 @@ def send_file(path: str, offset: int, send: Callable[[bytes], object]) -> str | 
             send(chunk)
         return digest.hexdigest()
     return None
-
-
-@request(BULK_WORK)
-def inspect(path: str, rules: files.Rules, by_content: bool, listed: bool) -> InPlace | None:
-    """Data that is used in place, or None if it is absent. Unless `by_content`, sizes and times stand for content."""
-    if not os.path.exists(path):
-        return None
-    single = os.path.isfile(path)
-    found = {path: os.stat(path)} if single else {f"{path}/{k}": v for k, v in files.walk_dataset(path, rules)}
-    if unreadable := next((name for name in found if not os.access(name, os.R_OK)), None):
-        raise files.AgentError(f"{unreadable} cannot be read; check its permissions")
-    hashes = [
-        (name[len(path) + 1 :], files.sha256_of(name) if by_content else f"{status.st_size} {status.st_mtime_ns}")
-        for name, status in found.items()
-    ]
-    sha256 = hashes[0][1] if single and by_content else digest_of(hashes)
-    size = sum(status.st_size for status in found.values())
-    return InPlace(sha256, size, len(found), sorted(found) if listed else [])

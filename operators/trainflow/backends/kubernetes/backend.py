@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from trainflow.agent.observations import JobState
+from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Placement
-from trainflow.agent.protocol.layout import Secrets
 from trainflow.backends.attempt import Attempt
 from trainflow.backends.base import Backend, Caveat, Check, Job
 from trainflow.backends.kubernetes import manifests, pods

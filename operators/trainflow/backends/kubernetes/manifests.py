@@ -5,7 +5,7 @@ import json
 import posixpath
 from typing import Any
 
-from trainflow.agent.protocol.layout import Secrets
+from trainflow.agent.protocol.documents import Secrets
 from trainflow.backends.attempt import Attempt
 from trainflow.spec.keys.cluster import Cluster
 from trainflow.spec.keys.fields import without_nulls

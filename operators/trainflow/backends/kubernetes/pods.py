@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
 from trainflow.agent.observations import JobState
-from trainflow.agent.protocol.layout import Cause
+from trainflow.agent.protocol.documents import Cause
 from trainflow.backends.kubernetes.manifests import CONTAINER
 from trainflow.transport.kubernetes import Object
 

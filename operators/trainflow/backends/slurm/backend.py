@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from trainflow.agent.observations import JobState
+from trainflow.agent.protocol.documents import Cause, Secrets
 from trainflow.agent.protocol.launch import Placement
-from trainflow.agent.protocol.layout import Cause, Secrets
 from trainflow.agent.protocol.replies import Completed
 from trainflow.agent.serve import attempts, machine, storage
 from trainflow.backends.attempt import Attempt

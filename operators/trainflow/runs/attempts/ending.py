@@ -5,7 +5,7 @@ import time
 
 from trainflow.agent import files, policy
 from trainflow.agent.observations import JobState, Observed, ResumePoint
-from trainflow.agent.protocol.layout import Status, StopRequest
+from trainflow.agent.protocol.documents import Status, StopRequest
 from trainflow.agent.serve import attempts
 from trainflow.artifacts.saves import resume_points
 from trainflow.backends.base import Backend, Job

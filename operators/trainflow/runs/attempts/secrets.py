@@ -3,7 +3,7 @@
 import json
 import os
 
-from trainflow.agent.protocol.layout import Secrets
+from trainflow.agent.protocol.documents import Secrets
 from trainflow.errors import TrainflowError, suggest
 from trainflow.spec.config import Config
 from trainflow.spec.keys.inputs import Secret

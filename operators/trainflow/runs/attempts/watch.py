@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
-from trainflow.agent.protocol.layout import StopRequest
+from trainflow.agent.protocol.documents import StopRequest
 from trainflow.agent.protocol.replies import Polled
 from trainflow.agent.serve import attempts
 from trainflow.backends import open_backend

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from trainflow.agent.observations import Outcome
-from trainflow.agent.protocol.layout import Cause
+from trainflow.agent.protocol.documents import Cause
 from trainflow.artifacts.code import Packaged
 from trainflow.artifacts.datasets import Staged
 from trainflow.artifacts.saves import Stored

@@ -14,7 +14,8 @@ from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.humanize import counted
 from trainflow.runs.attempts import ending
-from trainflow.runs.results.checkpoints import collect_checkpoints, remotes_after, take_inventory, unreplaced_torn
+from trainflow.runs.results.checkpoints import remotes_after, take_inventory
+from trainflow.runs.results.last_checkpoints import collect_checkpoints, unreplaced_torn
 from trainflow.runs.results.metrics import collect_metrics, divergence, mismatches
 from trainflow.runs.results.side_files import collect_side_files
 from trainflow.runs.retrying import only_warning, until_reachable

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from trainflow.agent import files
-from trainflow.agent.protocol.layout import FORMAT, RunMarker
+from trainflow.agent.protocol.documents import RunMarker
+from trainflow.agent.protocol.layout import FORMAT
 from trainflow.agent.serve import storage
 from trainflow.artifacts.store import open_store
 from trainflow.errors import TrainflowError

@@ -1,16 +1,87 @@
 """The keys of a model file."""
 
+import signal
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from trainflow.spec.keys.fields import Command, Environment, Line, Lines, Name, NoNulls, Section, Text
+from trainflow.spec.keys.fields import (
+    Command,
+    Count,
+    Duration,
+    Environment,
+    Line,
+    Lines,
+    Name,
+    NoNulls,
+    OneOrMany,
+    Period,
+    Section,
+    Text,
+    matching,
+)
 from trainflow.spec.keys.inputs import Code, Dataset, Secret
 from trainflow.spec.keys.launcher import AnyLauncher
 from trainflow.spec.keys.params import Param
-from trainflow.spec.keys.resources import KubernetesOptions, Resources, SlurmOptions
+from trainflow.spec.keys.resources import KubernetesOptions, Manifest, Resources, SlurmOptions
 from trainflow.spec.keys.results import Checkpoints, Collect, Metric, Promote, StoreAddress
-from trainflow.spec.keys.running import AirflowOptions, Recovery, Schedule
+from trainflow.spec.keys.schedule import Schedule
+
+
+def _signal(name: str) -> str:
+    name = "SIG" + name.upper().removeprefix("SIG")
+    if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
+        raise ValueError(f"a program cannot catch '{name}'; name a signal such as TERM, INT or USR1")
+    return name
+
+
+class Recovery(Section):
+    restarts: Annotated[int, Field(ge=0)] = 3
+    """How many relaunches in a row may make no progress. 0 turns relaunching off."""
+    max_attempts: Count = 100
+    """The most attempts that a run may make, with or without progress."""
+    stall_timeout: Period | None = None
+    """End an attempt in which no rank has printed or written anything for this long, such as 30m."""
+    signal: Annotated[Line, AfterValidator(_signal)] = "SIGTERM"
+    """The signal that the ranks get before a time limit, an eviction or a cancel."""
+    grace: Duration = 30
+    """How long the ranks have to save and exit after `signal`, such as 2m."""
+    start_timeout: Period = 600
+    """How long the nodes may take to come up and find each other, such as 10m."""
+    lease: Annotated[Duration, Field(ge=5)] = 60
+    """How long a node may be cut off from the first node, or from the run's folder, before it kills its ranks."""
+
+
+class Notifier(Section):
+    short = "notifier"
+
+    notifier: Annotated[Line, matching(r"\w+(\.\w+)+", "give the notifier's class, as in package.module.Class")]
+    """The Airflow notifier's class, as in package.module.Class."""
+    args: Manifest = Field(default_factory=dict)
+    """The notifier's arguments. They may hold Airflow's templates."""
+
+
+class AirflowOptions(Section):
+    tags: Annotated[tuple[Annotated[Line, Field(max_length=100)], ...], OneOrMany] = ()
+    """The DAG's tags."""
+    owner: Line = "trainflow"
+    """The owner of the DAG's tasks."""
+    pool: Line | None = None
+    """The pool of the `train` task. It limits running jobs only if it counts deferred tasks."""
+    queue: Line | None = None
+    """The executor queue of the DAG's tasks."""
+    max_active_runs: Count = 1
+    """How many runs of this model may be active at once."""
+    retries: Annotated[int, Field(ge=0)] = 3
+    """How often to retry a task whose worker crashed. `recovery` handles failed training."""
+    deferrable: bool = True
+    """Wait for the job in the triggerer. With false, the task holds a worker while it waits."""
+    execution_timeout: Period | None = None
+    """The longest that the `train` task may take, including its time in the cluster's queue."""
+    dagrun_timeout: Period | None = None
+    """The longest that the whole DAG run may take."""
+    notify: Annotated[tuple[Notifier, ...], OneOrMany] = ()
+    """Airflow notifiers to call when a run fails."""
 
 
 class Model(Section):

@@ -11,9 +11,10 @@ from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 from trainflow.agent.checkpoints.formats import roles, wholeness
 from trainflow.agent.checkpoints.formats.frameworks import in_folders
 from trainflow.agent.checkpoints.formats.listing import Found, Listing, Order
-from trainflow.agent.checkpoints.formats.loose import loose, mindspore, tensorflow
+from trainflow.agent.checkpoints.formats.loose import loose
 from trainflow.agent.checkpoints.formats.names import Role
 from trainflow.agent.checkpoints.formats.own import own_layout
+from trainflow.agent.checkpoints.formats.prefixes import mindspore, tensorflow
 from trainflow.agent.protocol.replies import Probe, Stamp
 
 __all__ = ["Finder", "Found", "Listing", "Order", "Role", "Wanted", "recognise"]

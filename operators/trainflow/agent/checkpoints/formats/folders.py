@@ -10,7 +10,7 @@ from typing import Callable
 
 from trainflow.agent.checkpoints.formats import names
 from trainflow.agent.checkpoints.formats.listing import Listing
-from trainflow.agent.checkpoints.formats.loose import is_mindspore
+from trainflow.agent.checkpoints.formats.prefixes import is_mindspore
 from trainflow.agent.checkpoints.reading.written import BULK
 
 _MARKS = re.compile(

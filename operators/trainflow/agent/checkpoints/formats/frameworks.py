@@ -14,7 +14,8 @@ from typing import Callable, Iterator
 from trainflow.agent.checkpoints.formats import names
 from trainflow.agent.checkpoints.formats.folders import is_pretrained, save_folders
 from trainflow.agent.checkpoints.formats.listing import Found, Listing, beside, lacking, lacking_rank, shorter_than
-from trainflow.agent.checkpoints.formats.loose import kind_of, tensorflow_flaw
+from trainflow.agent.checkpoints.formats.loose import kind_of
+from trainflow.agent.checkpoints.formats.prefixes import tensorflow_flaw
 
 _CLOCKS_MAY_DIFFER_BY = 2
 

@@ -9,7 +9,8 @@ import zipfile
 from typing import Iterator
 
 from trainflow.agent import files
-from trainflow.agent.protocol.layout import LONG_AGO, JournalFile, RunFolder
+from trainflow.agent.protocol.documents import JournalFile
+from trainflow.agent.protocol.layout import LONG_AGO, RunFolder
 from trainflow.agent.protocol.replies import Stamp
 from trainflow.agent.protocol.requests import SCAN, request
 

@@ -1,0 +1,75 @@
+"""The JSON files on a cluster that more than one program reads. `layout` says where each one is."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypedDict
+
+Cause = Literal[
+    "completed", "program_error", "out_of_memory", "killed", "preempted", "node_failure", "time_limit", "stalled",
+    "cannot_start", "cancelled", "terminated",
+]  # fmt: skip
+"""Why an attempt ended. Only a leader reports `terminated`: it was sent a signal, and cannot know by whom."""
+
+
+class Versioned(TypedDict):
+    format: int
+
+
+class RunMarker(Versioned):
+    """Says which store a run's folder belongs to. Files older than this one were not written by the run."""
+
+    store: dict[str, Any]
+    store_id: str | None
+    model: str
+    run_id: str
+
+
+class Secrets(TypedDict, total=False):
+    token: str
+    """Nodes prove to each other with it that they belong to this attempt."""
+    env: dict[str, str]
+    ssh_key: str
+    ssh_public_key: str
+
+
+class StopRequest(TypedDict, total=False):
+    cause: Cause
+    message: str
+    owner: str | None
+    at_once: bool
+    """The ranks get no time to save."""
+
+
+class Diagnosis(TypedDict, total=False):
+    cause: Cause
+    message: str | None
+    failed_rank: int | None
+    failed_node: str | None
+    tail: str | None
+    stopped_by: str | None
+
+
+class Status(Diagnosis, total=False):
+    """The leader's report. It holds a diagnosis once the state is `ended`."""
+
+    format: int
+    state: Literal["starting", "waiting", "running", "ended"]
+    detail: str
+
+
+class ExitRecord(Versioned):
+    """What a node's agent writes when it ends."""
+
+    gave_up: str | None
+    """Why it stopped without the leader telling it to."""
+    processes: list[dict[str, Any]]
+
+
+class JournalFile(Versioned):
+    """When each file appeared. `opened` and `started` are the file system's time; the rest counts from `started`."""
+
+    opened: float
+    started: float
+    looked: float
+    files: dict[str, float]
+    replaced: dict[str, float]

@@ -1,0 +1,56 @@
+"""Builds an attempt's launch.json: the part that all launchers share, which the launcher then completes."""
+
+from trainflow.agent.protocol.launch import Container, Launch, Limits, Placement
+from trainflow.artifacts.areas import search_folders
+from trainflow.backends.attempt import Attempt
+from trainflow.spec.config import Config
+
+_DEVICE_FLAGS = {
+    "gpu": ["--nv"],
+    "nvidia.com/gpu": ["--nv"],
+    "dcu": ["--rocm"],
+    "amd.com/gpu": ["--rocm"],
+    "npu": ["--bind", "/usr/local/Ascend/driver"],
+}
+
+
+def build_launch(attempt: Attempt, placement: Placement) -> Launch:
+    config, model = attempt.config, attempt.config.model
+    launcher, resources = model.launcher, model.resources
+    commands = {"command": model.command, "worker_command": launcher.needs.worker_command}
+    launch = Launch(
+        job=attempt.name,
+        launcher=launcher.type,
+        agents=1 if placement.first_node_only else model.nodes,
+        slots=model.processes_per_node,
+        cores_per_rank=int(resources.cpus_per_process or 0) if resources.bind_cpus else 0,
+        placement=placement,
+        limits=Limits(resources.time_limit, **{key: value for key, value in model.recovery if key in Limits._fields}),
+        code=attempt.code,
+        workdir=attempt.workdir,
+        outputs=sorted({attempt.run.output, *search_folders(attempt.run, model, [attempt.code])}),
+        hostfile=launcher.needs.hostfile_path,
+        env=attempt.environment(),
+        setup=attempt.setup(),
+        commands={name: attempt.command(command) for name, command in commands.items() if command},
+        scratch=attempt.scratch,
+        container=_container(attempt) if uses_container(config) else None,
+    )
+    return launcher.configure(launch, config, attempt.folder)
+
+
+def uses_container(config: Config) -> bool:
+    return bool(config.cluster.container and config.model.image and not config.model.launcher.is_batch_script)
+
+
+def _container(attempt: Attempt) -> Container:
+    cluster, model = attempt.config.cluster, attempt.config.model
+    container, image = cluster.container, model.image
+    assert container and image
+    in_place = (staged.path for staged in attempt.data.values() if not staged.tree)
+    binds = [f"--bind={path}" for path in (cluster.root, *in_place, cluster.scratch, *container.binds) if path]
+    devices = _DEVICE_FLAGS.get(model.resources.devices.kind, []) if model.resources.devices else []
+    is_complete = image.startswith(("/", ".")) or "://" in image or image.endswith(".sif")
+    # Without --no-eval, Apptainer runs arguments and variables through a shell.
+    argv = [container.runtime, "exec", "--no-eval", *devices, *binds, *container.args]
+    return Container(argv, image if is_complete else f"docker://{image}")
