@@ -6,6 +6,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from trainflow.errors import ConfigError
+from trainflow.events import log
 
 if TYPE_CHECKING:
     from trainflow.agent.checkpoints.formats import Finder
@@ -25,6 +26,17 @@ class Registry(Generic[T]):
     @cached_property
     def _installed(self) -> dict[str, EntryPoint]:
         return {entry.name: entry for entry in entry_points(group=self.group)}
+
+    @cached_property
+    def working(self) -> dict[str, T]:
+        """Every entry that can be loaded. A broken plugin must not stop the models that do not name it."""
+        loaded = {}
+        for name in self:
+            try:
+                loaded[name] = self[name]
+            except ConfigError as error:
+                log.warning("%s", error)
+        return loaded
 
     def __contains__(self, name: object) -> bool:
         return name in self.built_in or name in self._installed

@@ -62,7 +62,7 @@ def test_a_slow_receiver_does_not_count_against_the_deadline(remote, tmp_path, m
 
 
 def test_a_function_without_a_deadline_cannot_be_called(remote, tmp_path):
-    with pytest.raises(KeyError):
+    with pytest.raises(AssertionError, match="touch is not marked with @request"):
         remote.call(files.touch, str(tmp_path / "file"))
     assert not (tmp_path / "file").exists()
 

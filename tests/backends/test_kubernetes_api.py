@@ -118,3 +118,9 @@ def test_a_command_is_sent_word_for_word_and_a_missing_right_to_run_it_is_a_refu
     ((_, path, query, _),) = server.requests
     assert (path, server.tokens) == ("/api/v1/namespaces/ml/pods/pod/exec", ["Bearer token-1"])
     assert [value for name, value in query if name == "command"] == argv
+
+
+def test_entering_a_pod_through_a_server_that_never_answers_ends_at_a_deadline(monkeypatch):
+    monkeypatch.setattr("trainflow.transport.kubernetes._HANDSHAKE_SECONDS", 0.5)
+    with ApiServerDouble() as silent, pytest.raises(Unreachable, match=r"cannot enter pod p: no answer within 0\.5 s"):
+        silent.api().execute("p", "c", ["true"])

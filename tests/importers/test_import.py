@@ -49,6 +49,7 @@ def test_any_other_file_is_refused_with_the_kinds_that_are_read(refusal, text):
     [
         ("#!/bin/sh\ntrue\n".encode("utf-16"), "source:1: this is not UTF-8 text; save the file as UTF-8"),
         (b"\xef\xbb\xbf#!/bin/sh\n\xe9\n", "source:2: this is not UTF-8 text; save the file as UTF-8"),
+        ("#!/bin/sh\ntrue\n\x1a", "source:3: this is a DOS end-of-file mark"),
         ("#!/bin/sh\n\0\1", "source:2: this is not plain text"),
         ("\n```bash\n#!/bin/sh\n#SBATCH -N 2\ntrue\n```\n", "source:2: this is a Markdown fence"),
         ("#!/bin/sh\n\x1b[32m#SBATCH -N 2\x1b[0m\ntrue\n", "source:2: a colour code"),

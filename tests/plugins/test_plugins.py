@@ -4,10 +4,14 @@ import configparser
 import json
 import os
 import shutil
+import sys
 import tomllib
 from pathlib import Path
 
 import pytest
+
+from trainflow.errors import ConfigError
+from trainflow.plugins import FORMATS, LAUNCHERS
 
 COMMAND = """\
 echo "shard $SHARD, niceness $(nice), from $(basename "{{ resume_from }}")"
@@ -80,3 +84,35 @@ def test_a_plugin_that_cannot_be_imported_is_named(lab, with_plugin):
     lab.write("shadow/trainflow_example_plugin.py", "import a_package_that_is_gone")
     done = lab.cli("plan", write_model(lab), status=2, PYTHONPATH=f"{lab.folder}/shadow:{with_plugin['PYTHONPATH']}")
     assert "No module named 'a_package_that_is_gone'; repair or uninstall" in done.stderr
+
+
+@pytest.fixture
+def installed(with_plugin, monkeypatch):
+    """The same package in this process."""
+    monkeypatch.syspath_prepend(with_plugin["PYTHONPATH"].split(os.pathsep)[0])
+    for registry in (LAUNCHERS, FORMATS):
+        monkeypatch.setattr(registry, "__dict__", {"group": registry.group, "built_in": registry.built_in})
+
+
+@pytest.mark.parametrize(("variable", "error"), [("FAN_RANK", None), ("OTHER", "without setting FAN_RANK")])
+def test_a_plugins_tool_starts_the_ranks(lab, installed, variable, error):
+    fan = lab.write("fan-double", f'#!/bin/bash\nfor n in $(seq 0 $(($1 - 1))); do {variable}=$n "$2" & done; wait')
+    fan.chmod(0o755)
+
+    launcher = {"type": "fan", "program": str(fan)}
+    record = lab.train(command="echo $RANK $FAN_RANK", launcher=launcher, resources={"processes_per_node": 2})
+
+    assert error in record.error if error else (record.state, lab.output(rank=1)) == ("succeeded", "1 1\n")
+
+
+def test_a_broken_plugin_stops_only_the_models_that_name_it(lab, installed, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "trainflow_example_plugin", None)
+    as_release_1_froze_it = {"type": "ranks", "args": [], "program": None, "ssh": False}
+
+    record = lab.train(
+        command="touch {{ output_dir }}/step-1", launcher=as_release_1_froze_it, checkpoints={"pattern": "step-{step}"}
+    )
+
+    assert record.state == "succeeded" and "cannot load 'ledger'" in caplog.text
+    with pytest.raises(ConfigError, match="cannot load 'ledger'"):
+        lab.stage(command="true", checkpoints="ledger")

@@ -78,10 +78,12 @@ def test_a_worker_whose_login_is_refused_waits_and_leaves_the_job_alone(lab, cap
     assert [attempt.cause for attempt in lab.drive(run).attempts] == ["completed"]
 
 
-def test_a_store_that_cannot_take_a_checkpoint_during_training_does_not_end_the_job(lab, caplog):
+@pytest.mark.parametrize("obstruct", [lambda path: path.symlink_to("unmounted"), Path.touch], ids=["link", "file"])
+def test_a_store_that_cannot_take_a_checkpoint_during_training_does_not_end_the_job(lab, caplog, obstruct):
     command = "echo 1 >{{ output_dir }}/step-1; " + until_released(lab)
     run = lab.stage(command=command, checkpoints={**STEPS, "collect_every": "1s"})
-    (obstacle := Path(run.read().directory, "checkpoints")).symlink_to(lab.folder / "unmounted")
+    obstacle = Path(run.read().directory, "checkpoints")
+    obstruct(obstacle)
 
     result = in_background(lambda: lab.drive(run))
     eventually(lambda: "could not collect checkpoints during training" in caplog.text or result.done())

@@ -17,7 +17,7 @@ from trainflow.agent.protocol.requests import BULK_WORK, SCAN, request
 
 CHUNK = 1 << 20
 
-Rules = Sequence[Sequence[Tuple[str, bool]]]
+Selection = Sequence[Sequence[Tuple[str, bool]]]
 
 
 class AgentError(Exception):
@@ -30,7 +30,7 @@ def temporary_name(path: str) -> str:
 
 
 @request()
-def write(path: str, data: bytes, mode: int = 0o666, replace: bool = True) -> None:
+def write(path: str, data: bytes, /, mode: int = 0o666, replace: bool = True) -> None:
     """Write a file so that readers see all of it or none. A private file gets a private folder."""
     os.makedirs(os.path.dirname(path), 0o777 if mode & 0o077 else 0o700, exist_ok=True)
     if not replace and os.path.exists(path):
@@ -109,7 +109,7 @@ def walk(
 
 
 def walk_dataset(
-    top: str, rules: Rules, prefix: str = "", above: tuple[str, ...] = ()
+    top: str, rules: Selection, prefix: str = "", above: tuple[str, ...] = ()
 ) -> Iterator[tuple[str, os.stat_result]]:
     """The files under `top` that `rules` select, following links. Raises for anything that cannot be read."""
     real = os.path.realpath(top)
@@ -123,7 +123,7 @@ def walk_dataset(
                 yield prefix + entry.name, entry.stat()
 
 
-def selected(path: str, rules: Rules) -> bool:
+def selected(path: str, rules: Selection) -> bool:
     """Whether every list of rules takes `path`. Within a list, the last rule that matches decides."""
     return all(next((take for regex, take in reversed(some) if re.search(regex, path)), False) for some in rules)
 

@@ -141,7 +141,7 @@ def _with_progress(ended: Outcome, earlier: Sequence[Outcome], points: Sequence[
 
 
 def _refusal(attempts: Sequence[Outcome], rules: Rules) -> str | None:
-    """Why no attempt is to follow the last of these; None if one is."""
+    """None if another attempt is to follow. Otherwise why not, which is empty if the cause says it all."""
     last, newest_first = attempts[-1], attempts[::-1]
     if last.cause in ("cannot_start", "cancelled", "completed"):
         return ""

@@ -26,7 +26,6 @@ class _HookedConnection(Connection):
         extra = {
             **self.extra,
             "conn_timeout": hook.conn_timeout,
-            "host_key": hook.host_key and f"{hook.host_key.get_name()} {hook.host_key.get_base64()}",
             "no_host_key_check": hook.no_host_key_check,
             "key_file": self.extra.get("key_file") and hook.key_file,
         }

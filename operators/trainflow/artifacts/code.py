@@ -107,7 +107,8 @@ def _walk(folder: Path, prefix: str, ignores: list[tuple[str, pathspec.GitIgnore
 
 def _links_back(path: Path) -> bool:
     above = (*path.parents, *path.parent.resolve().parents)
-    if loops := any(folder.resolve() == path.resolve() for folder in above):
+    loops = any(folder.resolve() == path.resolve() for folder in above)
+    if loops:
         log.warning("left out of the package: %s links back to a folder that holds it", path)
     return loops
 

@@ -97,7 +97,7 @@ class Inventory:
                 probed[name] = answer
         world_size = model.world_size if model.launcher.starts_every_rank else None
         wanted = Wanted(model.checkpoints.format, model.checkpoints.pattern, model.checkpoints.complete_when)
-        return recognise(stamps, probed, wanted, world_size, [FORMATS[name] for name in FORMATS])
+        return recognise(stamps, probed, wanted, world_size, list(FORMATS.working.values()))
 
     def _add_scores(self) -> None:
         """The newest save in a folder holds the framework's latest scores for all the saves there."""
@@ -134,7 +134,8 @@ class Inventory:
             return remote.call(files.sha256_of, posixpath.join(folder.path, path)) if remote else None
 
         inner = map(posixpath.basename, weights)
-        return bool(weights) and all((known := sha256(best, name)) and known == sha256(export, name) for name in inner)
+        known = ((name, sha256(best, name)) for name in inner)
+        return bool(weights) and all(digest and digest == sha256(export, name) for name, digest in known)
 
 
 def _ask(
@@ -155,7 +156,9 @@ def _in_workdir(found: Found) -> Found:
         return found
     if found.role == "other" or names.is_download(found.path):
         return replace(found, role="other", wanted=False)
-    if not found.wanted and names.training_folder(found.path) and found.role != "state":  # Deep inside something else.
+    if (
+        not found.wanted and names.training_folder(found.path) and found.role != "state"
+    ):  # In a subfolder, so probably not the run's model.
         return replace(found, role="other")
     is_plain = found.format in ("torch", "safetensors", "keras") and found.role in ("state", "export")
     if not is_plain or names.named_step(found.path) is not None or names.is_for_resuming(found.path):

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import pathspec
 
-from trainflow.agent.files import Rules
+from trainflow.agent.files import Selection
 
 _WILDCARD = re.compile(r"[*?\[]")
 
 
-def rules(*groups: Sequence[str]) -> Rules:
+def rules(*groups: Sequence[str]) -> Selection:
     """Regular expressions for `agent.files.selected`: a path must be selected by every group that is not empty."""
     return [_compile(group) for group in groups if group]
 

@@ -105,7 +105,8 @@ def resume_points(saves: Sequence[S]) -> list[S]:
     """Oldest first. A best or final model seldom holds the optimizer, so it is used only if there is nothing else."""
     wanted = [save for save in oldest_first(saves) if save.wanted]
     tiers = (("state",), ("best", "final", "export"), ("other",))
-    return next((found for roles in tiers if (found := [save for save in wanted if save.role in roles])), [])
+    by_tier = ([save for save in wanted if save.role in roles] for roles in tiers)
+    return next(filter(None, by_tier), [])
 
 
 def choose(saves: Sequence[S], goal: Goal) -> Choice[S]:

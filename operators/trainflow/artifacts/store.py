@@ -145,7 +145,8 @@ class DiskStore(Store):
         return sorted(files.names(self.url(folder)))
 
     def remove(self, path: str) -> None:
-        files.remove(self.url(path))
+        with self._explained():
+            files.remove(self.url(path))
 
     @contextlib.contextmanager
     def folder(self, path: str) -> Iterator[str]:

@@ -14,7 +14,7 @@ _opening = threading.Lock()
 
 def open_backend(cluster: Cluster, credentials: Credentials, start_timeout: int = 600) -> Backend:
     """One per cluster and process, so that all the jobs there share its connections and its polls."""
-    # Only Kubernetes must start something in order to connect, so only there does the timeout tell two apart.
+    # Only Kubernetes uses the timeout, for the pod that moves files. Elsewhere, jobs with any timeout share one.
     key = (os.getpid(), cluster.model_dump_json(), start_timeout if cluster.type == "kubernetes" else 0)
     with _opening:
         if key not in _open:

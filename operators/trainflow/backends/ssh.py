@@ -79,12 +79,10 @@ class SshBackend(Backend):
         def start(node: int) -> int:
             remote = self.machines[job.hosts[node]]
             remote.write_json(job.folder.secrets, secrets, 0o600, replace=False)
-            return remote.call(attempts.start, job.path, node, self.agent_command(job, node))
+            argv = job.folder.agent_command(self.cluster.python, "node", job.path, str(node))
+            return remote.call(attempts.start, job.path, node, argv)
 
         return f"{job.hosts[0]}:{in_parallel(start, range(job.nodes))[0]}"
-
-    def agent_command(self, job: Job, node: int) -> list[str]:
-        return job.folder.agent_command(self.cluster.python, "node", job.path, str(node))
 
     def observe(self, job: Job, max_age: float = 0) -> JobState:
         def alive(node: int) -> bool | None:
@@ -92,7 +90,8 @@ class SshBackend(Backend):
                 return self.machines[job.hosts[node]].call(attempts.alive, job.path, node)
             return None
 
-        if leader := alive(0):
+        leader = alive(0)
+        if leader:
             return JobState("running")
         others = in_parallel(alive, range(1, job.nodes))
         if leader is None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from trainflow.cli import embedded, relay
 from trainflow.cli.terminal import Display, print_json, print_table
 from trainflow.humanize import human_duration
-from trainflow.report import number
+from trainflow.report.pages import number
 from trainflow.runs.state.record import Record
 
 

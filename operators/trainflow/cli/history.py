@@ -41,7 +41,7 @@ def runs(
 
 
 def _row(record: "Record") -> tuple[str, ...]:
-    from trainflow.report import headline_metric
+    from trainflow.report.pages import headline_metric
 
     outcome = headline_metric(record), (record.result.name or "output_dir") if record.result else ""
     return record.run_id, record.state, record.cluster, record.live_job or "", human_duration(record.seconds), *outcome

@@ -13,6 +13,7 @@ _DIRECTIVE = re.compile(r"^#SBATCH", re.MULTILINE)
 # sbatch would take either of the last two for the script's first command, and ignore every later directive.
 _COPYING_MISTAKES = {
     r"\x00": "this is not plain text; save the file as UTF-8",
+    r"\x1a": "this is a DOS end-of-file mark (Ctrl-Z); remove it",
     r"\A\s*```": "this is a Markdown fence; remove the ``` lines",
     r"(?m)^(\x1b\[[\d;]*m|[\u200b\ufeff])+#": "a colour code or an invisible character stands before the #; retype it",
 }

@@ -21,7 +21,7 @@ WIDTH = 100
 _ORDER = {
     "": list(Model.model_fields),
     "resources": ["nodes", "processes_per_node", "accelerators", "cpus_per_process", "memory", "time_limit"],
-    "launcher": Launcher.known_keys(),
+    "launcher": list(Launcher.known_keys()),
     "kubernetes": list(KubernetesOptions.model_fields),
 }
 _NEEDS_NO_QUOTES = re.compile(r"(?:[\w/$]|[-.]+\w)(?:[^\s:#]|:(?=\S)| (?=[^\s#]))*")

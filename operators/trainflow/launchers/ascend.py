@@ -30,8 +30,12 @@ class Ascend(Launcher):
             yield at(("workdir",), "under the ascend launcher each rank starts in its own directory; remove it")
 
     def configure(self, launch: Launch, config: Config, folder: AttemptFolder) -> Launch:
-        common = dict.fromkeys(("RANK_TABLE_FILE", "MINDSPORE_HCCL_CONFIG_PATH"), "${NODE_DIR}/rank_table.json")
-        common.update(RANK_SIZE=str(config.model.world_size), DEVICE_ID="${DEVICE_ID}", DEVICE_NUM=str(launch.slots))
+        common = {
+            "RANK_SIZE": str(config.model.world_size),
+            "DEVICE_ID": "${DEVICE_ID}",
+            "DEVICE_NUM": str(launch.slots),
+        }
+        common |= dict.fromkeys(("RANK_TABLE_FILE", "MINDSPORE_HCCL_CONFIG_PATH"), "${NODE_DIR}/rank_table.json")
         cwd = f"{folder.run.output}/{self.rank_dir or 'rank{rank}'}"
         processes = [
             each._replace(env={**each.env, "RANK_ID": str(rank), **common}, cwd=cwd.replace("{rank}", str(rank)))

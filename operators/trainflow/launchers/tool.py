@@ -17,7 +17,7 @@ from trainflow.spec.loading.validation import Problem, at
 
 class Tool(Launcher):
     tool_name: ClassVar[str]
-    owned_options: ClassVar[str]
+    owned_options: ClassVar[str] = ""
     """A regular expression for the options that trainflow sets."""
     rank_variables: ClassVar[tuple[str, ...]] = ("RANK",)
     before_shim: ClassVar[tuple[str, ...]] = ()

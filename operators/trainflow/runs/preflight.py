@@ -10,6 +10,7 @@ from pathlib import Path
 from trainflow.artifacts.code import list_code
 from trainflow.artifacts.patterns import split_glob
 from trainflow.errors import ConfigError, TrainflowError, suggest
+from trainflow.plugins import FORMATS
 from trainflow.runs.attempts.plan import plan, rehearsal
 from trainflow.spec.config import Config
 
@@ -18,6 +19,8 @@ _CHANGES_FILES = re.compile(r"\b(cd|pushd|cp|mv|ln|git|make|tar|unzip|curl|wget)
 
 
 def check(config: Config) -> None:
+    if config.model.checkpoints and config.model.checkpoints.format in FORMATS:
+        FORMATS[config.model.checkpoints.format]  # Raises if the plugin cannot be loaded.
     problems = [*_missing_data(config), *_code_problems(config)]
     for resuming in (False, True):
         try:

@@ -13,7 +13,8 @@ def skip_if_unchanged(run: Run) -> bool:
     if record.attempts or not latest:
         return False
     other = Run(run.store, run.model, latest["run_id"], run.credentials)
-    if unchanged := other.exists() and _ingredients(record) == _ingredients(other.read()):
+    unchanged = other.exists() and _ingredients(record) == _ingredients(other.read())
+    if unchanged:
         run.set(state="skipped", ended_at=now(), error=f"nothing has changed since run {other.id}")
     return unchanged
 

@@ -73,8 +73,8 @@ def _docstrings(section: type) -> dict[str, str]:
 def _add_keys_of_launchers(definitions: dict[str, Any]) -> None:
     """A key that several launchers declare accepts what any of them accepts."""
     offered = definitions["Launcher"]["anyOf"][0]["properties"]
-    for name in LAUNCHERS:
-        launcher = LAUNCHERS[name].model_json_schema(schema_generator=_AsPeopleType)
+    for kind in LAUNCHERS.working.values():
+        launcher = kind.model_json_schema(schema_generator=_AsPeopleType)
         definitions.update(launcher.get("$defs", {}))
         for key, value in launcher["anyOf"][0]["properties"].items():
             forms = offered.setdefault(key, value)["anyOf"]

@@ -12,6 +12,7 @@ import socket
 import ssl
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from typing import IO, Any
 
 from trainflow.errors import TrainflowError, Unreachable
@@ -21,6 +22,7 @@ from trainflow.transport.credentials import Credentials
 Object = dict[str, Any]
 
 _QUIET_SECONDS = 15
+_HANDSHAKE_SECONDS = 60
 _GROUPS = {"jobs": "batch", "selfsubjectaccessreviews": "authorization.k8s.io"}
 
 
@@ -61,7 +63,11 @@ class Api:
             "GET", path, query_params=query, collection_formats={"command": "multi"}, auth_settings=["BearerToken"]
         )
         try:
-            return _PodChannel(create_websocket(self._dynamic.configuration, url.replace("http", "ws", 1), headers))
+            return _PodChannel(
+                _with_timeout(
+                    lambda: create_websocket(self._dynamic.configuration, url.replace("http", "ws", 1), headers)
+                )
+            )
         except websocket.WebSocketBadStatusException as error:
             if error.status_code == 403:
                 raise _refusal(403, error.resp_body) from None
@@ -108,6 +114,22 @@ class Api:
 
     def _unreachable(self, reason: str) -> Unreachable:
         return Unreachable(f"cannot reach Kubernetes at {self._dynamic.configuration.host}: {reason}")
+
+
+def _with_timeout(connect: Callable[[], Any]) -> Any:
+    """The library's handshake takes no timeout, so it runs in a thread that can be left behind."""
+    result: Future[Any] = Future()
+
+    def work() -> None:
+        try:
+            result.set_result(connect())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    if not wait([result], _HANDSHAKE_SECONDS).done:
+        raise TimeoutError(f"no answer within {_HANDSHAKE_SECONDS} s")
+    return result.result()
 
 
 def _refusal(status: int, body: Any) -> TrainflowError:

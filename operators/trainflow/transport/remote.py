@@ -34,7 +34,9 @@ class _Conversation:
         self._kind = kind
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return lambda *args, **kwargs: self._session.ask(getattr(self._kind, name), DEADLINES[self._kind], args, kwargs)
+        method = getattr(self._kind, name)
+        deadline = DEADLINES.get(method, DEADLINES[self._kind])
+        return lambda *args, **kwargs: self._session.ask(method, deadline, args, kwargs)
 
 
 class Remote:
@@ -49,6 +51,7 @@ class Remote:
 
     def call(self, request: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run one of the agent's `@request` functions there. Raises Unreachable if it misses its deadline."""
+        assert request in DEADLINES, f"{request.__name__} is not marked with @request"
         with self._connected() as session:
             return cast(T, session.ask(request, DEADLINES[request], args, kwargs))
 

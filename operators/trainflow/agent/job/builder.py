@@ -94,7 +94,10 @@ class Builder:
         if self.launch.scheduler_variables.items() & given.items():
             process = self.by_rank[0]._replace(rank=None, name="scheduler", env={})
         else:
-            process = self.by_rank[int(next(given[name] for name in self.launch.rank_variables if name in given))]
+            ranks = [given[name] for name in self.launch.rank_variables if name in given]
+            if not ranks:
+                raise files.AgentError(f"the tool started a rank without setting {self.launch.rank_variables[0]}")
+            process = self.by_rank[int(ranks[0])]
         if self.launch.mpi_through_agents:
             # mpirun's arguments may map ranks to nodes in another way than the plan's.
             local = next((given[name] for name in _LOCAL_RANK_VARIABLES if name in given), process.env["LOCAL_RANK"])

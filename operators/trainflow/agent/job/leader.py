@@ -128,11 +128,11 @@ class Leader:
         first_failed = 0.0
         while waiting or failures:
             message = self._next()
-            if message and message.pop("kind") == "exited":
-                ended = Exit(at=time.monotonic() - message.pop("ago"), host=self.hosts[message["node"]], **message)
+            if message and message["kind"] == "exited":
+                ended = Exit(*message["exit"])
                 waiting.discard((ended.name, ended.node if ended.rank is None else None))
                 if ended.code:
-                    failures.append(ended)
+                    failures.append(ended._replace(at=time.monotonic() + ended.at))
                     first_failed = first_failed or time.monotonic()
                 elif self.launch.stop_workers and ended.rank == 0 and not failures:
                     raise _Ended(Event("finished", "the first node's command exited 0, and the workers were stopped"))

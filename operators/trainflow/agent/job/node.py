@@ -26,6 +26,7 @@ from trainflow.agent.job.leader import Leader
 from trainflow.agent.job.lease import Lease
 from trainflow.agent.job.link import Link, Message
 from trainflow.agent.job.tools import shims
+from trainflow.agent.observations import Exit
 from trainflow.agent.processes import background
 from trainflow.agent.protocol.documents import ExitRecord, Secrets
 from trainflow.agent.protocol.launch import Launch, Process
@@ -240,15 +241,19 @@ class Node:
             self.ranks.append(child)
 
     def _on_ended(self, child: Child, record: dict[str, Any], shim: socket.socket | None) -> None:
-        self.link.send(
-            "exited",
-            **record,
+        ended = Exit(
+            name=record["name"],
             label=child.start.label,
-            ago=time.monotonic() - child.ended_at,
+            node=self.index,
+            host=self.hosts[self.index],
+            rank=record["rank"],
+            code=record["code"],
+            at=child.ended_at - time.monotonic(),  # The leader adds its own clock.
             tail="\n".join(child.pump.tail),
             oom_killed=processes.oom_kills() > self.oom_kills,
             ranks_started=bool(self.ranks),
         )
+        self.link.send("exited", exit=ended)
         # The tool is told only of success. After a failure it would kill the other ranks before they could save.
         if shim and child.code == 0 and not self.stop_by:
             with contextlib.suppress(OSError):

@@ -97,7 +97,7 @@ class AttemptFolder:
         self.shims = join(path, "bin")
         self.launch: JsonFile[Any] = JsonFile(join(path, "launch.json"))
         self.secrets: JsonFile[Secrets] = JsonFile(join(path, "secrets", "secrets.json"))
-        self.submit_lock = join(path, "claim")
+        self.submit_lock = join(path, "claim")  # The name under which release 1 locks it too.
         self.lock = join(path, "lock")
         self.stop: JsonFile[StopRequest] = JsonFile(join(path, "stop.json"))
         self.status: JsonFile[Status] = JsonFile(join(path, "status.json"))

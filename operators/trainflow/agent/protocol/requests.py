@@ -6,6 +6,7 @@ as JSON, with two exceptions among the positional ones: `bytes` travel raw, and 
 
 A marked class is a conversation. `with remote.open(Class, ...)` makes an instance in the agent, and closes it at the
 end. Its other methods that return None get no reply, so that an upload does not wait for each round trip.
+A method has the class's deadline unless it is marked with its own.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ from trainflow.agent.serve.cache import digest_of
 
 
 @request(BULK_WORK)
-def inspect(path: str, rules: files.Rules, by_content: bool, listed: bool) -> InPlace | None:
+def inspect(path: str, rules: files.Selection, by_content: bool, listed: bool) -> InPlace | None:
     """None if there is no such path. Unless `by_content`, sizes and times stand for the content."""
     if not os.path.exists(path):
         return None

@@ -9,7 +9,7 @@ import re
 from typing import Iterator
 
 from trainflow.agent.protocol.replies import Curve
-from trainflow.agent.protocol.requests import BULK_WORK, request
+from trainflow.agent.protocol.requests import SCAN, request
 
 MAX_POINTS = 2000
 _PREFIX = re.compile(r"\[rank (\d+)\] ")
@@ -65,7 +65,7 @@ def _lines(path: str) -> Iterator[str]:
         yield from file
 
 
-@request(BULK_WORK)
+@request(SCAN)
 def from_logs(paths: list[str], patterns: dict[str, str]) -> dict[str, Curve]:
     """Each pattern's points, from the lowest rank that prints it."""
     compiled = {name: re.compile(pattern) for name, pattern in patterns.items()}
@@ -98,7 +98,7 @@ def _point(pattern: re.Pattern[str], text: str) -> tuple[str | None, str] | None
     return None
 
 
-@request(BULK_WORK)
+@request(SCAN)
 def from_file(path: str, key: str) -> Curve:
     series = _Series()
     for line in _lines(path):

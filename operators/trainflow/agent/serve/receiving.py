@@ -12,7 +12,7 @@ from typing import IO, Optional, Sequence, Tuple
 from trainflow.agent import files
 from trainflow.agent.protocol.layout import Root
 from trainflow.agent.protocol.replies import Tree
-from trainflow.agent.protocol.requests import BULK_WORK, request
+from trainflow.agent.protocol.requests import BULK_WORK, SCAN, request
 from trainflow.agent.serve.cache import digest_of, pin, publish
 
 _READ_ONLY = 0o444
@@ -67,7 +67,8 @@ class Staging:
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.work).free
 
-    def batch(self, entries: list[tuple[str, int, str, str]], body: bytes) -> None:
+    @request(SCAN)
+    def batch(self, entries: list[tuple[str, int, str, str]], body: bytes, /) -> None:
         """Small files, one after another in `body`."""
         view = memoryview(body)
         for path, size, version, sha256 in entries:
@@ -100,7 +101,8 @@ class Staging:
         self.large.truncate(0)
         self.digest = hashlib.sha256()
 
-    def append(self, chunk: bytes) -> None:
+    @request()
+    def append(self, chunk: bytes, /) -> None:
         self.digest.update(chunk)
         self.large.write(chunk)
 

@@ -107,7 +107,7 @@ def survey(folder: str) -> dict[str, Stamp]:
 
 
 @request()
-def send_file(path: str, offset: int, send: Callable[[bytes], object]) -> str | None:
+def send_file(path: str, offset: int, send: Callable[[bytes], object], /) -> str | None:
     """Send a file up to its present end. Returns the hash of what was sent, or None if the file is gone."""
     digest = hashlib.sha256()
     with contextlib.suppress(FileNotFoundError), open(path, "rb", 0) as file:

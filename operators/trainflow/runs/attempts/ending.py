@@ -68,11 +68,11 @@ def stop(run: Run, message: str, owner: str | None = None) -> Record:
     workspace = run.workspace(attempt)
     job = workspace.job(attempt)
     if attempt.cause:
-        confirm_gone(workspace.backend, job, run.config.model.recovery.lease)
+        confirm_gone(workspace.backend, job, workspace.config.model.recovery.lease)
         return record
     if workspace.backend.observe(job).phase != "ended":
         request_cancel(workspace.backend, job, message, owner)
-        await_end(workspace.backend, job, run.config.model.recovery.grace + _EXIT_SECONDS)
+        await_end(workspace.backend, job, workspace.config.model.recovery.grace + _EXIT_SECONDS)
     return conclude(run, attempt, owner)
 
 
@@ -104,7 +104,7 @@ def conclude(run: Run, attempt: AttemptRecord, owner: str | None) -> Record:
 
 def record_end(run: Run, attempt: AttemptRecord, owner: str | None, observed: Observed) -> Record:
     """List the checkpoints that the attempt left, have the policy decide, and write its decision to the record."""
-    model, index = run.config.model, attempt.number - 1
+    model, index = run.workspace(attempt).config.model, attempt.number - 1
     ended = attempt.model_copy(update={**policy.diagnose(observed), "ended_at": now()})
     if model.checkpoints and ended.job_id and ended.cause != "completed":
         saves = filter(is_offered, resume_points(trusted(run.read(), take_inventory(run, ended))))

@@ -74,7 +74,7 @@ def unused_settings(config: Config) -> Iterator[str]:
     model, cluster, backend = config.model, config.cluster, BACKENDS[config.cluster.type]
     if model.image and not (backend.uses_images or uses_container(config)):
         if cluster.container:
-            yield f"image {model.image} is not used: the script launcher runs outside it"
+            yield f"image {model.image} is not used: the {model.launcher.type} launcher runs outside it"
         else:
             yield f"image {model.image} is not used: cluster '{model.cluster}' has no 'container'"
     if not cluster.scratch and any(dataset.scratch for dataset in model.data.values()):

@@ -29,7 +29,9 @@ def take_inventory(run: Run, attempt: AttemptRecord, also: Sequence[str] = ()) -
 def inventory_on(remotes: Sequence[Remote], folder: RunFolder, run: Run, attempt: AttemptRecord) -> Inventory:
     record = run.read()
     codes = list(dict.fromkeys(folder.code(each.code_sha256) for each in record.attempts))
-    return Inventory(remotes, folder, run.config.model, codes, record.checkpoints, attempt.cause == "completed")
+    return Inventory(
+        remotes, folder, run.workspace(attempt).config.model, codes, record.checkpoints, attempt.cause == "completed"
+    )
 
 
 def _suspects(record: Record) -> set[str]:

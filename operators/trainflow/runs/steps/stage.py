@@ -86,6 +86,7 @@ def stage_warm_start(run: Run) -> None:
 def is_fixed(run: Run) -> bool:
     """Whether the inputs must stay as they are, because a job is using them or has completed with them."""
     record = run.read()
-    if fixed := bool(record.unfinished or record.trained):
+    fixed = bool(record.unfinished or record.trained)
+    if fixed:
         log.info("keeping the inputs that attempt %d was given", len(record.attempts))
     return fixed

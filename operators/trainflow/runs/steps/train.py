@@ -144,7 +144,7 @@ def _watch(run: Run, attempt: AttemptRecord, owner: str, deadline: float | None)
     workspace = run.workspace(attempt)
     model, submitted_at = workspace.config.model, attempt.submitted_at.timestamp()
     periods = [_checkpoint_period(run, attempt)] if model.checkpoints else []
-    if model.metrics:  # Often while the curve is short, and seldom once a new point hardly shows.
+    if model.metrics:  # Metrics are refreshed less often as the job gets older.
         periods.append(min(max((time.time() - submitted_at) / 10, 20), 600))
     return Watch(
         cluster=workspace.config.cluster,

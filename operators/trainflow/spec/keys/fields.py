@@ -17,6 +17,7 @@ from pydantic import (
     TypeAdapter,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 
 from trainflow.errors import suggest
 from trainflow.plugins import Registry
@@ -39,9 +40,9 @@ class Section(BaseModel):
         return {cls.short: value} if cls.short and not isinstance(value, cls) else value
 
     @classmethod
-    def known_keys(cls) -> list[str]:
+    def known_keys(cls) -> dict[str, FieldInfo]:
         """The keys that an error message may suggest."""
-        return list(cls.model_fields)
+        return cls.model_fields
 
 
 def without_nulls(value: Any) -> Any:

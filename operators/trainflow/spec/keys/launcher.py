@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import BeforeValidator, SerializeAsAny
+from pydantic.fields import FieldInfo
 
 from trainflow.agent.protocol.launch import Launch
 from trainflow.agent.protocol.layout import AttemptFolder
 from trainflow.plugins import LAUNCHERS
-from trainflow.spec.keys.fields import Line, Section, one_of
+from trainflow.spec.keys.fields import Section, Text, one_of
 from trainflow.spec.keys.resources import NodeResources, Resources
 
 if TYPE_CHECKING:
@@ -36,12 +37,12 @@ class Launcher(Section):
     takes_bare_script: ClassVar[bool] = False
     """A command that starts with `train.py` means `python train.py`."""
 
-    type: Annotated[Line, one_of(LAUNCHERS)] = "ranks"
+    type: Annotated[Text, one_of(LAUNCHERS)] = "ranks"
     """Which launcher starts the ranks."""
 
     @classmethod
-    def known_keys(cls) -> list[str]:
-        return list(dict.fromkeys(key for name in LAUNCHERS for key in LAUNCHERS[name].model_fields))
+    def known_keys(cls) -> dict[str, FieldInfo]:
+        return {key: field for kind in LAUNCHERS.working.values() for key, field in kind.model_fields.items()}
 
     @property
     def needs(self) -> Needs:
@@ -66,11 +67,13 @@ def _choose(value: Any) -> Any:
     given = dict(value) if isinstance(value, dict) else {"type": value}
     name = Launcher.model_validate({"type": given.get("type")}).type
     for key in [key for key in given if key not in LAUNCHERS[name].model_fields]:
-        owners = [other for other in LAUNCHERS if key in LAUNCHERS[other].model_fields]
-        if owners and given[key] and str(given[key]).lower() not in ("false", "no", "off"):
+        owners = [other for other, kind in LAUNCHERS.working.items() if key in kind.model_fields]
+        if not owners:
+            continue
+        # Another built-in launcher's key may be present if it is unset. Older records hold them all.
+        if owners[0] not in LAUNCHERS.built_in or getattr(LAUNCHERS[owners[0]].model_validate({key: given[key]}), key):
             raise ValueError(f"'{key}' belongs to the {' or '.join(owners)} launcher, not to {name}")
-        if owners:  # Older records hold the keys of every launcher, unset.
-            del given[key]
+        del given[key]
     return LAUNCHERS[name].model_validate(given)
 
 

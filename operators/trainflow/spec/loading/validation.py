@@ -79,8 +79,8 @@ def _explain(section: type[Section], error: ErrorDetails) -> Problem:
 def _nearest_key(root: type[Section], path: KeyPath) -> str:
     section = root
     for key in path[:-1]:
-        if key in section.model_fields:
-            section = _section_in(section.model_fields[str(key)].annotation) or section
+        if key in section.known_keys():
+            section = _section_in(section.known_keys()[str(key)].annotation) or section
     wrong = str(path[-1])
     for name, field in section.model_fields.items():
         inner = _section_in(field.annotation)

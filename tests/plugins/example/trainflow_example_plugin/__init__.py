@@ -1,10 +1,16 @@
 """A package that adds a launcher, a back end and a checkpoint format to trainflow."""
 
 from trainflow.agent.checkpoints.formats import Found
-from trainflow.backends.local import LocalBackend
+from trainflow.agent.observations import JobState
+from trainflow.agent.protocol.launch import Placement
+from trainflow.agent.serve import attempts
+from trainflow.backends.base import Backend
 from trainflow.launchers.ranks import ranks
+from trainflow.launchers.tool import Tool
 from trainflow.spec.keys.launcher import Launcher
 from trainflow.spec.loading.validation import at
+from trainflow.transport.channel import LocalTransport
+from trainflow.transport.remote import Remote
 
 
 class Shards(Launcher):
@@ -25,11 +31,44 @@ class Shards(Launcher):
         return launch._replace(processes=processes)
 
 
-class LowPriority(LocalBackend):
+class Fan(Tool):
+    """For a tool that is called as `fan COPIES PROGRAM`."""
+
+    tool_name = "fan"
+    rank_variables = ("FAN_RANK",)
+
+    def options(self, model):
+        return [[str(model.world_size)]]
+
+
+class LowPriority(Backend):
     """This machine, with every job under `nice`."""
 
-    def agent_command(self, job, node):
-        return ["nice", f"-n{self.cluster.options['niceness']}", *super().agent_command(job, node)]
+    def __init__(self, cluster, credentials, start_timeout):
+        super().__init__(cluster, credentials, start_timeout)
+        self.remote = Remote(LocalTransport(), cluster.python)
+
+    @staticmethod
+    def render(attempt, hosts):
+        return Placement(hosts=["localhost"]), {}
+
+    def remotes(self, required=()):
+        return [self.remote]
+
+    def submit(self, job, files, secrets):
+        self.remote.write_json(job.folder.secrets, secrets, 0o600, replace=False)
+        agent = job.folder.agent_command(self.cluster.python, "node", job.path, "0")
+        argv = ["nice", f"-n{self.cluster.options['niceness']}", *agent]
+        return str(self.remote.call(attempts.start, job.path, 0, argv))
+
+    def observe(self, job, max_age=0):
+        return JobState("running") if self.remote.call(attempts.alive, job.path, 0) else JobState("ended")
+
+    def cancel(self, job, gently=False):
+        self.remote.call(attempts.end, job.path, 0, job.name, gently)
+
+    def close(self):
+        self.remote.close()
 
 
 def find_ledgers(listing):

@@ -68,7 +68,7 @@ def _outermost(folder_at: Callable[[str], _Folder], path: str) -> str:
         is_one_of_several = _TAG.fullmatch(posixpath.basename(save)) and folder_at(posixpath.dirname(save)).tags > 1
         if folder.has_signs_of(child, save) or (not is_one_of_several and folder.is_named_for(child, save)):
             save = folder.path
-        elif folder.name in ("checkpoints", "ckpts"):  # What is above is an experiment's folder.
+        elif folder.name in ("checkpoints", "ckpts"):  # A folder that holds checkpoints/ is not itself a save.
             break
         child = folder.path
     return save

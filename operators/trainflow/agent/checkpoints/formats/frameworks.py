@@ -99,7 +99,7 @@ def _megatron(save: _Save) -> Found | None:
         # Either Megatron's first save, or another program's folder of that name.
         return replace(save.found(kind_of(save.files)), doubt="latest_checkpointed_iteration.txt is missing")
     reached = max(map(listing.number_in, (text, state)))
-    if reached < 0:  # Cut while it was being moved to the last of them.
+    if reached < 0:  # The pointer is empty, so the program died while pointing it at the highest step.
         reached = max(names.named_step(path) or 0 for path in (save.path, *save.siblings)) - 1
     flaw = "latest_checkpointed_iteration.txt has not reached it" if reached < step else None
     aliases = ((state, save.at("train_state.pt")),) if "train_state.pt" in save.top else ()

@@ -19,7 +19,8 @@ def loose(listing: Listing) -> Iterator[Found]:
     groups: dict[Hashable, list[str]] = defaultdict(list)
     companions: dict[Hashable, list[str]] = defaultdict(list)
     state = list(filter(listing.holds_state, sorted(listing.unassigned)))
-    in_parts = {(_occasion(path), rest) for path in state if (rest := names.without_network(path)) is not None}
+    models = ((_occasion(path), names.without_network(path)) for path in state)
+    in_parts = {(occasion, name) for occasion, name in models if name is not None}
     for path in state:
         index = _KERAS_SHARD.sub(".weights.json", path)
         if index != path and index in listing.stamps:

@@ -89,7 +89,7 @@ def step(path: str) -> int | None:
 def series(path: str) -> str | None:
     """Equal for paths that differ only in what they call steps or epochs; None if there is no such number."""
     text = original = path.lower()
-    if re.search(r"epochs|steps=", posixpath.basename(text)):  # How long a whole training was.
+    if re.search(r"epochs|steps=", posixpath.basename(text)):  # As in model_10epochs: a length, not a position.
         return None
     for pattern in _counters(text):
         text = pattern.sub(lambda match: without_suffix(match[0], match[1]) + "#", text)

@@ -72,7 +72,7 @@ def compared(listing: Listing, saves: Sequence[Found]) -> Iterator[Found]:
     kinds: dict[tuple[str, str], list[Found]] = defaultdict(list)
     kind_of: dict[str, tuple[str, str]] = {}
     for found in sorted(saves, key=lambda found: (found.order, found.step or 0)):
-        # A save that holds only G_300.pth so far is of the kind that is named after D_200.pth.
+        # If an earlier save was D_200.pth with G_200.pth, a lone G_300.pth must be compared with that save.
         kind = kind_of.get(names.masked(found.path)) or _kind(found)
         kinds[kind].append(found)
         if found.step is not None and not found.is_folder:
@@ -88,7 +88,7 @@ def _kind(found: Found) -> tuple[str, str]:
     """Equal for saves that should have the same files."""
     if found.step is not None or found.role != "state":
         return "name", names.masked(found.path)
-    # Folders under any names, one of which may so far hold only its first file.
+    # Folders with unrelated names are alike if their main file has the same name, even if the rest is missing.
     folder = found.path if found.is_folder else posixpath.dirname(found.path)
     inside = map(posixpath.basename, found.files)
     first = min(inside, key=lambda name: (names.is_companion(name), "." not in name, name))
@@ -136,10 +136,11 @@ def only_begun(listing: Listing, saves: Sequence[Found]) -> Iterator[Found]:
     """Folders of a series that hold no weights yet. If several hold none, that is taken as intended."""
     newest = {found.series: found for found in sorted(saves, key=lambda found: found.order) if found.is_folder}
     for series, found in newest.items():
+        alike = [folder for folder in listing.alike(found.path) if series and names.series(folder) == series]
+        contents = {folder: listing.under(folder) for folder in alike}
         bare = [
             (folder, files)
-            for folder in listing.alike(found.path)
-            if series and names.series(folder) == series and (files := listing.under(folder))
+            for folder, files in contents.items()
             if listing.unassigned.issuperset(files) and not all(map(BULK.search, files))
         ]
         if len(bare) == 1 and listing.order(bare[0][1]) >= found.order:

@@ -221,7 +221,7 @@ def _distributed_metadata(file: IO[bytes], size: int) -> Probe:
     """Its value is the shards that it names."""
     data = file.read()
     shards = sorted({name.decode() for name in re.findall(rb"__\d+_\d+\.distcp", data)})
-    # BUILD and STOP. A dot alone would also end a cut through a dotted name.
+    # This pickle ends with the opcodes BUILD (b) and STOP (.). A file that was cut short may end with a dot too.
     return Probe(whole=data.endswith(b"b."), value=shards)
 
 
