@@ -118,11 +118,11 @@ class DagRun:
         return [attempt["cause"] for attempt in self.record["attempts"]]
 
     def await_task(self, task, *states):
-        eventually(lambda: time.sleep(0.4) or self.tasks[task] in states, 180, f"{task} to be {states}")
+        eventually(lambda: time.sleep(1) or self.tasks[task] in states, 180, f"{task} to be {states}")
 
     def wait(self):
         def ended():
-            time.sleep(0.4)
+            time.sleep(1)
             state = self.airflow.api("GET", self.path)["state"]
             return state if state in ("success", "failed") else None
 
