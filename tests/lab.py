@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from threading import Thread
 
+import pytest
 import yaml
 
 from tests.beds import eventually
@@ -210,3 +211,10 @@ def agent_processes(run_id, node):
     ranks = {pid for pid in members if variables_of(pid).get("TRAINFLOW_NODE_RANK") == str(node)}
     agents = {parent(pid) for pid in ranks} & set(members) - ranks
     return [*({parent(pid) for pid in agents} & set(members)), *agents]
+
+
+def targets_in_ci(*names):
+    """For a slow test with the `target` fixture: CI runs it on these back ends, and `make faults` on the others."""
+    everywhere = ("local", "ssh", "slurm", "kubernetes")
+    targets = [pytest.param(name, marks=() if name in names else pytest.mark.soak) for name in everywhere]
+    return pytest.mark.parametrize("target", targets, indirect=True)

@@ -9,7 +9,8 @@ import pytest
 from tests.beds import eventually
 from tests.lab import processes_of
 
-pytestmark = pytest.mark.xdist_group("airflow-failures")
+# The first test also waits for Airflow to start, on a machine that is busy with the other tests.
+pytestmark = [pytest.mark.xdist_group("airflow-failures"), pytest.mark.timeout(900)]
 
 # Holds a lock while it lives, so that two jobs at once would be seen. Saves when told to stop.
 UNTIL_RELEASED = """
@@ -34,7 +35,7 @@ class Training:
         return self
 
     def running(self, state="deferred"):
-        eventually(lambda: self.run.record and "started from" in self.run.log("train"), 180)
+        eventually(lambda: self.run.record and "started from" in self.run.log("train"), 300)
         self.run.await_task("train", state)
         return self.run
 

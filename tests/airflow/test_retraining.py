@@ -6,7 +6,7 @@ import pytest
 
 from tests.beds import eventually
 
-pytestmark = pytest.mark.xdist_group("airflow")
+pytestmark = [pytest.mark.xdist_group("airflow"), pytest.mark.timeout(900)]
 
 SCORED = {
     "params": {"loss": 1.0},

@@ -133,7 +133,7 @@ def test_every_route_needs_a_login_and_honours_per_dag_access(airflow, monkeypat
     )
 
 
-@pytest.mark.long
+@pytest.mark.soak
 def test_ui_starts_on_loopback_with_one_command_and_stops_cleanly(airflow_lab):
     airflow_lab.cli("init")
     argv = [BIN / "trainflow", "ui", "--port", str(free_port())]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.beds import WITH_THIS_PYTHON, eventually
-from tests.lab import processes_of
+from tests.lab import processes_of, targets_in_ci
 from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.submission import submit
 from trainflow.runs.attempts.watch import Watcher
@@ -190,6 +190,7 @@ def test_the_first_failing_mpi_rank_is_named(lab, target):
     eventually(lambda: not processes_of(record.run_id))
 
 
+@targets_in_ci("local", "slurm")
 def test_torchrun_ranks_reduce_across_nodes(lab, target):
     program = """
         import os, torch, torch.distributed as dist

@@ -16,7 +16,7 @@ import yaml
 from packaging.requirements import Requirement
 
 from tests.beds import REPOSITORY, WITH_THIS_PYTHON, output_of
-from tests.lab import BIN, processes_of
+from tests.lab import BIN, processes_of, targets_in_ci
 from trainflow.runs.steps import train
 
 
@@ -42,11 +42,7 @@ def test_a_starter_project_runs_as_it_is_and_its_run_can_be_found(airflow_lab):
     assert "ok      root:" in lab.cli("doctor", "local").stdout
 
 
-@pytest.mark.parametrize(
-    "target",
-    ["local", *(pytest.param(name, marks=pytest.mark.soak) for name in ("ssh", "slurm", "kubernetes"))],
-    indirect=True,
-)
+@targets_in_ci("local")
 def test_the_digits_model_trains_unchanged_on_every_back_end(airflow_lab, target):
     lab = airflow_lab
     shutil.copytree(REPOSITORY / "configs/models", lab.configs / "models", dirs_exist_ok=True)

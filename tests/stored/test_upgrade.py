@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.beds import REPOSITORY, eventually, output_of
-from tests.lab import processes_of, rank_processes
+from tests.lab import processes_of, rank_processes, targets_in_ci
 from tests.runs.test_recovery import kill
 from trainflow.runs.state.run import Run
 
@@ -93,6 +93,7 @@ def test_a_job_of_release_1_is_watched_to_its_end_and_collected(lab, release_1, 
     assert [task.said.count(f"[rank 0] {line}") for line in ("waiting", "loss 0.5")] == [1, 1]
 
 
+@targets_in_ci("local", "slurm")
 def test_a_killed_job_of_release_1_is_relaunched_from_its_checkpoint(lab, release_1, target):
     task = DeferredTask(lab, release_1, target)
     kill(rank_processes(task.run.id, target - 1))

@@ -14,6 +14,7 @@ from trainflow.runs.results.metrics import read_curves
 TWO_NODES = {"nodes": 2, "processes_per_node": 1}
 
 
+@pytest.mark.soak
 def test_resnet_learns_on_two_hosts_whose_shards_make_one_checkpoint(lab, slurm_bed):
     from torch.distributed.checkpoint import FileSystemReader
 
@@ -28,6 +29,7 @@ def test_resnet_learns_on_two_hosts_whose_shards_make_one_checkpoint(lab, slurm_
     assert "network.6.weight" in FileSystemReader(record.checkpoint.path).read_metadata().state_dict_metadata
 
 
+@pytest.mark.soak
 def test_bert_learns_masked_words_on_two_slurm_nodes(lab, slurm_bed):
     lab.cluster(slurm_bed.slurm(setup=[WITH_THIS_PYTHON]), slurm_bed.connection)
 
