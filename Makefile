@@ -2,7 +2,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder --durations 10
 # More than there are cores, since the tests on clusters spend much of their time waiting.
-WORKERS := 5
+WORKERS := 4
 
 .PHONY: demo test test-clusters test-all test-frameworks lint bench faults constraints
 

@@ -57,8 +57,8 @@ class Airflow:
 
     def client(self, user):
         login = {"username": user, "password": PASSWORDS[user]}
-        token = httpx.post(f"{self.address}/auth/token", json=login, timeout=60).json()["access_token"]
-        return httpx.Client(base_url=self.address, headers={"Authorization": f"Bearer {token}"}, timeout=60)
+        token = httpx.post(f"{self.address}/auth/token", json=login, timeout=180).json()["access_token"]
+        return httpx.Client(base_url=self.address, headers={"Authorization": f"Bearer {token}"}, timeout=180)
 
     def api(self, method, path, body=None):
         response = self.http.request(method, f"/api/v2/{path}", json=body)

@@ -10,7 +10,7 @@ from tests.beds import eventually
 from tests.lab import processes_of
 
 # The first test also waits for Airflow to start, on a machine that is busy with the other tests.
-pytestmark = [pytest.mark.xdist_group("airflow-failures"), pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.xdist_group("airflow"), pytest.mark.timeout(900)]
 
 # Holds a lock while it lives, so that two jobs at once would be seen. Saves when told to stop.
 UNTIL_RELEASED = """
@@ -24,7 +24,8 @@ UNTIL_RELEASED = """
 
 
 class Training:
-    def __init__(self, airflow, name, /, collect_every=None, **keys):
+    def __init__(self, airflow, name, /, collect_every="1h", **keys):
+        # Collecting defers the task again, and Airflow then empties the trigger's log, which these tests read.
         checkpoints = {"pattern": "step-{step}", "collect_every": collect_every}
         airflow.lab.model(name, command=UNTIL_RELEASED, checkpoints=checkpoints, **keys)
         self.airflow = airflow
