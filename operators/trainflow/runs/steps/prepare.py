@@ -43,8 +43,9 @@ def open_run(config: Config, credentials: Credentials, airflow: dict[str, Any], 
             record.config["model"] |= config.model.model_dump(mode="json", include=keys)
             record.collected = False
 
-    new = Record(model=run.model, run_id=run.id, parent=parent, cluster="", directory=run.store.url(run.path))
-    run.update(freeze, new.model_copy(update={"airflow": airflow}))
+    directory = run.store.url(run.path)
+    blank = Record(model=run.model, run_id=run.id, parent=parent, cluster="", directory=directory, airflow=airflow)
+    run.update(freeze, blank)
     log.info("run %s on %s", run.id, run.config.model.cluster, extra={"kind": "run", "run": run.reference})
     return run
 
