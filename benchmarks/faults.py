@@ -22,7 +22,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.measure import laboratory
-from tests.beds import REPOSITORY, WITH_THIS_PYTHON, KubernetesBed, SlurmBed, eventually
+from tests.beds import REPOSITORY, WITH_THIS_PYTHON, eventually
+from tests.beds.kubernetes import KubernetesBed
+from tests.beds.slurm import SlurmBed
 from tests.lab import Lab, agent_processes, processes_of, rank_processes, variables_of
 from trainflow.agent import processes
 from trainflow.runs.state.run import Run

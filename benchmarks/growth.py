@@ -12,7 +12,8 @@ from pathlib import Path
 
 from benchmarks.measure import ROUNDS, laboratory, report, timed
 from benchmarks.transfers import rsync, write_large, write_small
-from tests.beds import REPOSITORY, SlurmBed
+from tests.beds import REPOSITORY
+from tests.beds.slurm import SlurmBed
 from trainflow.admin.listing import readable, runs_in
 from trainflow.agent.serve.attempts import poll
 from trainflow.backends import close_backends

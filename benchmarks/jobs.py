@@ -6,7 +6,9 @@ import time
 import yaml
 
 from benchmarks.measure import compare, laboratory, timed
-from tests.beds import KubernetesBed, SlurmBed, eventually, output_of
+from tests.beds import eventually, output_of
+from tests.beds.kubernetes import KubernetesBed
+from tests.beds.slurm import SlurmBed
 from tests.lab import BIN
 from tests.servers import free_port
 from trainflow.backends import close_backends

@@ -2,14 +2,15 @@
 
 import contextlib
 import dataclasses
-import os
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.measure import laboratory, report
 from tests.airflow.deployment import deployed
-from tests.beds import KubernetesBed, SlurmBed, eventually
+from tests.beds import eventually
+from tests.beds.kubernetes import KubernetesBed
+from tests.beds.slurm import SlurmBed
 
 SECONDS = 180
 LINES = SECONDS + 30
@@ -36,8 +37,8 @@ def suffer(airflow, name, outage, complaint):
 def main():
     with (
         laboratory() as lab,
-        SlurmBed.temporary(f"hosts-{os.getpid()}") as hosts,
-        SlurmBed.temporary(f"slurm-{os.getpid()}") as slurm,
+        SlurmBed.temporary("hosts") as hosts,
+        SlurmBed.temporary("slurmctld") as slurm,
         KubernetesBed().namespace() as namespace,
     ):
         own = dataclasses.replace(hosts.connection, id="hosts")

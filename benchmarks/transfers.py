@@ -5,7 +5,8 @@ import random
 import shutil
 
 from benchmarks.measure import compare, laboratory, timed
-from tests.beds import SlurmBed, output_of
+from tests.beds import output_of
+from tests.beds.slurm import SlurmBed
 from trainflow.artifacts.checkpoints import fetch
 from trainflow.artifacts.inventory import Inventory
 from trainflow.backends import close_backends

@@ -10,7 +10,8 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from benchmarks.measure import laboratory, report, timed
 from tests.airflow.deployment import deployed
-from tests.beds import SlurmBed, eventually
+from tests.beds import eventually
+from tests.beds.slurm import SlurmBed
 
 JOBS = 200
 SECONDS = 60

@@ -9,7 +9,9 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from tests.beds import FRAMEWORKS, OLDEST_PYTHON, REPOSITORY, KubernetesBed, SlurmBed, output_of
+from tests.beds import FRAMEWORKS, OLDEST_PYTHON, REPOSITORY, output_of
+from tests.beds.kubernetes import KubernetesBed
+from tests.beds.slurm import SlurmBed
 from tests.lab import NO_OUTSIDE, Lab, processes_of
 from tests.servers import s3_server
 from trainflow.backends import close_backends
@@ -92,16 +94,16 @@ def main_slurm_bed():
 
 
 @pytest.fixture(scope="session")
-def slurm_bed(main_slurm_bed, worker_id):
+def slurm_bed(main_slurm_bed):
     """Tests fill a bed's nodes, so each worker has a bed of its own. One takes a few seconds to start."""
-    with SlurmBed.temporary(f"slurm-{worker_id}") as bed:
+    with SlurmBed.temporary("shared") as bed:
         yield bed
 
 
 @pytest.fixture
-def breakable(main_slurm_bed, worker_id):
+def breakable(main_slurm_bed):
     """A Slurm bed for one test, which may leave it broken."""
-    with SlurmBed.temporary(f"slurm-{worker_id}-breakable") as bed:
+    with SlurmBed.temporary("breakable") as bed:
         yield bed
 
 

@@ -17,7 +17,11 @@ class ConfigError(TrainflowError):
 
 
 class Unreachable(TrainflowError):
-    """A cluster or server did not answer. That says nothing about the job on it."""
+    """A cluster, file system or server did not answer. That says nothing about a job, and the step is repeated."""
+
+
+class Busy(Unreachable):
+    """It answered that it has no room now, as at a limit on submitted jobs. Nothing was done."""
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:

@@ -6,7 +6,8 @@ import re
 
 import pytest
 
-from tests.beds import TOOLS, WITH_THIS_PYTHON, SlurmBed, eventually, output_of
+from tests.beds import TOOLS, WITH_THIS_PYTHON, eventually, output_of
+from tests.beds.slurm import SlurmBed
 from tests.runs.test_recovery import assert_no_line_lost, assert_resumed, start, start_counting
 from tests.servers import program
 from trainflow.backends.slurm.backend import Row, interpret
@@ -249,8 +250,8 @@ def test_airflow_on_the_login_node_needs_no_connection(lab, bed):
 
 
 @pytest.mark.parametrize("accounting", ["0", "1"])
-def test_the_outcome_is_known_after_slurm_has_forgotten_the_job(lab, main_slurm_bed, worker_id, accounting):
-    with SlurmBed.temporary(f"slurm-{worker_id}-forgetful", ACCOUNTING=accounting, MIN_JOB_AGE="2") as own:
+def test_the_outcome_is_known_after_slurm_has_forgotten_the_job(lab, main_slurm_bed, accounting):
+    with SlurmBed.temporary("forgetful", ACCOUNTING=accounting, MIN_JOB_AGE="2") as own:
         lab.cluster(own.slurm(), own.connection)
         runs = [lab.stage(command=command) for command in ("true", "exit 7", "echo up; sleep 600")]
         jobs = [train.advance(run, train.take_over(run, 0)).job for run in runs]

@@ -16,12 +16,21 @@ from trainflow.agent.protocol.layout import JsonFile, T
 from trainflow.agent.protocol.requests import BULK_WORK, SCAN, request
 
 CHUNK = 1 << 20
+_PASSING = (
+    errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN, errno.EHOSTDOWN, errno.EHOSTUNREACH,
+    errno.ECONNABORTED, errno.EREMOTEIO,
+)  # fmt: skip
 
 Selection = Sequence[Sequence[Tuple[str, bool]]]
 
 
 class AgentError(Exception):
     """A problem that the user can fix. They see the message unchanged."""
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether a network file system gives this error while its server is away, or for a file replaced elsewhere."""
+    return isinstance(error, OSError) and error.errno in _PASSING
 
 
 def temporary_name(path: str) -> str:

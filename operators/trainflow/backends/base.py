@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar
 
 from pydantic import BaseModel
@@ -102,6 +103,13 @@ class Backend(ABC):
     def checks(self) -> Iterator[Check]:
         """What `doctor` checks beyond the connection, Python and the root."""
         return iter(())
+
+    def second_remote(self) -> AbstractContextManager[Remote | None]:
+        """For `doctor`: the root of `remotes()[0]` as another node sees it. None if no other node shares it.
+
+        Raises Caveat if there is such a node, but it cannot be had within a minute.
+        """
+        return nullcontext()
 
     @abstractmethod
     def close(self) -> None: ...
