@@ -27,14 +27,14 @@ packages=(slurmctld slurmd slurm-client slurmdbd mariadb-server munge openssh-se
   openssl procps)
 # Unpacked and not installed, so that they cannot disturb a container engine on this machine.
 unpacked=(containerd runc containernetworking-plugins busybox-static iptables libip4tc2 libip6tc2 libxtables12
-  libnftnl11 libnetfilter-conntrack3 libnfnetlink0)
+  libnftnl11 libnetfilter-conntrack3 libnfnetlink0 moosefs-{master,chunkserver,client,common} libfuse3-3 libpcap0.8)
 
 if [ "$(dpkg-query -W -f '${db:Status-Status}\n' "${packages[@]}" 2>&1 | sort -u)" != installed ]; then
   apt-get -o DPkg::Lock::Timeout=600 -qq update
   DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 -qq install --no-install-recommends "${packages[@]}" >/dev/null
 fi
 
-if [ ! -e "$TOOLS/debian/.done" ]; then
+if [ "$(cat "$TOOLS/debian/.done" 2>/dev/null)" != "${unpacked[*]}" ]; then
   apt-get -o DPkg::Lock::Timeout=600 -qq update
   mkdir -p "$TOOLS/debian/downloads"
   (cd "$TOOLS/debian/downloads" && apt-get -qq -o APT::Sandbox::User=root download "${unpacked[@]}")
@@ -45,7 +45,7 @@ if [ ! -e "$TOOLS/debian/.done" ]; then
       "$libraries" "$libraries" "$TOOLS/debian/usr/sbin/xtables-nft-multi" "$name" >"$TOOLS/debian/usr/sbin/$name"
     chmod +x "$TOOLS/debian/usr/sbin/$name"
   done
-  touch "$TOOLS/debian/.done"
+  echo "${unpacked[*]}" >"$TOOLS/debian/.done"
 fi
 
 wait $conda
