@@ -10,12 +10,16 @@ import json
 import os
 import re
 import stat
+import time
 from typing import Callable, Iterator, Sequence, Tuple, cast
 
+from trainflow.agent import caching
 from trainflow.agent.protocol.layout import JsonFile, T
 from trainflow.agent.protocol.requests import BULK_WORK, SCAN, request
 
 CHUNK = 1 << 20
+PATIENCE = 3600
+"""How many seconds a job waits for a file system that is away."""
 _PASSING = (
     errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN, errno.EHOSTDOWN, errno.EHOSTUNREACH,
     errno.ECONNABORTED, errno.EREMOTEIO,
@@ -33,25 +37,77 @@ def is_passing(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _PASSING
 
 
+def patiently(work: Callable[[], T]) -> T:
+    """For a job's agents, which nobody would start again. The controller repeats a request itself."""
+    started = time.monotonic()
+    while True:
+        try:
+            return work()
+        except OSError as error:
+            waited = time.monotonic() - started
+            if not is_passing(error) or waited > PATIENCE:
+                raise
+        time.sleep(min(0.1 + waited / 2, 10))
+
+
 def temporary_name(path: str) -> str:
     folder, name = os.path.split(path)
     return os.path.join(folder, f".{name[:100]}.{os.urandom(6).hex()}.tmp")
 
 
+def is_temporary(name: str) -> bool:
+    return name.startswith(".") and name.endswith(".tmp")
+
+
+def exists(path: str) -> bool:
+    """Unlike `os.path.exists`, it does not take a file system's error for a missing file."""
+    caching.refresh(path)
+    try:
+        os.stat(path)
+    except OSError as error:
+        if is_passing(error):
+            raise
+        return False
+    return True
+
+
+def make_folder(path: str, mode: int = 0o777) -> None:
+    try:
+        os.makedirs(path, mode, exist_ok=True)
+    except (FileExistsError, FileNotFoundError):  # Another node has made it, and this one remembers it as missing.
+        caching.refresh(path)
+        os.makedirs(path, mode, exist_ok=True)
+
+
 @request()
 def write(path: str, data: bytes, /, mode: int = 0o666, replace: bool = True) -> None:
-    """Write a file so that readers see all of it or none. A private file gets a private folder."""
-    os.makedirs(os.path.dirname(path), 0o777 if mode & 0o077 else 0o700, exist_ok=True)
-    if not replace and os.path.exists(path):
+    """Write a file so that readers see all of it or none. A private file gets a private folder.
+
+    Without `replace`, a file that has content stays. An empty one is what a machine leaves when it loses power.
+    """
+    make_folder(os.path.dirname(path), 0o777 if mode & 0o077 else 0o700)
+    if not replace and exists(path) and os.path.getsize(path):
         return
     temporary = temporary_name(path)
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(data)
-        os.replace(temporary, path)
-    except BaseException:
-        remove(temporary)
-        raise
+        if replace or not _link_unless_taken(temporary, path):
+            os.replace(temporary, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(temporary)
+
+
+def _link_unless_taken(source: str, path: str) -> bool:
+    """The server decides on a link, so of two nodes only one succeeds. False if `path` is still to be written."""
+    try:
+        os.link(source, path)
+    except FileExistsError:
+        return not exists(path) or os.path.getsize(path) > 0
+    except OSError:  # A file system without links.
+        return False
+    return True
 
 
 def write_json(path: JsonFile[T], value: T, replace: bool = True) -> None:
@@ -59,12 +115,21 @@ def write_json(path: JsonFile[T], value: T, replace: bool = True) -> None:
 
 
 def read_json(path: JsonFile[T]) -> T | None:
-    """The file's value, or None if there is no such file."""
+    """The file's value, or None if it is missing or was left unreadable by a crash."""
+    caching.refresh(path)
     try:
         with open(path, "rb") as file:
             return cast(T, json.load(file))
-    except FileNotFoundError:
+    except (FileNotFoundError, ValueError):
         return None
+
+
+def await_json(path: JsonFile[T], seconds: float) -> T | None:
+    """For a file that another machine has written, and that this one may not see for `seconds`."""
+    deadline = time.monotonic() + seconds
+    while (value := patiently(lambda: read_json(path))) is None and time.monotonic() < deadline:
+        time.sleep(0.5)
+    return value
 
 
 @request()
@@ -72,7 +137,8 @@ def names(folder: str) -> list[str]:
     try:
         return os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
-        return []
+        caching.refresh(folder)
+        return os.listdir(folder) if os.path.isdir(folder) else []
 
 
 def touch(path: str) -> float:
@@ -159,7 +225,9 @@ def try_lock(descriptor: int, operation: int) -> bool:
 
 @contextlib.contextmanager
 def locked(path: str, shared: bool = False) -> Iterator[None]:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+    """Keeps out other processes on this machine. Whether it reaches other nodes depends on the mount."""
+    make_folder(os.path.dirname(path))
+    caching.refresh(path)
     with open(path, "a+b") as file:
         try_lock(file.fileno(), fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
         yield

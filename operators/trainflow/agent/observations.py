@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Sequence
 
 from trainflow.agent.protocol.documents import Cause, Diagnosis, Status, StopRequest
 
-EventKind = Literal["finished", "not_started", "node_lost", "signalled", "deadline", "no_activity"]
+EventKind = Literal["finished", "not_started", "node_lost", "signalled", "deadline", "no_activity", "data_lost"]
 
 
 class Event(NamedTuple):

@@ -28,6 +28,7 @@ _CAUSE_OF: dict[EventKind, Cause] = {
     "signalled": "terminated",
     "deadline": "time_limit",
     "no_activity": "stalled",
+    "data_lost": "data_lost",
 }
 _ERRORS = ("program_error", "out_of_memory")
 _FROM_OUTSIDE = (None, "terminated", "killed", "node_failure")

@@ -10,7 +10,7 @@ from trainflow.agent.protocol.replies import Tree
 from trainflow.agent.serve import archives, cache, in_place
 from trainflow.artifacts.patterns import rules, split_glob
 from trainflow.artifacts.sources import Missing, Source
-from trainflow.artifacts.upload import upload
+from trainflow.artifacts.upload import agree_on_name, upload
 from trainflow.errors import TrainflowError
 from trainflow.spec.keys.inputs import Dataset
 from trainflow.transport.remote import Remote, in_parallel
@@ -46,6 +46,7 @@ def stage(
     if len({tree["sha256"] for tree, _ in results}) > 1:
         raise TrainflowError(f"{source.address} changed while it was being copied to the hosts; run again")
     tree = results[0][0]
+    tree["tree"] = agree_on_name(remotes, root, [each["tree"] for each, _ in results], pins)
     folder = Root(root).tree(tree["tree"])
     return Staged(
         path=posixpath.join(folder, source.files[0].path) if source.single and not dataset.extract else folder,

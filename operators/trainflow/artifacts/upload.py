@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 
+from trainflow.agent import trees
 from trainflow.agent.protocol.replies import Tree
 from trainflow.agent.serve import cache
 from trainflow.agent.serve.receiving import Staging
@@ -34,6 +35,15 @@ def upload(
         cure = "fetch it again, or update 'sha256'"
         raise TrainflowError(f"{source.address} has SHA-256 {tree['sha256']}, not {expected}; {cure}")
     return tree, sent
+
+
+def agree_on_name(remotes: Sequence[Remote], root: str, names: Sequence[str], pins: str | None) -> str:
+    """Hosts with a cache each may have come to different editions of a tree, and a job needs one path on all."""
+    while len(set(names)) > 1:
+        number = max(trees.edition(name)[1] for name in names)
+        pairs = zip(remotes, names, strict=True)
+        names = [remote.call(cache.catch_up, root, name, number, pins) for remote, name in pairs]
+    return names[0]
 
 
 def _sha256(text: str) -> str:

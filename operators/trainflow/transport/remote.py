@@ -75,7 +75,7 @@ class Remote:
         self.call(files.write, path, json.dumps(value).encode(), mode, replace)
 
     def read_json(self, path: JsonFile[T]) -> T | None:
-        return cast(T | None, json.loads(self.call(storage.read_tail, path, 64 << 20) or "null"))
+        return cast(T | None, self.call(storage.read_json, path))
 
     def exists(self, path: str) -> bool:
         return not self.call(storage.missing, [path])

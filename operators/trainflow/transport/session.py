@@ -54,7 +54,7 @@ class Session:
             next(filter(callable, args))(chunk)
         self.used = time.monotonic()
         if "error" in header:
-            raise TrainflowError(f"on {self.name}: {header['error']}")
+            raise (Unreachable if header["passing"] else TrainflowError)(f"on {self.name}: {header['error']}")
         return msgspec.convert(header["value"], _reply_type(request))
 
     def close(self) -> str:

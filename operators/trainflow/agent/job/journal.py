@@ -26,8 +26,10 @@ _CLOCK_GRAIN = 1
 
 
 class Journal:
-    def __init__(self, attempt: AttemptFolder, node: int, outputs: Sequence[str]) -> None:
+    def __init__(self, attempt: AttemptFolder, node: int, outputs: Sequence[str], cache: int = 0) -> None:
+        """What another node writes may show here only after `cache` seconds."""
         self._attempt = attempt
+        self._cache = cache
         self._clock = attempt.heartbeat(node)
         """A file to touch for the file system's own time."""
         run = attempt.run
@@ -40,7 +42,11 @@ class Journal:
         self._replaced: dict[str, float] = {}
         self._zero: float | None = None
         self._last_look = 0.0
-        self._opened = self._started = files.touch(self._clock)
+        self._opened = self._started = files.patiently(lambda: files.touch(self._clock))
+
+    @property
+    def _seen_up_to(self) -> float:
+        return max(0, self._last_look - self._cache)
 
     def start(self) -> None:
         """Call between `setup` and the ranks."""
@@ -60,7 +66,7 @@ class Journal:
         if self._zero is None:
             return
         with self._lock, contextlib.suppress(OSError):  # A file that is missed is ordered by its own time.
-            earliest, began = self._last_look, time.monotonic() - self._zero
+            earliest, began = self._seen_up_to, time.monotonic() - self._zero
             listed = self._list()
             keys = {path: key for path, status in listed.items() if (key := identity(status)) not in self._before}
             present = {key: listed[path] for path, key in keys.items()}
@@ -90,7 +96,7 @@ class Journal:
             format=FORMAT,
             opened=self._opened,
             started=self._started,
-            looked=self._last_look,
+            looked=self._seen_up_to,
             files=self._seen,
             replaced=self._replaced,
         )

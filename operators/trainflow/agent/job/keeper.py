@@ -8,7 +8,7 @@ import signal
 import sys
 from typing import Callable
 
-from trainflow.agent import files
+from trainflow.agent import caching, files
 from trainflow.agent.job.node import Node
 from trainflow.agent.processes import STOP_SIGNALS, kill_descendants, send
 from trainflow.agent.protocol.launch import Launch
@@ -22,20 +22,23 @@ def main(arguments: list[str]) -> int:
     """`node ATTEMPT_FOLDER [FIRST_INDEX]`; a scheduler's variable, if any, is added to the index."""
     folder, *first = arguments
     attempt = AttemptFolder(folder)
-    launch = Launch.from_json(files.read_json(attempt.launch))
+    launch = Launch.from_json(files.await_json(attempt.launch, files.patiently(lambda: caching.seconds(folder))))
+    cache = files.patiently(lambda: caching.seconds(folder, launch.limits.cache_timeout))
     placement = launch.placement
     index = int(first[0] if first else 0) + int(os.environ.get(placement.index_variable, "0"))
-    if not _take_lock(attempt, index, os.environ.get(placement.identity_variable, "")):
+    identity = os.environ.get(placement.identity_variable, "")
+    if not files.patiently(lambda: _take_lock(attempt, index, identity)):
         print(f"trainflow: {launch.job} has been started before; this duplicate exits", file=sys.stderr)
         return DUPLICATE
-    files.touch(attempt.heartbeat(index))
+    files.patiently(lambda: files.touch(attempt.heartbeat(index)))
     hosts = list(placement.hosts or os.environ["TRAINFLOW_HOSTS"].split())
-    status = _run_and_clean_up(lambda: Node(attempt, launch, index, hosts).run())
-    files.remove(attempt.heartbeat(index))
-    if not placement.shared:
-        files.remove(os.path.dirname(attempt.secrets))
+    status = _run_and_clean_up(lambda: Node(attempt, launch, index, hosts, cache).run())
     if launch.scratch and not placement.first_node_only:
         files.remove(launch.scratch.folder)
+    with contextlib.suppress(OSError):  # The heartbeat also expires, and the controller removes the secrets too.
+        files.remove(attempt.heartbeat(index))
+        if not placement.shared:
+            files.remove(os.path.dirname(attempt.secrets))
     return status
 
 
@@ -43,11 +46,13 @@ def _take_lock(attempt: AttemptFolder, index: int, identity: str) -> bool:
     """The first job to arrive owns the attempt, and each of its nodes runs once."""
     with contextlib.suppress(FileExistsError):
         os.symlink(f"job:{identity}", attempt.lock)
+    caching.refresh(attempt.lock)
+    if os.readlink(attempt.lock) != f"job:{identity}":
+        return False
+    for folder in (attempt.logs, attempt.nodes):
+        files.make_folder(folder)
     try:
-        if os.readlink(attempt.lock) != f"job:{identity}":
-            return False
-        os.makedirs(attempt.logs, exist_ok=True)
-        os.makedirs(attempt.node(index))
+        os.mkdir(attempt.node(index))
     except FileExistsError:
         return False
     return True

@@ -6,14 +6,13 @@ import contextlib
 import os
 import queue
 import random
-import re
 import socket
-import subprocess
 import threading
 import time
 from typing import Any, Sequence, cast
 
 from trainflow.agent import files, policy, reservations
+from trainflow.agent.job.deadline import warning_time
 from trainflow.agent.job.link import Link, Message
 from trainflow.agent.observations import Event, Exit, Observed
 from trainflow.agent.protocol.documents import Cause, Status, StopRequest
@@ -35,11 +34,12 @@ class _Ended(Exception):
 
 
 class Leader:
-    def __init__(self, attempt: AttemptFolder, launch: Launch, hosts: list[str]) -> None:
+    def __init__(self, attempt: AttemptFolder, launch: Launch, hosts: list[str], cache: int) -> None:
         self.attempt = attempt
         self.launch = launch
         self.limits = launch.limits
         self.hosts = hosts
+        self.cache = cache
         self.size = launch.agents
         self.inbox: queue.SimpleQueue[tuple[Link, Message]] = queue.SimpleQueue()
         self.accepted: list[Link] = []
@@ -64,7 +64,8 @@ class Leader:
         diagnosis = policy.diagnose(observed)
         try:
             self._stop(diagnosis["cause"], observed.stop or {})
-            files.remove(os.path.dirname(self.attempt.secrets))
+            with contextlib.suppress(OSError):  # The controller removes them too.
+                files.remove(os.path.dirname(self.attempt.secrets))
             self._report(cast(Status, {"state": "ended", **diagnosis}))
         finally:
             for link in self.accepted:  # Even one whose hello has not been read, this node's own included.
@@ -87,7 +88,7 @@ class Leader:
         self._supervise()
 
     def _join(self) -> list[dict[str, Any]]:
-        deadline = time.monotonic() + self.limits.start_timeout
+        deadline = time.monotonic() + self.limits.start_timeout + self.cache
         while len(self.links) < self.size:
             if time.monotonic() > deadline:
                 absent = ", ".join([self.hosts[node] for node in range(self.size) if node not in self.links][:8])
@@ -120,7 +121,7 @@ class Leader:
     def _restart_clock(self) -> None:
         """Waiting for hosts does not count toward the time limit."""
         self.born = time.monotonic()
-        self.deadline = self._deadline()
+        self.deadline = warning_time(self.launch, self.born)
 
     def _supervise(self) -> None:
         waiting = {(p.name, p.node if p.rank is None else None) for p in self.launch.processes}
@@ -166,7 +167,7 @@ class Leader:
                 if message["kind"] == "stopped":
                     running.discard(link)
             if grace and not request:
-                request = files.read_json(self.attempt.stop) or {}
+                request = self._stop_request()
                 if request.get("at_once"):
                     self._broadcast("stop", signal=name, grace=0)
 
@@ -197,7 +198,7 @@ class Leader:
         if kind == "signalled":
             raise _Ended(Event("signalled", f"{where} was sent {message['signal']}"))
         if kind == "failed":
-            raise _Ended(Event("not_started", f"{where}: {message['message']}", self.hosts[node], message["tail"]))
+            raise _Ended(Event(message["event"], f"{where}: {message['message']}", self.hosts[node], message["tail"]))
         if kind == "warned":
             self.warned = time.monotonic()
         if kind == "relay":
@@ -209,58 +210,47 @@ class Leader:
         if now < self.next_check:
             return
         self.next_check = now + 2 * _TICK
-        if request := files.read_json(self.attempt.stop):
+        if request := self._stop_request():
             raise _Ended(stop=request)
         for link, node in self.nodes.items():
             if self._expired(link):
                 message = f"node {node} ({self.hosts[node]}) was silent for {self.limits.lease} s"
                 raise _Ended(Event("node_lost", message, self.hosts[node]))
         if now > self.deadline:
-            self.deadline = self._deadline()  # An administrator may have extended the job.
+            self.deadline = warning_time(self.launch, self.born)  # An administrator may have extended the job.
             if now > self.deadline - 2:
                 raise _Ended(Event("deadline", "the time limit is near"))
         stall = self.limits.stall_timeout
-        if stall and self.active and now - self.active > stall:
+        if stall and self.active and not self.writing.locked() and now - self.active > stall:
             raise _Ended(Event("no_activity", f"no rank wrote a log line or an output file for {stall} s"))
 
-    def _expired(self, link: Link) -> bool:
-        return time.monotonic() - link.heard > self.limits.lease
+    def _stop_request(self) -> StopRequest:
+        with contextlib.suppress(OSError):  # The leases deal with a file system that stays away.
+            return files.read_json(self.attempt.stop) or {}
+        return {}
 
-    def _deadline(self) -> float:
-        """When to warn the ranks, so that they can save before the limit."""
-        ends = [self.born + self.limits.time_limit] if self.limits.time_limit else []
-        left = _ask_time_left(self.launch.placement.time_left) if self.launch.placement.time_left else None
-        if left is not None:
-            # Slurm counts in whole minutes; a limit given in seconds is the stricter.
-            ends = [time.monotonic() + left, *(ends if (self.limits.time_limit or 0) % 60 else ())]
-        end = min(ends, default=float("inf"))
-        return end - min(self.limits.grace, (end - self.born) / 2)
+    def _expired(self, link: Link) -> bool:
+        return link.silence > self.limits.lease
 
     def _deliver(self, link: Link, message: Message) -> None:
         """Runs on the link's thread, so that output does not queue up in memory while the leader is busy."""
-        if message["kind"] in ("output", "active"):
+        if message["kind"] == "output":
+            self._write(message["text"])
+        elif message["kind"] == "active":
             self.active = self.active and time.monotonic()
-            self._write(message.get("text", ""))
         else:
             self.inbox.put((link, message))
 
     def _write(self, text: str) -> None:
-        with self.writing, contextlib.suppress(OSError), open(self.attempt.output, "a", encoding="utf-8") as file:
-            file.write(text)
+        with self.writing:
+            with contextlib.suppress(OSError), open(self.attempt.output, "a", encoding="utf-8") as file:
+                file.write(text)
+            self.active = self.active and time.monotonic()
 
     def _broadcast(self, kind: str, **fields: Any) -> None:
         for link in self.nodes:
             link.send(kind, **fields)
 
     def _report(self, status: Status) -> None:
-        status["format"] = FORMAT
-        files.write_json(self.attempt.status, status)
-
-
-def _ask_time_left(argv: Sequence[str]) -> int | None:
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        answer = subprocess.run([os.path.expandvars(word) for word in argv], capture_output=True, timeout=20).stdout
-        if match := re.fullmatch(rb"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", answer.strip()):
-            days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
-            return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-    return None
+        status["format"], status["cache"] = FORMAT, self.cache
+        files.patiently(lambda: files.write_json(self.attempt.status, status))

@@ -28,12 +28,17 @@ _BACKLOG = 64
 class Link:
     def __init__(self, connection: socket.socket, deliver: Callable[[Link, Message], None]) -> None:
         self.connection = connection
-        self.heard = time.monotonic()
+        self._heard = time.monotonic()
         self.open = True
         self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         connection.settimeout(None)
         background(self._read, deliver)
         background(self._write)
+
+    @property
+    def silence(self) -> float:
+        """Seconds since the other side was heard. While a delivery is stuck on a file system, nobody is listening."""
+        return max(0, time.monotonic() - self._heard)
 
     def send(self, kind: str, **fields: Any) -> None:
         self._outbox.put({"kind": kind, **fields})
@@ -55,11 +60,12 @@ class Link:
     def _read(self, deliver: Callable[[Link, Message], None]) -> None:
         with contextlib.suppress(OSError, ValueError):
             for line in self.connection.makefile("rb"):
-                self.heard = time.monotonic()
                 message = json.loads(line)
                 if message["kind"] != "beat":
+                    self._heard = float("inf")
                     deliver(self, message)
-        self.open = False
+                self._heard = time.monotonic()
+        self.open, self._heard = False, time.monotonic()
         deliver(self, {"kind": "closed"})
 
 

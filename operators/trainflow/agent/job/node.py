@@ -1,4 +1,4 @@
-"""One node of a job: obeys the leader, supervises its own processes, and kills them if it loses its lease.
+"""One node of a job: obeys the leader, supervises its own processes, and holds them back if it loses its lease.
 
 Everything that happens arrives in one inbox: the leader's orders, signals, shims' requests and the ends of processes. A
 message of kind X is handled by the method `_on_X`.
@@ -7,7 +7,6 @@ message of kind X is handled by the method `_on_X`.
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import queue
 import signal
@@ -18,7 +17,7 @@ import time
 from typing import Any, Callable
 
 from trainflow.agent import files, processes, reservations
-from trainflow.agent.job import environment, link, scratch
+from trainflow.agent.job import link, scratch, setup
 from trainflow.agent.job.builder import Builder
 from trainflow.agent.job.children import Child, Start
 from trainflow.agent.job.journal import Journal
@@ -37,15 +36,16 @@ class Node:
     link: Link
     builder: Builder
 
-    def __init__(self, attempt: AttemptFolder, launch: Launch, index: int, hosts: list[str]) -> None:
+    def __init__(self, attempt: AttemptFolder, launch: Launch, index: int, hosts: list[str], cache: int) -> None:
         self.attempt = attempt
         self.launch = launch
         self.index = index
         self.hosts = hosts
-        self.lease = Lease(attempt.heartbeat(index), launch.limits.lease)
+        self.cache = cache
+        self.lease = Lease(attempt, index, launch.limits.lease, cache)
         self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         watches = index == 0 or not launch.placement.shared
-        self.journal = Journal(attempt, index, launch.outputs) if watches else None
+        self.journal = Journal(attempt, index, launch.outputs, cache) if watches else None
         self.reservation: reservations.Reservation | None = None
         self.planned: list[tuple[Process, Start]] = []
         self.children: list[Child] = []
@@ -72,11 +72,12 @@ class Node:
         if reason:
             print(f"trainflow: node {self.index} stopped: {reason}", file=sys.stderr, flush=True)
         record = ExitRecord(format=FORMAT, gave_up=reason, processes=self.exits)
-        files.write_json(self.attempt.exit_record(self.index), record)
+        with contextlib.suppress(OSError):
+            files.write_json(self.attempt.exit_record(self.index), record)
         return code
 
     def _serve(self) -> int:
-        secrets = files.read_json(JsonFile[Secrets](self.launch.placement.secrets or self.attempt.secrets))
+        secrets = files.await_json(JsonFile[Secrets](self.launch.placement.secrets or self.attempt.secrets), self.cache)
         if not secrets:
             raise files.AgentError("the attempt is over")
         self.builder = Builder(self.attempt, self.launch, self.index, secrets)
@@ -100,22 +101,25 @@ class Node:
     def _guarded(self, step: Callable[..., None], arguments: dict[str, Any]) -> None:
         try:
             step(**arguments)
+        except setup.NotReady as error:
+            self.link.send("failed", event=error.event, message=str(error), tail=error.tail)
         except Exception as error:
-            self.link.send("failed", message=files.explain(error), tail="")
+            self.link.send("failed", event="not_started", message=files.explain(error), tail="")
 
     def _reach_leader(self, token: str) -> socket.socket:
         job, addresses = self.launch.job, list(self.launch.placement.leader or self.hosts[:1])
         if self.index == 0:
-            leader = Leader(self.attempt, self.launch, self.hosts)
+            leader = Leader(self.attempt, self.launch, self.hosts, self.cache)
             if self.launch.agents > 1:
                 link.listen(job, token, "127.0.0.1" if addresses == ["127.0.0.1"] else "", leader.accept)
             ours, theirs = socket.socketpair()
             leader.accept(theirs)
             background(leader.run)
             return ours
-        deadline, pause = time.monotonic() + self.launch.limits.start_timeout + 5, 0.02
+        deadline, pause = time.monotonic() + self.launch.limits.start_timeout + self.cache + 5, 0.02
         while not (connection := link.connect(job, token, addresses)):
-            over = os.path.exists(self.attempt.stop) or (files.read_json(self.attempt.status) or {}).get("cause")
+            status = files.patiently(lambda: files.read_json(self.attempt.status)) or {}
+            over = status.get("cause") or os.path.exists(self.attempt.stop)
             if over or not self.inbox.empty() or time.monotonic() > deadline:
                 raise files.AgentError(f"the leader at {' or '.join(addresses)} could not be reached")
             pause = min(pause * 1.3, 1)
@@ -130,11 +134,16 @@ class Node:
             if any(child.pump.active > time.monotonic() - period for child in self.ranks):
                 self.link.send("active")
             elif self.ranks:
-                found = [status for folder in self.launch.outputs for _, status in files.walk(folder)]
-                newest = max((status.st_mtime_ns for status in found), default=0)
+                newest = self._newest_output()
                 if newest != before and (before is not None or newest):
                     self.link.send("active")
                 before = newest
+
+    def _newest_output(self) -> int:
+        times = (status.st_mtime_ns for folder in self.launch.outputs for _, status in files.walk(folder))
+        with contextlib.suppress(OSError):
+            return max(times, default=0)
+        return 0
 
     def _on_signal(self, number: int) -> None:
         if number in (signal.SIGUSR1, signal.SIGUSR2):  # Asked for with sbatch --signal, and meant for the program.
@@ -160,31 +169,13 @@ class Node:
 
     def _prepare(self) -> None:
         facts = self.builder.describe(self.hosts)
+        if self.journal:  # One node for each file system.
+            files.patiently(lambda: setup.check_data(self.attempt, self.launch, self.cache))
         if self.launch.scratch and not self.launch.placement.first_node_only:
             scratch.fill(self.launch.scratch)
-        if not self.launch.setup or self._run_setup():
-            self.link.send("prepared", **facts)
-
-    def _run_setup(self) -> bool:
-        builder = self.builder
-        reader, writer = os.pipe()
-        argv, env = environment.setup_command(self.launch.setup, builder.env, builder.wanted, builder.cwd, writer)
-        logs = [self.attempt.log(f"setup-{self.index}")]
-        start = Start(f"setup {self.index}", argv, env, builder.cwd, logs, descriptors=[writer], may_daemonize=True)
-        child = self._start(start, lambda _: None)
-        os.close(writer)
-        chunks: list[bytes] = []
-        reading = background(lambda: chunks.append(open(reader, "rb").readline()))  # noqa: SIM115
-        child.thread.join()
-        reading.join(5 if child.code == 0 else 0)
-        if child.code or not any(chunks):
-            how = f"failed with status {child.code}" if child.code else "left the shell; remove its 'exit' or 'exec'"
-            self.link.send("failed", message=f"setup {how}", tail="\n".join(child.pump.tail))
-            return False
-        report = json.loads(chunks[0])
-        environment.adopt(report)
-        builder.env, builder.cwd = report["env"], report["cwd"]
-        return True
+        if self.launch.setup:
+            setup.run_steps(self.builder, lambda start: self._start(start, lambda _: None), self.lease)
+        self.link.send("prepared", **facts)
 
     def _on_arrange(self, peers: list[dict[str, Any]], port: int) -> None:
         background(self._guarded, self._arrange, {"peers": peers, "port": port})
@@ -194,7 +185,7 @@ class Node:
             shims.install(self.attempt.shims, self.attempt.agent, self.builder.secrets["token"], self.inbox.put)
         self.planned = self.builder.arrange(self.hosts, peers, port)
         if self.journal:
-            self.journal.start()
+            files.patiently(self.journal.start)
             background(self.journal.watch)
         self.link.send("arranged")
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict
 
 Cause = Literal[
     "completed", "program_error", "out_of_memory", "killed", "preempted", "node_failure", "time_limit", "stalled",
-    "cannot_start", "cancelled", "terminated",
+    "data_lost", "cannot_start", "cancelled", "terminated",
 ]  # fmt: skip
 """Why an attempt ended. Only a leader reports `terminated`: it was sent a signal, and cannot know by whom."""
 
@@ -55,6 +55,8 @@ class Status(Diagnosis, total=False):
     format: int
     state: Literal["starting", "waiting", "running", "ended"]
     detail: str
+    cache: int
+    """For how many seconds the leader's node may have a stale view of the run's folder."""
 
 
 class ExitRecord(Versioned):
@@ -73,3 +75,17 @@ class JournalFile(Versioned):
     looked: float
     files: dict[str, float]
     replaced: dict[str, float]
+
+
+class _ManifestOfRelease1(TypedDict):
+    files: list[str]
+    bytes: int
+    stamp: str
+    """A hash of every file's size and time."""
+
+
+class Manifest(_ManifestOfRelease1, total=False):
+    """What a tree held when it was published."""
+
+    others: list[str]
+    """Its folders, and links that lead to no file."""

@@ -48,6 +48,9 @@ class Limits(NamedTuple):
     lease: int
     grace: int
     signal: str
+    setup_timeout: int | None = None
+    cache_timeout: int | None = None
+    """None if each node is to find it out from its mounts."""
 
 
 class Command(NamedTuple):
@@ -109,6 +112,8 @@ class Launch(NamedTuple):
     commands: Mapping[str, Command]
     scratch: Scratch | None
     container: Container | None
+    trees: Sequence[str] = ()
+    """The staged datasets, by their names in the cache."""
     # The launcher sets the rest.
     processes: Sequence[Process] = ()
     shims: bool = False

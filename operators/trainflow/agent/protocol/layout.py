@@ -5,9 +5,10 @@ objects/<size>-<sha256>-<mtime>      every file ever staged, read-only
 trees/<digest>/                      a dataset version or code package: hard links to objects
 sources/  partial/                   what each source held last time; interrupted copies
 runs/<run>/
-    run.json  owner  collected  pins/  code-<sha256>/  output/  torn/  _submitted_code/model.zip
+    run.json  owner  claims.json  collected  pins/  code-<sha256>/  output/  torn/  _submitted_code/model.zip
     attempts/<n>/
-        agent.pyz  launch.json  secrets/  lock  stop.json  status.json  journal.json  output.log  logs/  nodes/<i>/
+        agent.pyz  launch.json  secrets/  lock  stop.json  status.json  journal.json  output.log  ended
+        logs/  nodes/<i>/
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from trainflow.agent.protocol.documents import (
     Diagnosis,
     ExitRecord,
     JournalFile,
+    Manifest,
     RunMarker,
     Secrets,
     Status,
@@ -54,7 +56,7 @@ class Root:
     def tree(self, name: str) -> str:
         return join(self.trees, name)
 
-    def manifest(self, name: str) -> JsonFile[Any]:
+    def manifest(self, name: str) -> JsonFile[Manifest]:
         return JsonFile(join(self.trees, f"{name}.json"))
 
     def last_tree(self, source: str) -> JsonFile[Tree]:
@@ -69,6 +71,8 @@ class RunFolder:
         self.path = path
         self.marker: JsonFile[RunMarker] = JsonFile(join(path, "run.json"))
         self.owner: JsonFile[str] = JsonFile(join(path, "owner"))
+        self.claims: JsonFile[list[str]] = JsonFile(join(path, "claims.json"))
+        self.removing = join(path, "removing")
         self.pins = join(path, "pins")
         self.collected = join(path, "collected")
         self.output = join(path, "output")
@@ -77,10 +81,14 @@ class RunFolder:
         self.attempts = join(path, "attempts")
 
     @property
+    def root(self) -> Root:
+        return Root(dirname(dirname(self.path)))
+
+    @property
     def bookkeeping(self) -> set[str]:
         """What the program did not write, although it is in the run's folder or in output_dir."""
         packages = dirname(self.code_archive), dirname(join(self.output, CODE_ARCHIVE))
-        return {self.marker, self.owner, self.pins, self.collected, self.torn, self.attempts, *packages}
+        return {self.marker, self.owner, self.claims, self.pins, self.collected, self.torn, self.attempts, *packages}
 
     def code(self, sha256: str | None) -> str:
         return join(self.path, f"code-{sha256[:8]}" if sha256 else "code")
@@ -104,6 +112,7 @@ class AttemptFolder:
         self.journal: JsonFile[JournalFile] = JsonFile(join(path, "journal.json"))
         self.scheduler_id: JsonFile[str] = JsonFile(join(path, "slurm-id.json"))
         self.diagnosis: JsonFile[Diagnosis] = JsonFile(join(path, "diagnosis.json"))
+        self.ended = join(path, "ended")
         self.output = join(path, "output.log")
         self.shown: JsonFile[int] = JsonFile(join(path, "shown"))
         self.logs = join(path, "logs")

@@ -11,10 +11,9 @@ import zipfile
 import zlib
 from typing import IO, Iterator, NamedTuple
 
-from trainflow.agent import files
+from trainflow.agent import files, trees
 from trainflow.agent.protocol.layout import Root
 from trainflow.agent.protocol.requests import BULK_WORK, request
-from trainflow.agent.serve import cache
 
 
 class _Member(NamedTuple):
@@ -28,20 +27,16 @@ class _Member(NamedTuple):
 def extract_tree(root: str, tree: str, pins: str | None) -> str:
     """Publish a second tree in which each archive of `tree` is replaced by its content. Returns its name."""
     place = Root(root)
-    name = f"{tree}-unpacked"
+    name = f"{trees.edition(tree)[0]}-unpacked"
     with files.locked(place.lock, shared=True):
-        if not cache.intact(place, name):
-            work = files.temporary_name(place.tree(name))
-            try:
-                _extract_all(place.tree(tree), work)
-                found = dict(files.walk(work))
-                if not found:
-                    raise files.AgentError("the archive holds no files")
-                cache.publish(place, name, work, sorted(found), sum(status.st_size for status in found.values()))
-            finally:
-                files.remove(work)
-        cache.pin(pins, name)
-    return name
+        if found := trees.find(place, name, pins):
+            return found
+        with trees.work_folder(place) as work:
+            _extract_all(place.tree(tree), work)
+            paths = sorted(path for path, _ in files.walk(work))
+            if not paths:
+                raise files.AgentError("the archive holds no files")
+            return trees.publish(place, name, work, paths, pins)
 
 
 def _extract_all(source: str, target: str) -> None:
@@ -62,14 +57,19 @@ def _extract_all(source: str, target: str) -> None:
 
 @request(BULK_WORK)
 def unpack_once(archive: str, target: str) -> None:
-    if not os.path.isdir(target):
-        work = files.temporary_name(target)
-        os.makedirs(work)
-        try:
-            _unpack(archive, work, 0o777)
+    """If `target` is there already, only the files that it lacks are put back, as after a purge."""
+    work = files.temporary_name(target)
+    os.makedirs(work)
+    try:
+        _unpack(archive, work, 0o777)
+        if not files.exists(target):
             os.rename(work, target)
-        finally:
-            files.remove(work)
+        for name, _ in files.walk(work):
+            if not os.path.lexists(path := os.path.join(target, name)):
+                files.make_folder(os.path.dirname(path))
+                os.rename(os.path.join(work, name), path)
+    finally:
+        files.remove(work)
 
 
 def _unpack(archive: str, target: str, allowed: int) -> None:

@@ -7,7 +7,7 @@ import os
 import subprocess
 import time
 
-from trainflow.agent import files, processes, reservations
+from trainflow.agent import caching, files, processes, reservations
 from trainflow.agent.protocol.documents import Diagnosis, StopRequest
 from trainflow.agent.protocol.layout import AttemptFolder, JsonFile
 from trainflow.agent.protocol.replies import Polled
@@ -56,6 +56,7 @@ def leases(folder: str, lease: float) -> list[int]:
     attempt = AttemptFolder(folder)
     beats = {}
     for name in files.names(attempt.nodes):
+        caching.refresh(attempt.heartbeat(int(name)))
         with contextlib.suppress(FileNotFoundError), open(attempt.heartbeat(int(name))) as file:
             beats[int(name)] = os.fstat(file.fileno()).st_mtime  # Opening the file refreshes NFS's cached time.
     if not beats:
@@ -74,7 +75,7 @@ def start(folder: str, node: int, argv: list[str]) -> int:
     with files.locked(attempt.submit_lock):
         started = files.read_json(attempt.keeper_process(node))
         if not started:
-            os.makedirs(attempt.logs, exist_ok=True)
+            files.make_folder(attempt.logs)
             with open(attempt.log(f"agent-{node}"), "ab") as log:
                 process = subprocess.Popen(
                     argv, cwd=folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
@@ -112,8 +113,10 @@ def end(folder: str, node: int, job: str, gently: bool) -> None:
 @request()
 def started_as(folder: str) -> str | None:
     """The scheduler's id of the job that took the attempt's lock."""
+    lock = AttemptFolder(folder).lock
+    caching.refresh(lock)
     with contextlib.suppress(FileNotFoundError):
-        return os.readlink(AttemptFolder(folder).lock).partition(":")[2]
+        return os.readlink(lock).partition(":")[2]
     return None
 
 
@@ -124,3 +127,10 @@ def save_diagnosis(folder: str, diagnosis: Diagnosis) -> Diagnosis:
     with contextlib.suppress(OSError):
         files.write_json(path, diagnosis, replace=False)
     return files.read_json(path) or diagnosis
+
+
+@request()
+def mark_ended(folder: str) -> None:
+    """Files that appear after this, in a folder outside the run's own, are another run's."""
+    with contextlib.suppress(OSError):  # A full disk must not keep the attempt from ending.
+        files.write(AttemptFolder(folder).ended, b"\n", replace=False)

@@ -1,12 +1,57 @@
-"""Removes from a cluster's root what nothing needs any more."""
+"""Removes from a cluster's root what nothing needs any more.
+
+Locks may not reach other nodes, so nothing here depends on them. Whoever needs a folder says so first and then looks
+whether it is there. Cleanup takes the folder away first and then looks whether anyone needs it.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import time
 
 from trainflow.agent import files
-from trainflow.agent.protocol.layout import Root
+from trainflow.agent.protocol.layout import Root, RunFolder
 from trainflow.agent.protocol.requests import BULK_WORK, request
+
+_DECIDE_SECONDS = 60
+"""How long `gc` has between announcing that a run's folder will go and taking it away."""
+_ABANDONED_SECONDS = 3600
+"""What a staging is working on is touched far more often than this."""
+
+
+@request()
+class Removal:
+    """Announces that a run's folder is about to go. The controller then reads the run's record once more."""
+
+    def __init__(self, folder: str) -> None:
+        self._run = RunFolder(folder)
+        self._announced = time.monotonic()
+        with contextlib.suppress(OSError):  # On a full disk no run can start, and cleaning up must still work.
+            os.mkdir(self._run.removing)
+
+    def take_away(self) -> str | None:
+        """Returns the folder's new name, for `clean`, unless it is too late."""
+        if time.monotonic() - self._announced > _DECIDE_SECONDS:
+            return None
+        aside = files.temporary_name(self._run.path)
+        os.rename(self._run.path, aside)
+        self._run = RunFolder(aside)
+        return os.path.basename(aside)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self._run.removing)
+
+
+@request()
+def await_removal(folder: str) -> None:
+    """For a run whose record says that it is running again. After this, `gc` leaves its folder alone."""
+    removing, deadline = RunFolder(folder).removing, time.monotonic() + 2 * _DECIDE_SECONDS
+    while files.exists(removing):
+        if time.monotonic() > deadline:  # That `gc` has died.
+            files.remove(removing)
+        time.sleep(0.2)
 
 
 @request(BULK_WORK)
@@ -17,32 +62,49 @@ def clean(root: str, min_age: float, dry_run: bool, runs: list[str]) -> tuple[in
     """
     place = Root(root)
     with files.locked(place.lock):
-        cutoff = files.touch(place.lock) - min_age
-        pinned = {tree for run in set(files.names(place.runs)) - set(runs) for tree in files.names(place.run(run).pins)}
+        now = files.touch(place.lock)
+
+        def is_old(name: str, used: float) -> bool:
+            return used <= now - max(min_age, _ABANDONED_SECONDS if name.startswith(".") else 0)
+
+        pinned = _pinned(place, runs)
         trees = [
             name
             for name in files.names(place.trees)
-            if os.path.isdir(place.tree(name)) and name not in pinned and _last_used(place, name) <= cutoff
+            if os.path.isdir(place.tree(name)) and name not in pinned and is_old(name, _last_used(place, name))
         ]
-        unwanted = [place.run(run).path for run in runs]
-        unwanted += [
-            path for name in trees for path in (place.manifest(name), f"{place.manifest(name)}.lock", place.tree(name))
-        ]
-        unwanted += [
-            f"{place.partial}/{name}" for name, status in files.walk(place.partial) if status.st_mtime <= cutoff
-        ]
+        folders = {name: place.tree(name) for name in trees} if dry_run else _take_away(place, trees, runs)
+        unwanted = [*(place.run(run).path for run in runs), *folders.values()]
+        unwanted += [place.manifest(name) + suffix for name in folders for suffix in ("", ".lock")]
+        unwanted += [f"{place.partial}/{name}" for name, s in files.walk(place.partial) if is_old(name, s.st_mtime)]
         links: dict[int, int] = {}
         sizes: dict[int, int] = {}
         for status in (status for path in unwanted for status in _statuses(path)):
             links[status.st_ino] = links.get(status.st_ino, status.st_nlink) - 1
             sizes[status.st_ino] = status.st_size
         for name, status in files.walk(place.objects):
-            if links.get(status.st_ino, status.st_nlink) == 1 and (status.st_ino in links or status.st_mtime <= cutoff):
+            is_unlinked = links.get(status.st_ino, status.st_nlink) == 1
+            if is_unlinked and (status.st_ino in links or is_old(name, status.st_mtime)):
                 unwanted.append(f"{place.objects}/{name}")
                 links[status.st_ino], sizes[status.st_ino] = 0, status.st_size
         for path in () if dry_run else unwanted:
             files.remove(path)
-        return len(trees), sum(sizes[inode] for inode, left in links.items() if not left)
+        return len(folders), sum(sizes[inode] for inode, left in links.items() if not left)
+
+
+def _pinned(root: Root, leaving: list[str]) -> set[str]:
+    return {tree for run in set(files.names(root.runs)) - set(leaving) for tree in files.names(root.run(run).pins)}
+
+
+def _take_away(root: Root, trees: list[str], leaving: list[str]) -> dict[str, str]:
+    """Returns where each tree is now. One that a run has pinned meanwhile is put back."""
+    aside = {name: files.temporary_name(root.tree(name)) for name in trees}
+    for name, path in aside.items():
+        os.rename(root.tree(name), path)
+    for name in _pinned(root, leaving) & aside.keys():
+        with contextlib.suppress(OSError):  # That run has found it missing, and has staged it again.
+            os.rename(aside.pop(name), root.tree(name))
+    return aside
 
 
 def _statuses(path: str) -> list[os.stat_result]:

@@ -13,7 +13,7 @@ from trainflow.agent.serve.cache import digest_of
 @request(BULK_WORK)
 def inspect(path: str, rules: files.Selection, by_content: bool, listed: bool) -> InPlace | None:
     """None if there is no such path. Unless `by_content`, sizes and times stand for the content."""
-    if not os.path.exists(path):
+    if not files.exists(path):
         return None
     single = os.path.isfile(path)
     found = {path: os.stat(path)} if single else {f"{path}/{k}": v for k, v in files.walk_dataset(path, rules)}

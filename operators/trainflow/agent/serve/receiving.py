@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import shutil
-from typing import IO, Optional, Sequence, Tuple
+from typing import Optional, Sequence, Tuple
 
-from trainflow.agent import files
+from trainflow.agent import files, trees
 from trainflow.agent.protocol.layout import Root
 from trainflow.agent.protocol.replies import Tree
 from trainflow.agent.protocol.requests import BULK_WORK, SCAN, request
-from trainflow.agent.serve.cache import digest_of, pin, publish
+from trainflow.agent.serve.cache import digest_of
+from trainflow.agent.serve.partial import PartialFile
+from trainflow.agent.serve.versions import Versions
 
 _READ_ONLY = 0o444
 
@@ -30,21 +31,17 @@ class Staging:
         self.source = source
         self.held = contextlib.ExitStack()
         self.held.enter_context(files.locked(root.lock, shared=True))
-        self.work = files.temporary_name(root.tree("staging"))
-        self.held.callback(files.remove, self.work)
-        for folder in (root.objects, root.sources, root.partial, self.work):
-            os.makedirs(folder, exist_ok=True)
+        self.work = self.held.enter_context(trees.work_folder(root))
+        for folder in (root.objects, root.sources, root.partial):
+            files.make_folder(folder)
         self.objects: dict[str, list[str]] = {}
         self.sizes: set[int] = set()
         for name in os.listdir(root.objects):
             size, sha256, _ = name.split("-", 2)
             self.objects.setdefault(sha256, []).append(name)
             self.sizes.add(int(size))
-        # Which content each version of a source's file had. Appended to as files arrive, to survive an interruption.
-        self.versions_path = os.path.join(root.sources, f"{source}.log")
-        self.versions = self.held.enter_context(open(self.versions_path, "a+"))  # noqa: SIM115
-        self.versions.seek(0)
-        self.known = {fields[0]: fields[1] for fields in map(str.split, self.versions) if len(fields) == 2}
+        self.versions = Versions(root.sources, source)
+        self.held.enter_context(self.versions.log)
         self.placed: dict[str, tuple[str, str, int, int]] = {}
         self.folders = {""}
         self.work_fd = os.open(self.work, os.O_RDONLY)
@@ -61,7 +58,7 @@ class Staging:
         return [
             (index, size in self.sizes)
             for index, (path, size, version, sha256) in enumerate(entries)
-            if not self._reuse(path, version, sha256 or self.known.get(version, ""))
+            if not self._reuse(path, version, sha256 or self.versions.known.get(version, ""))
         ]
 
     def free_bytes(self) -> int:
@@ -82,41 +79,32 @@ class Staging:
             finally:
                 os.close(descriptor)
             self._keep(path, version, sha256)
-        self.versions.flush()
+        self.versions.log.flush()
 
     def begin_large(self, version: str) -> tuple[int, str]:
         """Opens a file that comes in chunks. Returns the size and hash of what an interrupted copy left of it."""
-        path = os.path.join(self.root.partial, version)
-        self.large = self.held.enter_context(open(path, "a+b"))  # noqa: SIM115
-        if not files.try_lock(self.large.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB) or not _is_at(self.large, path):
-            self.large.close()
-            self.large = self.held.enter_context(open(files.temporary_name(path), "a+b"))  # noqa: SIM115
-        self.digest = hashlib.sha256()
-        self.large.seek(0)
-        while chunk := self.large.read(files.CHUNK):
-            self.digest.update(chunk)
-        return self.large.tell(), self.digest.hexdigest()
+        self.large = PartialFile(self.root.partial, version)
+        self.held.callback(self.large.abandon)
+        return self.large.file.tell(), self.large.digest.hexdigest()
 
     def restart_large(self) -> None:
-        self.large.truncate(0)
-        self.digest = hashlib.sha256()
+        self.large.restart()
 
     @request()
     def append(self, chunk: bytes, /) -> None:
-        self.digest.update(chunk)
-        self.large.write(chunk)
+        self.large.append(chunk)
 
     def end_large(self, path: str, version: str, sha256: str) -> None:
-        with self.large as file:
-            file.flush()
-            if self.digest.hexdigest() != sha256:
-                os.unlink(file.name)
-            self._verify(path, self.digest.hexdigest(), sha256)
-            self._make_parent(path)
-            os.chmod(file.name, os.fstat(file.fileno()).st_mode & _READ_ONLY)
-            os.rename(file.name, path, dst_dir_fd=self.work_fd)
+        large = self.large
+        large.file.close()
+        if large.digest.hexdigest() != sha256:
+            os.unlink(large.path)
+        self._verify(path, large.digest.hexdigest(), sha256)
+        self._make_parent(path)
+        os.chmod(large.path, os.stat(large.path).st_mode & _READ_ONLY)
+        os.rename(large.path, path, dst_dir_fd=self.work_fd)
         self._keep(path, version, sha256)
-        self.versions.flush()
+        self.versions.log.flush()
 
     def finish(self, listing: str, single: bool, expected: str | None, pins: str | None) -> Tree:
         paths = sorted(self.placed)
@@ -125,12 +113,10 @@ class Staging:
         sha256 = entries[0][1] if single else name
         size = sum(entry[2] for entry in entries)
         if expected in (None, sha256):
-            stamp = hashlib.sha256(repr([entry[2:] for entry in entries]).encode()).hexdigest()
-            publish(self.root, name, self.work, paths, size, stamp)
-        if len(self.known) > 2 * len(entries):
-            files.write(self.versions_path, "".join(f"{entry[0]} {entry[1]}\n" for entry in entries).encode())
+            found = trees.find(self.root, name, pins)
+            name = found or trees.publish(self.root, name, self.work, paths, pins, [entry[2:] for entry in entries])
+        self.versions.finish((entry[:2] for entry in entries), len(entries))
         tree = Tree(listing=listing, tree=name, sha256=sha256, bytes=size)
-        pin(pins, name)
         files.write_json(self.root.last_tree(self.source), tree)
         return tree
 
@@ -156,6 +142,8 @@ class Staging:
             self._make_parent(path)
             try:
                 os.link(name, path, src_dir_fd=self.objects_fd, dst_dir_fd=self.work_fd)
+            except FileNotFoundError:  # `gc` has just removed it.
+                continue
             except OSError:  # Too many links to one file.
                 shutil.copy2(os.path.join(self.root.objects, name), os.path.join(self.work, path))
             self._note(path, version, sha256, status)
@@ -175,12 +163,4 @@ class Staging:
 
     def _note(self, path: str, version: str, sha256: str, status: os.stat_result) -> None:
         self.placed[path] = (version, sha256, status.st_size, status.st_mtime_ns)
-        if self.known.get(version) != sha256:
-            self.versions.write(f"{version} {sha256}\n")
-
-
-def _is_at(file: IO[bytes], path: str) -> bool:
-    try:
-        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
-    except FileNotFoundError:
-        return False
+        self.versions.note(version, sha256)

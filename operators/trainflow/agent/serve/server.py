@@ -34,7 +34,7 @@ def serve() -> None:
         for conversation in conversations.values():
             conversation.close()
         with contextlib.suppress(BrokenPipeError), writer:
-            wire.send(writer, {"error": files.explain(error)})
+            wire.send(writer, {"error": files.explain(error), "passing": files.is_passing(error)})
 
 
 def _answer(writer: IO[bytes], conversations: dict[str, Any]) -> None:

@@ -7,9 +7,9 @@ import hashlib
 import os
 import re
 import shutil
-from typing import Callable, Sequence
+from typing import Any, Callable, Sequence
 
-from trainflow.agent import files
+from trainflow.agent import caching, files
 from trainflow.agent.protocol import layout
 from trainflow.agent.protocol.documents import Versioned
 from trainflow.agent.protocol.replies import Stamp
@@ -26,6 +26,8 @@ def open_root(path: str) -> int:
         files.write(probe, b"writable")
         os.unlink(probe)
     except OSError as error:
+        if files.is_passing(error):
+            raise
         error.filename = None
         problem = f"cannot write under {path}: {files.explain(error)}"
         raise files.AgentError(f"{problem}; check the cluster's 'root'") from None
@@ -48,7 +50,13 @@ class Lock:
 
 
 @request()
+def read_json(path: str) -> Any:
+    return files.read_json(layout.JsonFile[Any](path))
+
+
+@request()
 def read_tail(path: str, limit: int = 4000) -> str | None:
+    caching.refresh(path)
     try:
         with open(path, "rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - limit))
@@ -60,12 +68,12 @@ def read_tail(path: str, limit: int = 4000) -> str | None:
 @request()
 def make_folders(paths: list[str]) -> None:
     for path in paths:
-        os.makedirs(path, exist_ok=True)
+        files.make_folder(path)
 
 
 @request()
 def missing(paths: Sequence[str]) -> list[str]:
-    return [path for path in paths if not os.path.exists(path)]
+    return [path for path in paths if not files.exists(path)]
 
 
 @request(BULK_WORK)
@@ -93,7 +101,7 @@ def remove_empty_folders(folder: str, pattern: str) -> None:
 def copy(pairs: list[tuple[str, str]], older_than: str | None = None) -> None:
     """Never links, since the program may overwrite a target. `older_than` hides the copies from `written.survey`."""
     for source, target in pairs:
-        os.makedirs(os.path.dirname(target), exist_ok=True)
+        files.make_folder(os.path.dirname(target))
         temporary = files.temporary_name(target)
         shutil.copyfile(source, temporary)
         if older_than:

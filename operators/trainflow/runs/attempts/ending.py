@@ -3,7 +3,7 @@
 import posixpath
 import time
 
-from trainflow.agent import files, policy
+from trainflow.agent import caching, files, policy
 from trainflow.agent.observations import JobState, Observed, ResumePoint
 from trainflow.agent.protocol.documents import Status, StopRequest
 from trainflow.agent.serve import attempts
@@ -84,6 +84,11 @@ def conclude(run: Run, attempt: AttemptRecord, owner: str | None) -> Record:
     if status.get("cause") != "completed":
         seen = await_end(backend, job, _EXIT_SECONDS)
         status = status_of(backend, job)
+    quiet_since = time.monotonic()
+    if status.get("state") != "ended":
+        _outwait(_cache_seconds(backend, status), quiet_since)
+        status = status_of(backend, job)
+    cache = _cache_seconds(backend, status)
     remote = backend.leader_remote(job)
     asked = backend.remotes()[0].read_json(job.folder.stop)
     observed = Observed(stop=asked, status=status, job=seen, signal_means_preemption=backend.signal_means_preemption)
@@ -94,12 +99,29 @@ def conclude(run: Run, attempt: AttemptRecord, owner: str | None) -> Record:
     else:
         # Saved on the cluster, since removing the job also removes what the scheduler knows of it.
         observed = observed._replace(saved=backend.remotes()[0].call(attempts.save_diagnosis, job.path, diagnosis))
-        confirm_gone(backend, job, recovery.lease, seen.saw_exit)
+        confirm_gone(backend, job, recovery.lease, seen.saw_exit, cache)
+        quiet_since = quiet_since if seen.saw_exit else time.monotonic()
+    # After this, the controller sees all that the job wrote, and no node remembers a file that is then moved aside.
+    _outwait(cache, quiet_since)
+    for each in backend.remotes():
+        each.call(attempts.mark_ended, job.path)
     if remote:
         answer = relay(remote, job, None)
         while answer.more:
             answer = relay(remote, job, answer.offset)
     return record_end(run, attempt, owner, observed)
+
+
+def _cache_seconds(backend: Backend, status: Status) -> int:
+    """For how long either the controller's agent or a node may have a stale view of the run's folder."""
+    own = backend.remotes()[0].call(caching.seconds, backend.cluster.root, backend.cluster.cache_seconds)
+    return max(own, status.get("cache", 0))
+
+
+def _outwait(cache: int, since: float) -> None:
+    if (left := since + cache - time.monotonic()) > 0:
+        log.info("waiting %.0f s, until the file system's caches have expired", left)
+        time.sleep(left)
 
 
 def record_end(run: Run, attempt: AttemptRecord, owner: str | None, observed: Observed) -> Record:
@@ -131,7 +153,7 @@ def describe_failure(attempt: AttemptRecord, refusal: str | None = None) -> str:
     return "\n".join([*lines, *([f"Not relaunched: {refusal}."] if refusal else [])])
 
 
-def confirm_gone(backend: Backend, job: Job, lease: int, saw_exit: bool = False) -> None:
+def confirm_gone(backend: Backend, job: Job, lease: int, saw_exit: bool = False, cache: int = 0) -> None:
     """Returns only when no process of the job can still write."""
     started = time.monotonic()
     # This stops agents that the scheduler has lost track of, and a job that has not started yet.
@@ -144,7 +166,7 @@ def confirm_gone(backend: Backend, job: Job, lease: int, saw_exit: bool = False)
         seen = backend.observe(job)
         backend.cancel(job, gently=waited < _EXIT_SECONDS)
         released = seen.phase == "ended" and not seen.lingers
-        if released and (saw_exit or seen.saw_exit or _leases_ended(backend, job, lease, waited)):
+        if released and (saw_exit or seen.saw_exit or (waited >= cache and _leases_ended(backend, job, lease + cache, waited))):
             break
         if 5 < waited < 8:
             log.info("waiting until job %s is surely gone", job.id or job.name)

@@ -18,6 +18,7 @@ def build_launch(attempt: Attempt, placement: Placement) -> Launch:
     config, model = attempt.config, attempt.config.model
     launcher, resources = model.launcher, model.resources
     commands = {"command": model.command, "worker_command": launcher.needs.worker_command}
+    recovery = {key: value for key, value in model.recovery if key in Limits._fields}
     launch = Launch(
         job=attempt.name,
         launcher=launcher.type,
@@ -25,7 +26,7 @@ def build_launch(attempt: Attempt, placement: Placement) -> Launch:
         slots=model.processes_per_node,
         cores_per_rank=int(resources.cpus_per_process or 0) if resources.bind_cpus else 0,
         placement=placement,
-        limits=Limits(resources.time_limit, **{key: value for key, value in model.recovery if key in Limits._fields}),
+        limits=Limits(resources.time_limit, cache_timeout=config.cluster.cache_seconds, **recovery),
         code=attempt.code,
         workdir=attempt.workdir,
         outputs=sorted({attempt.run.output, *search_folders(attempt.run, model, [attempt.code])}),
@@ -34,6 +35,7 @@ def build_launch(attempt: Attempt, placement: Placement) -> Launch:
         setup=attempt.setup(),
         commands={name: attempt.command(command) for name, command in commands.items() if command},
         scratch=attempt.scratch,
+        trees=sorted({staged.tree for staged in attempt.data.values() if staged.tree}),
         container=_container(attempt) if uses_container(config) else None,
     )
     return launcher.configure(launch, config, attempt.folder)

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from trainflow.plugins import BACKENDS
 from trainflow.spec.keys.fields import ClusterPath, Environment, Line, Lines, OneOrMany, Section, matching, one_of
 from trainflow.spec.keys.resources import KubernetesOptions, Manifest, SlurmOptions
+from trainflow.spec.keys.units import Duration
 
 HostName = Annotated[Line, matching(r"[A-Za-z0-9_][\w.:-]*", "give a host name or address, one per list item")]
 
@@ -45,6 +46,8 @@ class Cluster(Section):
     """An absolute path on the cluster for datasets, code and runs. Use one per user."""
     scratch: ClusterPath | None = None
     """An absolute path on each node's own disk, for datasets with `scratch: true`."""
+    cache_timeout: Duration | None = None
+    """How long a node may take to see what another wrote under `root`, such as 90s. By default the mount decides."""
     python: Line = "python3"
     """The Python, 3.8 or later, that runs trainflow's agent on the cluster."""
     container: Container | None = None
@@ -73,6 +76,12 @@ class Cluster(Section):
     @property
     def has_one_filesystem(self) -> bool:
         return self.shared_filesystem or len(self.hosts) < 2
+
+    @property
+    def cache_seconds(self) -> int | None:
+        """None if the agents are to read it from their mounts. A machine sees its own changes at once."""
+        is_private = self.type == "local" or len(self.hosts) == 1 or not self.has_one_filesystem
+        return 0 if is_private else self.cache_timeout
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -48,8 +48,10 @@ class Recovery(Section):
     """How long the ranks have to save and exit after `signal`, such as 2m."""
     start_timeout: Period = 600
     """How long the nodes may take to come up and find each other, such as 10m."""
+    setup_timeout: Period = 7200
+    """End an attempt whose `setup` has printed nothing for this long, such as 30m."""
     lease: Annotated[Duration, Field(ge=5)] = 60
-    """How long a node may be cut off from the first node, or from the run's folder, before it kills its ranks."""
+    """How long a node trains on while cut off. It then kills its ranks, or pauses them if only the files are away."""
 
 
 class Notifier(Section):

@@ -68,13 +68,15 @@ def _is_as_downloaded(entry: os.DirEntry[str], top: str) -> bool:
 def survey(run_folder: str, folder: str) -> dict[str, Stamp]:
     """The run's files under `folder`: those that an agent saw appear, and others that are newer than the run."""
     run = RunFolder(run_folder)
-    began = os.stat(run.marker).st_mtime if os.path.exists(run.marker) else float("-inf")
+    began = os.stat(run.marker).st_mtime if files.exists(run.marker) else float("-inf")
     journals, packed = _journals(run), _packed(run)
     seen = {
         key: (number, seconds, journal["replaced"].get(key, 0))
         for number, journal in journals
         for key, seconds in journal["files"].items()
     }
+    # Outside the run's folder, other runs may have written since an attempt ended.
+    ends = {} if f"{folder}/".startswith(f"{run.path}/") else _ends(run)
     found = {}
     for name, status in walk(run, folder):
         path = os.path.join(folder, name)
@@ -84,6 +86,8 @@ def survey(run_folder: str, folder: str) -> dict[str, Stamp]:
             if status.st_mtime < began or (top.startswith("code-") and packed.get(inside) == status.st_size):
                 continue
             place = (*_place_by_time(journals, status.st_mtime), 0)
+            if ends and (not place[0] or status.st_mtime > ends.get(place[0], float("inf"))):
+                continue
         if place[0] != BY_SETUP or path.startswith(f"{run.output}/"):
             found[name] = Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode, *place)
     return found
@@ -92,10 +96,14 @@ def survey(run_folder: str, folder: str) -> dict[str, Stamp]:
 def _journals(run: RunFolder) -> list[tuple[int, JournalFile]]:
     journals = []
     for number in sorted(int(name) for name in files.names(run.attempts) if name.isdigit()):
-        with contextlib.suppress(ValueError):  # A machine that lost power may leave it empty.
-            if journal := files.read_json(run.attempt(number).journal):
-                journals.append((number, journal))
+        if journal := files.read_json(run.attempt(number).journal):
+            journals.append((number, journal))
     return journals
+
+
+def _ends(run: RunFolder) -> dict[int, float]:
+    marks = {int(name): run.attempt(int(name)).ended for name in files.names(run.attempts) if name.isdigit()}
+    return {number: os.stat(mark).st_mtime for number, mark in marks.items() if os.path.exists(mark)}
 
 
 def _packed(run: RunFolder) -> dict[str, int]:

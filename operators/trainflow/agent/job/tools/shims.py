@@ -61,7 +61,7 @@ def install(folder: str, agent: str, token: str, handle: Callable[[dict[str, Any
         # Inside a container, the agent's own Python may not exist.
         text = f'#!/bin/sh\npython={shlex.quote(sys.executable)}\n[ -x "$python" ] || python=python3\n'
         text += f'exec "$python" -I -S {shlex.quote(agent)} {command} {name} "$@"\n'
-        files.write(os.path.join(folder, script), os.fsencode(text), 0o755)
+        files.write(os.path.join(folder, script), os.fsencode(text), 0o755, replace=False)
 
     def receive(connection: socket.socket) -> None:
         _, user, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
