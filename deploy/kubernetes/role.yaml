@@ -11,8 +11,8 @@ kind: Role
 metadata:
   name: trainflow
 rules:
-  - {apiGroups: [batch], resources: [jobs], verbs: [create, list, delete]}
-  - {apiGroups: [""], resources: [pods], verbs: [list, delete]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [create, list, watch, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
   - {apiGroups: [""], resources: [pods/exec], verbs: [create, get]}
   - {apiGroups: [""], resources: [services], verbs: [create, delete]}
   - {apiGroups: [""], resources: [secrets], verbs: [create, delete]}

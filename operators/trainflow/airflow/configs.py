@@ -1,16 +1,50 @@
-"""Where an Airflow process finds the configs folder."""
+"""Where an Airflow process finds the configs folder, and the files that models name."""
 
 import os
 from pathlib import Path
+from typing import Any
 
-from airflow.sdk import conf
+from airflow.sdk import Context, conf
 
+from trainflow.runs.state.run import Run
 from trainflow.spec.loading.project import Project
 
 
-def find_project(configs: str | os.PathLike[str] | None = None) -> Project:
-    """The given folder, else TRAINFLOW_CONFIGS, else `configs` beside or inside Airflow's DAG folder."""
+def find_project(configs: str | os.PathLike[str] | None = None, near: str | None = None) -> Project:
+    """The given folder, else TRAINFLOW_CONFIGS, else `configs` beside or inside a DAG folder.
+
+    That is Airflow's own, or the one that holds the DAG file `near`, which may be in a bundle.
+    """
     if configs or os.environ.get("TRAINFLOW_CONFIGS"):
         return Project(configs)
-    dags = Path(conf.get("core", "dags_folder") or ".").expanduser()
-    return Project(next((folder for folder in (dags.parent / "configs", dags / "configs") if folder.is_dir()), None))
+    folders = [Path(conf.get("core", "dags_folder") or ".").expanduser(), *([Path(near).parent] if near else [])]
+    candidates = (folder for dags in folders for folder in (dags.parent / "configs", dags / "configs"))
+    return Project(next(filter(Path.is_dir, candidates), None))
+
+
+def bundle_folder(context: Context) -> str | None:
+    """This worker's checkout of the DAG's bundle, if that is a version of a repository."""
+    bundle = getattr(context["ti"], "bundle_instance", None)
+    if not (bundle and bundle.supports_versioning):
+        return None
+    return os.path.abspath(getattr(bundle, "repo_path", bundle.path))
+
+
+def use_own_checkout(run: Run, context: Context) -> Run:
+    """The run's configuration names code and data in the checkout of the worker that prepared it."""
+    ours = bundle_folder(context)
+    theirs = ours and run.read().airflow.get("bundle")
+    if not theirs or theirs == ours:
+        return run
+
+    def moved(section: Any, key: str) -> Any:
+        path = getattr(section, key, None)
+        if not path or not f"{path}/".startswith(f"{theirs}/") or getattr(section, "in_place", False):
+            return section
+        return section.model_copy(update={key: ours + path.removeprefix(theirs)})
+
+    model = run.config.model
+    data = {name: moved(dataset, "source") for name, dataset in model.data.items()}
+    model = model.model_copy(update={"code": moved(moved(model.code, "path"), "git"), "data": data})
+    run.config = run.config.model_copy(update={"model": model})
+    return run

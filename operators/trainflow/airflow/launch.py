@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from airflow.sdk import Context
-from airflow.sdk.exceptions import AirflowException, AirflowSkipException, AirflowTaskTimeout
+from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout
+from airflow.sdk.execution_time.context import NEVER_EXPIRE
 
 from trainflow.airflow import interrupts
-from trainflow.airflow.configs import find_project
 from trainflow.airflow.step import CREDENTIALS, Step, airflow_identity, is_dags_test, is_scheduled
 from trainflow.airflow.trigger import STOPPED_IN_AIRFLOW, TrainingTrigger
 from trainflow.artifacts.code import Packaged
 from trainflow.artifacts.datasets import Staged
-from trainflow.errors import TrainflowError
+from trainflow.errors import TrainflowError, Unreachable
 from trainflow.runs.attempts import ending
+from trainflow.runs.attempts.submission import expire_at
 from trainflow.runs.attempts.watch import Watch, Watcher
+from trainflow.runs.retrying import only_warning, until_reachable
 from trainflow.runs.state.run import Run
 from trainflow.runs.steps import stage, train
 from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
@@ -52,6 +54,7 @@ class LaunchTrainingOperator(Step):
         self.code = code
         self.model = model
         self.deferrable = deferrable
+        self._owned: tuple[Run, str] | None = None
 
     def execute(self, context: Context) -> dict[str, Any]:
         with self.working(context):
@@ -62,19 +65,25 @@ class LaunchTrainingOperator(Step):
             timeout = self.execution_timeout.total_seconds() if self.execution_timeout else options.execution_timeout
             # Clearing the task increases max_tries, and a retry does not.
             owner = train.take_over(run, generation=context["ti"].max_tries)
-            return self._train(context, run, owner, time.time() + timeout if timeout else None)
+            return self._train(context, run, owner, _deadline(context, timeout) if timeout else None)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> dict[str, Any]:
         with self.working(context):
             return self._train(context, Run.at(event["run"], CREDENTIALS), event["owner"], event["deadline"])
 
-    def on_kill(self) -> None:
-        interrupts.request()
+    def on_stopped(self) -> None:
+        if self._owned:
+            run, owner = self._owned
+            ending.stop(run, STOPPED_IN_AIRFLOW, owner)
 
     def _train(self, context: Context, run: Run, owner: str, deadline: float | None) -> dict[str, Any]:
-        if is_dags_test(context):
-            interrupts.catch_terminal_signals()
+        self._owned = (run, owner)
         try:
+            if is_dags_test(context):
+                interrupts.catch_terminal_signals()
+            else:
+                with only_warning("cannot give the job its DAG run's timeout", unless=(Unreachable,)):
+                    until_reachable(lambda: expire_at(run, _times_out_at(context)))
             while not interrupts.requested:
                 if not (watch := train.advance(run, owner, deadline)):
                     interrupts.release()
@@ -90,12 +99,8 @@ class LaunchTrainingOperator(Step):
         except TrainflowError:
             interrupts.release()
             raise
-        if is_dags_test(context):
-            ending.stop(run, "it was interrupted", owner)
-            raise TrainflowError("training stopped: it was interrupted")
-        ending.stop(run, STOPPED_IN_AIRFLOW, owner)
-        # Not a final failure: a worker that is merely shutting down may be retried, and then resumes.
-        raise AirflowException(f"training stopped: {STOPPED_IN_AIRFLOW}")
+        ending.stop(run, "it was interrupted", owner)
+        raise TrainflowError("training stopped: it was interrupted")
 
     def _open_own_run(self, context: Context) -> Run:
         if "command" not in self.keys:
@@ -114,16 +119,28 @@ class LaunchTrainingOperator(Step):
         if not stage.is_fixed(run):
             with recording_failure(run):
                 run.set(data=data, code=code)
-                prepare(run, find_project(self.configs).store_of)
+                prepare(run, self.project().store_of)
                 stage.stage_warm_start(run)
         return run
 
 
-def _without_late_wake(watch: Watch, context: Context) -> Watch:
-    """Stay in the triggerer near `dagrun_timeout`, since a task that waits for a worker is not told of the timeout."""
+def _deadline(context: Context, timeout: float) -> float:
+    """When this try times out. It is kept, since a try that was handed to another worker begins again."""
+    state, number = context["task_state_store"], context["ti"].try_number
+    saved = state.get("trainflow_started")
+    if not (isinstance(saved, list) and saved[0] == number):
+        state.set("trainflow_started", saved := [number, time.time()], retention=NEVER_EXPIRE)
+    return float(str(saved[1])) + timeout
+
+
+def _times_out_at(context: Context) -> float | None:
     timeout, started = context["dag"].dagrun_timeout, context["dag_run"].start_date
-    if timeout and started and watch.wake_at:
-        last = (started + timeout).timestamp() - min(timeout.total_seconds() / 2, _HAND_OVER_SECONDS)
-        if watch.wake_at > last:
-            return watch.model_copy(update={"wake_at": None})
+    return (started + timeout).timestamp() if timeout and started else None
+
+
+def _without_late_wake(watch: Watch, context: Context) -> Watch:
+    """Stay in the triggerer near `dagrun_timeout`. A job stops itself then, but only the trigger removes all of it."""
+    timeout, end = context["dag"].dagrun_timeout, _times_out_at(context)
+    if timeout and end and watch.wake_at and watch.wake_at > end - min(timeout.total_seconds() / 2, _HAND_OVER_SECONDS):
+        return watch.model_copy(update={"wake_at": None})
     return watch

@@ -1,5 +1,7 @@
 """The operators before and after training: prepare, stage, package and collect."""
 
+import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,10 +9,10 @@ from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSkipException
 from airflow.sdk.execution_time.context import NEVER_EXPIRE
 
-from trainflow.airflow.configs import find_project
-from trainflow.airflow.step import CREDENTIALS, Step, airflow_identity, is_scheduled
+from trainflow.airflow.configs import use_own_checkout
+from trainflow.airflow.step import CREDENTIALS, Step, airflow_identity, is_dags_test, is_scheduled
 from trainflow.backends import close_backends
-from trainflow.errors import ConfigError, TrainflowError
+from trainflow.errors import Busy, ConfigError, TrainflowError
 from trainflow.events import log
 from trainflow.report import store_report
 from trainflow.runs import preflight
@@ -23,7 +25,8 @@ from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
 from trainflow.spec.config import RunStamp
 
 # Seconds for which a scheduled run waits for an unreachable cluster, since nobody is there to start it again.
-_SCHEDULED_PATIENCE = 1800
+# Any run waits as long for one that has no room.
+_PATIENCE = 1800
 
 
 class PrepareRunOperator(Step):
@@ -36,7 +39,7 @@ class PrepareRunOperator(Step):
 
     def execute(self, context: Context) -> dict[str, Any]:
         with self.working(context):
-            state, project = context["task_state_store"], find_project(self.configs)
+            state, project = context["task_state_store"], self.project()
             earlier = state.get("trainflow_run")
             if earlier:  # Even if this try fails, `collect` must find the run, which may have a job already.
                 context["ti"].xcom_push("return_value", earlier)
@@ -46,12 +49,17 @@ class PrepareRunOperator(Step):
             preflight.check(config)
             if isinstance(earlier, dict) and earlier["store"] != config.store.model_dump():
                 raise TrainflowError(f"{config.where('store')}: this run began in another store; trigger a new run")
-            run = open_run(config, CREDENTIALS, airflow_identity(context))
+            run = open_run(config, CREDENTIALS, identity := airflow_identity(context))
+            if earlier and identity["bundle"] and run.config == config:  # Frozen again, with this worker's paths.
+                run.update(lambda record: record.airflow.update(identity))
             state.set("trainflow_run", run.reference, retention=NEVER_EXPIRE)
-            patience = _SCHEDULED_PATIENCE if is_scheduled(context) else 0
+            step = functools.partial(prepare, run, project.store_of)
             try:
                 with recording_failure(run):
-                    until_reachable(lambda: prepare(run, project.store_of), patience)
+                    try:
+                        until_reachable(step, _PATIENCE if is_scheduled(context) else 0)
+                    except Busy:
+                        until_reachable(step, _PATIENCE)
             except BaseException:
                 context["ti"].xcom_push("return_value", run.reference)
                 raise
@@ -74,12 +82,12 @@ class StageDatasetOperator(Step):
     def execute(self, context: Context) -> dict[str, Any]:
         with self.working(context):
             if self.prepared_by:
-                run = self.require_run(context)
+                run = use_own_checkout(self.require_run(context), context)
                 with recording_failure(run):
                     data = stage.stage_data(run)
             else:
                 config = self.resolve_keys(context, self.keys, self.dag_id, RunStamp.new(self.dag_id))
-                inputs = choose_datasets(config, find_project(self.configs).store_of, CREDENTIALS)
+                inputs = choose_datasets(config, self.project().store_of, CREDENTIALS)
                 data = stage.Stager(config, CREDENTIALS).data(inputs)
             return {name: staged.model_dump(mode="json") for name, staged in data.items()}
 
@@ -99,7 +107,7 @@ class PackageCodeOperator(Step):
     def execute(self, context: Context) -> dict[str, Any] | None:
         with self.working(context):
             if self.prepared_by:
-                run = self.require_run(context)
+                run = use_own_checkout(self.require_run(context), context)
                 with recording_failure(run):
                     code = package.package_code(run)
             else:
@@ -117,6 +125,7 @@ class CollectCheckpointsOperator(Step):
     """
 
     template_fields: Sequence[str] = ("job",)
+    is_last_on_cluster = True
 
     def __init__(self, *, job: Any = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -132,7 +141,7 @@ class CollectCheckpointsOperator(Step):
                     record = collect(run)
                 store_report(run)
             finally:
-                close_backends()
+                self._release_cluster(run, context)
             log.info("the run is in %s", record.directory)
             if record.state == "skipped":
                 raise AirflowSkipException(record.error)
@@ -141,3 +150,10 @@ class CollectCheckpointsOperator(Step):
             saves = {"checkpoint": record.checkpoint, "result": record.result}
             named = {key: save and {"path": save.path, "step": save.step} for key, save in saves.items()}
             return {**run.reference, "directory": record.directory, **named, "metrics": record.metrics}
+
+    def _release_cluster(self, run: Run, context: Context) -> None:
+        if is_dags_test(context):
+            close_backends()
+        else:  # A run that never trained has not opened it here, and `working` closes only what is open.
+            with contextlib.suppress(TrainflowError):
+                _ = run.workspace().backend

@@ -29,6 +29,9 @@ class PromoteOperator(Step, HITLOperator):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(subject="Promote this run?", options=[APPROVE, REJECT], **kwargs)
 
+    def on_kill(self) -> None:
+        """It takes a moment, and starting again would ask for an approval that has been given."""
+
     def execute(self, context: Context) -> str | None:
         with self.working(context):
             run = self.require_run(context)

@@ -14,9 +14,9 @@ from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 
 from trainflow.admin.listing import readable, runs_in
-from trainflow.airflow.configs import find_project
 from trainflow.airflow.credentials import AirflowCredentials
 from trainflow.airflow.links import base_path
+from trainflow.airflow.stores import known_stores
 from trainflow.artifacts.store import Store, open_store
 from trainflow.errors import TrainflowError
 from trainflow.report import run_page, runs_page
@@ -86,4 +86,4 @@ def _stores() -> list[Store]:
 
 @functools.lru_cache(maxsize=1)
 def _stores_as_of(period: int) -> list[Store]:
-    return [open_store(address, _credentials) for address in find_project().stores()]
+    return [open_store(address, _credentials) for address in known_stores()]

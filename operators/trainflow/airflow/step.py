@@ -2,25 +2,31 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 from airflow.sdk import BaseOperator, Context
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowRescheduleException
 from airflow.sdk.execution_time.context import NEVER_EXPIRE
 
-from trainflow.airflow.configs import find_project
+from trainflow.airflow import interrupts
+from trainflow.airflow.configs import bundle_folder, find_project
 from trainflow.airflow.credentials import AirflowCredentials
 from trainflow.airflow.links import RunPageLink
-from trainflow.backends import close_backends
+from trainflow.backends import close_backends, series
 from trainflow.errors import TrainflowError
 from trainflow.events import log
 from trainflow.runs.state.run import Run
 from trainflow.spec.config import Config, RunStamp
 from trainflow.spec.document import Place
+from trainflow.spec.loading.project import Project
 from trainflow.spec.loading.resolve import Resolver
 
 CREDENTIALS = AirflowCredentials()
+_HAND_BACK = timedelta(seconds=5)
+# Any other state is somebody's decision to end the task: marked failed or successful, cleared, or timed out.
+_STILL_WANTED = ("running", "deferred", "up_for_retry", "up_for_reschedule", "scheduled", "queued")
 
 
 def is_dags_test(context: Context) -> bool:
@@ -35,6 +41,8 @@ def is_scheduled(context: Context) -> bool:
 class Step(BaseOperator):
     operator_extra_links = (RunPageLink(),)
     ui_color = "#dbeafe"
+    is_last_on_cluster = False
+    """In a model's DAG, no later task needs the cluster."""
 
     def __init__(self, *, prepared_by: str | None = None, configs: str | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -45,14 +53,41 @@ class Step(BaseOperator):
     def working(self, context: Context) -> Iterator[None]:
         """A TrainflowError fails the task with no retry. The steps wait out outages, and other errors would recur."""
         log.debug("%s", self.task_id, extra={"kind": "step"})
+        on_worker = not is_dags_test(context)
+        if on_worker:
+            series.join(f"{self.dag_id} {context['run_id']}", last=self.is_last_on_cluster and bool(self.prepared_by))
         try:
-            yield
+            with self._handing_back_on_sigterm(context) if on_worker else contextlib.nullcontext():
+                yield
         except TrainflowError as error:
             log.error("%s", error)
             raise AirflowFailException(str(error)) from None
         finally:
-            if not is_dags_test(context):
+            if on_worker:
                 close_backends()
+
+    def on_kill(self) -> None:
+        interrupts.terminate()
+
+    def on_stopped(self) -> None:
+        """Airflow has ended this task while it ran, as opposed to its worker."""
+
+    @contextlib.contextmanager
+    def _handing_back_on_sigterm(self, context: Context) -> Iterator[None]:
+        """A worker that shuts down leaves the task to another one. Unlike a retry, that can happen any number of times."""
+        try:
+            with interrupts.abandoning_on_sigterm():
+                yield
+        except interrupts.Terminated:
+            if _is_still_wanted(context):
+                series.join(series.key)
+                log.info("this worker is stopping, so the task will go on in another; a job that it started runs on")
+                raise AirflowRescheduleException(datetime.now(UTC) + _HAND_BACK) from None
+            self.on_stopped()
+            raise AirflowException("the task was stopped in Airflow") from None
+
+    def project(self) -> Project:
+        return find_project(self.configs, near=self.dag.fileloc)
 
     def prepared_run(self, context: Context) -> Run | None:
         reference = context["ti"].xcom_pull(task_ids=self.prepared_by) if self.prepared_by else None
@@ -77,9 +112,19 @@ class Step(BaseOperator):
         """An operator's arguments, checked and resolved as a model file in the DAG's folder would be."""
         params = dict(context["params"])
         origin = Place(Path(self.dag.fileloc).absolute())
-        cluster = find_project(self.configs).cluster(params.get("cluster") or keys.get("cluster") or "local", origin)
+        cluster = self.project().cluster(params.get("cluster") or keys.get("cluster") or "local", origin)
         return Resolver(name, origin, cluster, stamp, params).resolve({"command": "true", **keys})
 
 
 def airflow_identity(context: Context) -> dict[str, Any]:
-    return {"dag_id": context["ti"].dag_id, "run_id": context["run_id"], "run_type": context["dag_run"].run_type.value}
+    ids = {"dag_id": context["ti"].dag_id, "run_id": context["run_id"], "run_type": context["dag_run"].run_type.value}
+    return {**ids, "bundle": bundle_folder(context)}
+
+
+def _is_still_wanted(context: Context) -> bool:
+    ti, run_id = context["ti"], context["run_id"]
+    try:
+        states = ti.get_task_states(ti.dag_id, ti.map_index, [ti.task_id], run_ids=[run_id])
+    except Exception:  # A worker that cannot reach Airflow ends its tasks too, and that says nothing about them.
+        return True
+    return any(state in _STILL_WANTED for state in states.get(run_id, {}).values())

@@ -64,6 +64,7 @@ def setup_command(
 
 def adopt(report: dict[str, Any]) -> None:
     os.umask(report["umask"])
+    permissions.guard_umask()
     for kind, limit in report["limits"]:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(kind, tuple(limit))

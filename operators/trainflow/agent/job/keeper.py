@@ -8,7 +8,7 @@ import signal
 import sys
 from typing import Callable
 
-from trainflow.agent import files
+from trainflow.agent import files, permissions
 from trainflow.agent.job.node import Node
 from trainflow.agent.processes import STOP_SIGNALS, kill_descendants, send
 from trainflow.agent.protocol.launch import Launch
@@ -20,6 +20,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 def main(arguments: list[str]) -> int:
     """`node ATTEMPT_FOLDER [FIRST_INDEX]`; a scheduler's variable, if any, is added to the index."""
+    permissions.guard_umask()
     folder, *first = arguments
     attempt = AttemptFolder(folder)
     launch = Launch.from_json(files.read_json(attempt.launch))

@@ -13,7 +13,7 @@ import threading
 import time
 from typing import Any, Sequence, cast
 
-from trainflow.agent import files, policy, reservations
+from trainflow.agent import expiry, files, policy, reservations
 from trainflow.agent.job.link import Link, Message
 from trainflow.agent.observations import Event, Exit, Observed
 from trainflow.agent.protocol.documents import Cause, Status, StopRequest
@@ -72,6 +72,7 @@ class Leader:
 
     def _lead(self) -> None:
         self._report({"state": "starting"})
+        expiry.keep_enforcing(self.attempt)
         peers = self._join()
         if self.launch.placement.exclusive:
             self._reserve_hosts()

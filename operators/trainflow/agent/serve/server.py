@@ -10,7 +10,7 @@ import sys
 from importlib import import_module
 from typing import IO, Any
 
-from trainflow.agent import files
+from trainflow.agent import files, permissions
 from trainflow.agent.protocol import wire
 from trainflow.agent.protocol.requests import IDLE_SECONDS, gets_reply
 
@@ -19,6 +19,7 @@ _SET_PIPE_SIZE = 1031  # Named in Python from 3.10.
 
 def serve() -> None:
     """Ends at the first error, since the rest of an upload may still be on its way. The controller connects again."""
+    permissions.guard_umask()
     writer = open(os.dup(1), "wb", 1 << 16)  # noqa: SIM115
     for pipe in (0, 1):
         with contextlib.suppress(OSError):

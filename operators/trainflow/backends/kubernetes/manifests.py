@@ -6,30 +6,47 @@ import posixpath
 from typing import Any
 
 from trainflow.agent.protocol.documents import Secrets
+from trainflow.agent.protocol.pods import EXIT_FILE, EXIT_FOLDER, EXIT_VOLUME, EXIT_VOLUME_BYTES
 from trainflow.backends.attempt import Attempt
 from trainflow.spec.keys.cluster import Cluster
 from trainflow.spec.keys.fields import without_nulls
 from trainflow.spec.keys.resources import NodeResources
 from trainflow.spec.keys.units import format_size
-from trainflow.transport.kubernetes import Object
+from trainflow.transport.kubernetes.api import Object
 
 CONTAINER = "trainflow"
 JOB_LABEL = "trainflow/job"
+MOVER_ANNOTATION = "trainflow/files"
 SECRETS_FILE = "/var/run/trainflow/secrets.json"
 HOSTFILE = "hostfile.json"
 WORKERS_SUFFIX = "-w"
 
 _DEVICES = {"gpu": "nvidia.com/gpu", "npu": "huawei.com/Ascend910", "dcu": "hygon.com/dcu"}
 _NON_ROOT_ID = 1000
-# Ends once no session has been in the pod for a while, so a worker that was killed leaves nothing behind.
-_WHILE_IN_USE = """\
-import os, signal, sys, time
-signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-idle = 0
-while idle < 30:
-    time.sleep(1)
-    idle = 0 if sum(name.isdigit() for name in os.listdir("/proc")) > 1 else idle + 1
+_TRAIN = """\
+import sys
+sys.path.insert(0, sys.argv[1])
+from trainflow.agent.job import pod
+sys.exit(pod.main(sys.argv[2:]))
 """
+# Ends once no session has been in its container for a while, so a worker that was killed leaves nothing behind.
+_WHILE_IN_USE = f"""\
+import os, signal, sys, time
+def container(pid):
+    try:
+        return os.readlink("/proc/%s/ns/mnt" % pid)
+    except OSError:
+        return None
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+idle, own = 0, container("self")
+while idle < int(sys.argv[1]):
+    time.sleep(1)
+    idle = 0 if sum(container(name) == own for name in os.listdir("/proc") if name.isdigit()) > 1 else idle + 1
+with open("{EXIT_FILE}", "wb") as file:
+    file.write(os.urandom({2 * EXIT_VOLUME_BYTES}))
+"""
+# For one that never starts, and so cannot end by itself.
+_MOVER_LIFE_SECONDS = 7 * 24 * 3600
 
 
 def groups(attempt: Attempt) -> list[tuple[str, int, NodeResources]]:
@@ -63,13 +80,12 @@ def _training_job(attempt: Attempt, first: int, name: str, size: int, resources:
         inside = posixpath.relpath(f"{attempt.folder.path}/{HOSTFILE}", cluster.root)
         mounts.append({"name": "trainflow-root", "mountPath": path, "subPath": inside})
     amounts = _amounts(resources, model.processes_per_node)
-    command = attempt.folder.agent_command(cluster.python, "node", attempt.folder.path, str(first))
+    command = [cluster.python, "-I", "-S", "-c", _TRAIN, attempt.folder.agent, attempt.folder.path, str(first)]
     pod = _pod(cluster, model.image or cluster.image, command, attempt.name)
     container = {"name": CONTAINER, "volumeMounts": mounts, "resources": {"requests": amounts, "limits": dict(amounts)}}
     own = {"subdomain": attempt.name, "terminationGracePeriodSeconds": model.recovery.grace + 10, "volumes": volumes}
     options = cluster.kubernetes
-    metadata = {"labels": options.labels, "annotations": options.annotations}
-    pod = _overlay(pod, {"metadata": metadata, "spec": {**own, "containers": [container]}})
+    pod = _overlay(pod, {"spec": {**own, "containers": [container]}})
     job = {
         "completionMode": "Indexed",
         "completions": size,
@@ -79,8 +95,15 @@ def _training_job(attempt: Attempt, first: int, name: str, size: int, resources:
         "suspend": options.suspend,
         "template": _with_template(pod, options.pod_template),
     }
-    metadata = _overlay(metadata, _metadata(name, attempt.name))
-    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": job}
+    return _job(cluster, name, attempt.name, job)
+
+
+def has_the_movers_user(cluster: Cluster, job: Object) -> bool:
+    """Where the pod names no user, each image has its own."""
+    spec = job["spec"]["template"]["spec"]
+    container = spec["containers"][0]
+    is_named = any("runAsUser" in part.get("securityContext", {}) for part in (spec, container))
+    return is_named or container["image"] == mover(cluster, "", 0)["spec"]["template"]["spec"]["containers"][0]["image"]
 
 
 def secret(name: str, values: Secrets) -> Object:
@@ -88,11 +111,12 @@ def secret(name: str, values: Secrets) -> Object:
     return {"apiVersion": "v1", "kind": "Secret", "metadata": _metadata(name, name), "immutable": True, "data": data}
 
 
-def mover(cluster: Cluster, name: str) -> Object:
-    """A small pod that sees what the training pods will see, as the same user."""
-    command = [cluster.python, "-c", _WHILE_IN_USE]
+def mover(cluster: Cluster, name: str, idle_seconds: int, away_from: str | None = None) -> Object:
+    """A small pod that sees what the training pods will see, as the same user. `away_from` names another one."""
+    command = [cluster.python, "-c", _WHILE_IN_USE, str(idle_seconds)]
     pod = _with_template(_pod(cluster, cluster.image, command, name), cluster.kubernetes.pod_template)
-    amounts = {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
+    # Staging a million files takes up to 1 GiB, and a run stages its data and its code at once.
+    amounts = {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "2Gi"}}
     spec = pod["spec"]
     spec.update(containers=[{**spec["containers"][0], "resources": amounts}], terminationGracePeriodSeconds=1)
     unwanted = ["initContainers", "hostPID", "shareProcessNamespace", "resourceClaims", "schedulerName"]
@@ -100,8 +124,22 @@ def mover(cluster: Cluster, name: str) -> Object:
     if not any("hostPath" in volume for volume in spec["volumes"]):
         unwanted += ["nodeSelector", "affinity"]
     pod["spec"] = {key: value for key, value in spec.items() if key not in unwanted}
-    job = {"backoffLimit": 0, "ttlSecondsAfterFinished": 0, "template": pod}
-    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": _metadata(name, name), "spec": job}
+    if away_from:
+        term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {JOB_LABEL: away_from}}}
+        apart = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": term}]}
+        pod = _overlay(pod, {"spec": {"affinity": {"podAntiAffinity": apart}}})
+    ending = {"backoffLimit": 0, "ttlSecondsAfterFinished": 0, "activeDeadlineSeconds": _MOVER_LIFE_SECONDS}
+    return _job(cluster, name, name, {**ending, "template": pod})
+
+
+def _job(cluster: Cluster, name: str, job: str, spec: Object) -> Object:
+    metadata = {"name": name, **_site_metadata(cluster, job)}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+
+
+def _site_metadata(cluster: Cluster, job: str) -> Object:
+    options = cluster.kubernetes
+    return {"labels": {**options.labels, **_metadata(job, job)["labels"]}, "annotations": dict(options.annotations)}
 
 
 def _metadata(name: str, job: str) -> Object:
@@ -116,7 +154,11 @@ def _pod(cluster: Cluster, image: str | None, command: list[str], job: str) -> O
         "image": image,
         "imagePullPolicy": options.image_pull_policy,
         "command": [word.replace("$", "$$") for word in command],  # Kubernetes expands $(NAME).
-        "volumeMounts": [{"name": "trainflow-root", "mountPath": cluster.root}, *options.volume_mounts],
+        "volumeMounts": [
+            {"name": "trainflow-root", "mountPath": cluster.root},
+            {"name": EXIT_VOLUME, "mountPath": EXIT_FOLDER},
+            *options.volume_mounts,
+        ],
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     spec = {
@@ -127,7 +169,11 @@ def _pod(cluster: Cluster, image: str | None, command: list[str], job: str) -> O
         "nodeSelector": options.node_selector or None,
         "tolerations": list(options.tolerations) or None,
         "imagePullSecrets": [{"name": name} for name in options.image_pull_secrets] or None,
-        "volumes": [{"name": "trainflow-root", **cluster.storage}, *options.volumes],
+        "volumes": [
+            {"name": "trainflow-root", **cluster.storage},
+            {"name": EXIT_VOLUME, "emptyDir": {"sizeLimit": str(EXIT_VOLUME_BYTES)}},
+            *options.volumes,
+        ],
     }
     if _runs_as_non_root(cluster):
         spec["securityContext"] = {
@@ -138,7 +184,7 @@ def _pod(cluster: Cluster, image: str | None, command: list[str], job: str) -> O
         }
         container["securityContext"] = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
     spec["containers"] = [without_nulls(container)]
-    return {"metadata": {"labels": _metadata(job, job)["labels"]}, "spec": without_nulls(spec)}
+    return {"metadata": _site_metadata(cluster, job), "spec": without_nulls(spec)}
 
 
 def _runs_as_non_root(cluster: Cluster) -> bool:

@@ -1,4 +1,7 @@
-"""Reads the state of Jobs and their pods as a `JobState`. Each problem comes with its cure."""
+"""Reads the state of Jobs and their pods as a `JobState`. Each problem comes with its cure.
+
+Only trainflow's own container counts. A sidecar may run on after it, and the Job then neither completes nor fails.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -6,8 +9,10 @@ from datetime import UTC, datetime
 
 from trainflow.agent.observations import JobState
 from trainflow.agent.protocol.documents import Cause
+from trainflow.agent.protocol.pods import EXIT_VOLUME, ROOM_SECONDS
 from trainflow.backends.kubernetes.manifests import CONTAINER
-from trainflow.transport.kubernetes import Object
+from trainflow.transport.kubernetes.api import Object
+from trainflow.transport.kubernetes.refusals import passes
 
 _PULL = "check the image's name, and kubernetes.image_pull_secrets"
 _HOPELESS = {
@@ -22,8 +27,12 @@ _CURES = {
     "FailedAttachVolume": "use a volume that several nodes can mount (ReadWriteMany)",
     "FailedCreate": "ask for less in 'resources', or have the namespace's quota raised",
 }
+_JUDGED = re.compile(r"is forbidden|is invalid|denied the request")
+"""The API server looked at the pod and said no, as opposed to failing to answer."""
 # A mount that has failed for this long is misconfigured, not slow.
 _MOUNT_PATIENCE = 120
+SLACK = 5
+"""Seconds by which Kubernetes' timestamps and its reports may lag."""
 
 
 def age(timestamp: str) -> float:
@@ -37,61 +46,108 @@ def state_of(pod: Object) -> Object:
 
 def is_abandoned(pod: Object) -> bool:
     """Past its grace period, which happens when its node does not answer."""
-    return age(pod["metadata"]["deletionTimestamp"]) > 5 if "deletionTimestamp" in pod["metadata"] else False
+    return age(pod["metadata"]["deletionTimestamp"]) > SLACK if "deletionTimestamp" in pod["metadata"] else False
 
 
 def assess(
-    jobs: list[Object], pods: list[Object], size: int, events: Callable[[], list[Object]], patience: float
+    jobs: list[Object],
+    pods: list[Object],
+    size: int,
+    events: Callable[[], list[Object]],
+    patience: float,
+    relaunch: bool = False,
 ) -> JobState:
+    """A `relaunch` asks for what an earlier attempt got, so what it lacks is expected back."""
     if not jobs:
         return JobState("ended", "the Job was deleted", "cancelled", lingers=bool(pods))
     for pod in pods:
-        if trouble := _fatal(pod):
+        if trouble := _fatal(pod, patience if relaunch else 0):
             return JobState("ended", trouble[1], trouble[0], lingers=True)
     conditions = [{c["type"] for c in job["status"].get("conditions", ()) if c["status"] == "True"} for job in jobs]
     states = [state_of(pod) for pod in pods]
+    ends = [state["terminated"] for state in states if "terminated" in state]
+    suspended = any(job["spec"].get("suspend") for job in jobs)
     failed = any(kinds & {"Failed", "FailureTarget"} for kinds in conditions)
+    complete = all(kinds & {"Complete", "SuccessCriteriaMet"} for kinds in conditions)
+    if not suspended:  # Suspending a Job ends its pods too.
+        failed, complete = failed or any(end["exitCode"] for end in ends), complete or len(ends) >= size
     running = sum("running" in state and not is_abandoned(pod) for state, pod in zip(states, pods, strict=True))
-    if (failed or all(kinds & {"Complete", "SuccessCriteriaMet"} for kinds in conditions)) and not running:
-        ends = [state["terminated"] for state in states if "terminated" in state]
+    if (failed or complete) and not running:
         log = next((end["message"] for end in ends if end.get("message")), "")
         return JobState("ended", log=log, lingers=True, saw_exit=len(ends) == size)
-    if any(job["spec"].get("suspend") for job in jobs):
+    if suspended:
         return JobState("queued", "the Job is suspended until its queue admits it")
-    if failed or sum("running" in state or "terminated" in state for state in states) >= size:
+    if failed or running + len(ends) >= size:
         return JobState("running")
-    waited = min(age(job["status"]["startTime"]) if "startTime" in job["status"] else 0 for job in jobs)
+    return _starting(jobs, pods, size, f"{running} of {size} pods are up", events, patience, relaunch)
+
+
+def _starting(
+    jobs: list[Object],
+    pods: list[Object],
+    size: int,
+    detail: str,
+    events: Callable[[], list[Object]],
+    patience: float,
+    relaunch: bool,
+) -> JobState:
+    queued = min(age(job["status"]["startTime"]) if "startTime" in job["status"] else 0 for job in jobs)
     names = {item["metadata"]["name"] for item in (*jobs, *(pod for pod in pods if "running" not in state_of(pod)))}
-    reason, message = next(_delays(pods, events if waited > 1 else list, names, len(pods) < size), ("", ""))
-    detail = f"{running} of {size} pods are up" + (f"; {reason}: {message}" if reason else "")
-    # A quota frees up as other jobs end; any other refusal to create a pod is final.
-    if reason == "FailedCreate" and "exceeded quota" not in message:
-        return JobState("ended", f"{detail}; change 'resources' or 'kubernetes' to suit", "cannot_start", lingers=True)
+    too_few = len(pods) < size
+    reason, message = next(_delays(pods, events if queued > 1 else list, names, too_few), ("", ""))
+    detail += f"; {reason}: {message}" if reason else ""
+    if reason == "FailedCreate":
+        waits_for_room = passes(message, size) or not _JUDGED.search(message)
+        if not waits_for_room and "exceeded quota" not in message:
+            cure = "change 'resources' or 'kubernetes' to suit"
+            return JobState("ended", f"{detail}; {cure}", "cannot_start", lingers=True)
+    else:
+        waits_for_room = relaunch if reason == "Unschedulable" else too_few and not reason
+    if waits_for_room:
+        if queued > max(patience, ROOM_SECONDS):
+            return JobState("ended", f"no room after {queued / 3600:.0f} hours: {detail}", "preempted", lingers=True)
+        return JobState("queued", detail)
+    waited = min([queued, *map(_since_placed, pods)])  # A wait for room does not count against pulling the image.
     if waited > (min(patience, _MOUNT_PATIENCE) if reason == "FailedMount" else patience):
         cure = _CURES.get(reason, "raise recovery.start_timeout if the image is slow to pull")
         return JobState("ended", f"after {waited:.0f} s, {detail}; {cure}", "cannot_start", lingers=True)
     return JobState("queued", detail)
 
 
-def _fatal(pod: Object) -> tuple[Cause, str] | None:
+def _since_placed(pod: Object) -> float:
+    """Since it got a node, or else since it was made."""
+    placed = (c for c in pod["status"].get("conditions", ()) if (c["type"], c["status"]) == ("PodScheduled", "True"))
+    return age(next((c["lastTransitionTime"] for c in placed), None) or pod["metadata"]["creationTimestamp"])
+
+
+def _fatal(pod: Object, pull_patience: float) -> tuple[Cause, str] | None:
     name, status, state = pod["metadata"]["name"], pod["status"], state_of(pod)
-    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
-        waiting = container["state"].get("waiting", {})
-        if waiting.get("reason") in _HOPELESS:
-            return "cannot_start", f"{waiting['reason']} for {container['image']}; {_HOPELESS[waiting['reason']]}"
     ended = state.get("terminated", {})
+    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        why = container["state"].get("waiting", {}).get("reason")
+        may_pass = why == "ImagePullBackOff" and pull_patience and _since_placed(pod) < pull_patience
+        # Once ours has started, a sidecar's trouble is no reason to end it.
+        if why in _HOPELESS and not (may_pass or ended or "running" in state):
+            return "cannot_start", f"{why} for {container['image']}; {_HOPELESS[why]}"
     if ended.get("reason") in ("StartError", "ContainerCannotRun"):
         said = re.sub(r".*(?=exec:)", "", ended.get("message", ""), count=1)
         cure = "the image needs Python 3.8 or later, under the name in the cluster's 'python'"
         return "cannot_start", f"pod {name} cannot start ({said}); {cure}"
     if ended.get("reason") == "OOMKilled" and ended.get("exitCode"):
         return "out_of_memory", f"pod {name} was OOMKilled; raise resources.memory"
+    if EXIT_VOLUME in status.get("message", ""):  # It had itself evicted, to end its sidecars.
+        return None
     conditions = status.get("conditions", ())
     disruption = next((c for c in conditions if c["type"] == "DisruptionTarget" and c["status"] == "True"), None)
-    if (disruption or status.get("reason") == "Evicted") and ("running" not in state or is_abandoned(pod)):
+    evicted = disruption or status.get("reason") in ("Evicted", "Preempting")
+    if evicted and ("running" not in state or is_abandoned(pod)):
         reason = (disruption or status)["reason"]
         lost = reason in ("DeletionByTaintManager", "DeletionByPodGC")
         return "node_failure" if lost else "preempted", f"pod {name} was evicted ({reason})"
+    # A kubelet gives a reason when it refuses or drops a pod: UnexpectedAdmissionError, OutOfcpu, NodeShutdown, ...
+    if status.get("phase") == "Failed" and status.get("reason") not in (None, "DeadlineExceeded") and not evicted:
+        node = pod["spec"].get("nodeName")
+        return "node_failure", f"node {node} gave up pod {name} ({status['reason']}): {status.get('message', '')}"
     return None
 
 

@@ -1,8 +1,10 @@
 """Puts an attempt's files on the cluster and submits it. Safe to repeat at any point."""
 
 import posixpath
+import time
 
-from trainflow.agent import files
+from trainflow.agent import expiry, files, permissions
+from trainflow.agent.protocol.documents import StopRequest
 from trainflow.agent.protocol.layout import CODE_ARCHIVE, Root
 from trainflow.agent.serve import archives, storage
 from trainflow.artifacts.datasets import list_files
@@ -15,6 +17,8 @@ from trainflow.runs.state.record import AttemptRecord, Record
 from trainflow.runs.state.run import Run
 from trainflow.transport import bundle
 from trainflow.transport.remote import Remote, in_parallel
+
+_TIMES_OUT = "times_out_at"
 
 
 def trees_of(record: Record) -> list[str]:
@@ -44,14 +48,39 @@ def submit(run: Run, record: Record, entry: AttemptRecord) -> str:
         remote.call(files.write, job.folder.agent, bundle.zipapp(), replace=False)
         for name, text in texts.items():
             remote.write(posixpath.join(job.path, name), text, replace=False)
+        if record.airflow.get(_TIMES_OUT):
+            _send_expiry(remote, job.path, record)
 
     in_parallel(write, remotes)
     return backend.submit(job, texts, attempt_secrets(config, run.credentials, planned.launch.placement.ssh))
 
 
+def expire_at(run: Run, when: float | None) -> None:
+    """Have the run's jobs stop themselves when its DAG run times out, since Airflow may not get to stop them."""
+    record = run.read()
+    if not when and not record.airflow.get(_TIMES_OUT):
+        return
+    # A job's request to stop names the owner, so it is sent again for a new one.
+    if record.airflow.get(_TIMES_OUT) == when and record.airflow.get("times_out_for") == record.owner:
+        return
+    told = {_TIMES_OUT: when, "times_out_for": record.owner}
+    if attempt := record.unfinished:
+        workspace = run.workspace(attempt)
+        for remote in workspace.backend.remotes():
+            _send_expiry(remote, workspace.job(attempt).path, record.model_copy(update={"airflow": told}))
+    run.update(lambda current: current.airflow.update(told))
+
+
+def _send_expiry(remote: Remote, folder: str, record: Record) -> None:
+    when = record.airflow[_TIMES_OUT]
+    reason = StopRequest(cause="cancelled", message="its DAG run's dagrun_timeout has passed", owner=record.owner)
+    remote.call(expiry.expire_in, folder, when - time.time() if when else None, reason)
+
+
 def _lay_out(remote: Remote, attempt: Attempt, record: Record) -> None:
     """Pin the run's inputs, unpack its code, and make the folders that its program expects."""
     config, model, root = attempt.config, attempt.config.model, Root(attempt.config.cluster.root)
+    remote.call(permissions.protect_run, root.path, config.run.id)
     for tree in trees_of(record):
         remote.write(posixpath.join(attempt.run.pins, tree), "")
     if gone := remote.call(storage.missing, [root.tree(tree) for tree in trees_of(record)]):
