@@ -8,8 +8,8 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 from kubernetes import config
 
-from trainflow.errors import TrainflowError, Unreachable
-from trainflow.transport.kubernetes import Api
+from trainflow.errors import Busy, TrainflowError, Unreachable
+from trainflow.transport.kubernetes.api import Api
 
 DROP = 0
 """In place of a status: close the connection with no answer."""
@@ -48,7 +48,7 @@ class Handler(BaseHTTPRequestHandler):
             reply = json.dumps({"message": "so it said", "items": [{"a": 1}], "status": {"allowed": True}}).encode()
             self.send_response(status)
             self.send_header("Content-Length", str(len(reply)))
-            self.send_header("Retry-After", "1")
+            self.send_header("Retry-After", "0")
             self.end_headers()
             self.wfile.write(reply)
 
@@ -92,7 +92,7 @@ def test_an_expired_token_or_a_closed_connection_gets_a_second_try(server, first
         ([401, 401], TrainflowError, "so it said; renew the token"),
         ([403], TrainflowError, "so it said; bind trainflow's Role"),
         ([404], TrainflowError, "so it said; check the namespace"),
-        ([429], Unreachable, "not ready: so it said"),
+        ([429] * 3, Busy, "not ready: so it said"),
         ([503], Unreachable, "not ready: so it said"),
         ([DROP, DROP], Unreachable, "cannot reach Kubernetes at http://127.0.0.1"),
     ],
@@ -101,7 +101,7 @@ def test_a_refusal_is_told_from_an_outage(server, answers, kind, said):
     with pytest.raises(TrainflowError, match=said) as caught:
         server.api(*answers).find("jobs")
 
-    assert (caught.type is Unreachable, len(server.requests)) == (kind is Unreachable, len(answers))
+    assert (caught.type, len(server.requests)) == (kind, len(answers))
 
 
 def test_a_failed_tls_handshake_is_an_outage(server):
@@ -121,6 +121,6 @@ def test_a_command_is_sent_word_for_word_and_a_missing_right_to_run_it_is_a_refu
 
 
 def test_entering_a_pod_through_a_server_that_never_answers_ends_at_a_deadline(monkeypatch):
-    monkeypatch.setattr("trainflow.transport.kubernetes._HANDSHAKE_SECONDS", 0.5)
+    monkeypatch.setattr("trainflow.transport.kubernetes.api._HANDSHAKE_SECONDS", 0.5)
     with ApiServerDouble() as silent, pytest.raises(Unreachable, match=r"cannot enter pod p: no answer within 0\.5 s"):
         silent.api().execute("p", "c", ["true"])

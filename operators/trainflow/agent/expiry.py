@@ -1,4 +1,4 @@
-"""A time at which a job stops itself. Airflow tells a task of its `dagrun_timeout` only if it is running or deferred."""
+"""A time at which a job stops itself. Airflow tells only a running or deferred task of its `dagrun_timeout`."""
 
 from __future__ import annotations
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import stat
+from typing import Callable
 
 from trainflow.agent import files
 from trainflow.agent.protocol.layout import AttemptFolder, Root
@@ -14,10 +16,16 @@ _SHARED = 0o1777
 """Anyone may add to such a folder, and only an entry's owner or the folder's may replace it."""
 
 
+restore_umask: Callable[[], object] | None = None
+"""For a user's program, which gets the umask that it would have had. None if that is the agent's too."""
+
+
 def guard_umask() -> None:
     """A umask that lets only the group write is a site's choice, and stays."""
+    global restore_umask  # noqa: PLW0603
     mask = os.umask(0o022)
     os.umask(mask if mask & stat.S_IWOTH else mask | 0o022)
+    restore_umask = None if mask & stat.S_IWOTH else functools.partial(os.umask, mask)
 
 
 @request()

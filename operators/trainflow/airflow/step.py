@@ -10,12 +10,12 @@ from airflow.sdk import BaseOperator, Context
 from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowRescheduleException
 from airflow.sdk.execution_time.context import NEVER_EXPIRE
 
-from trainflow.airflow import interrupts
+from trainflow.airflow import interrupts, states
 from trainflow.airflow.configs import bundle_folder, find_project
 from trainflow.airflow.credentials import AirflowCredentials
 from trainflow.airflow.links import RunPageLink
 from trainflow.backends import close_backends, series
-from trainflow.errors import TrainflowError
+from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.runs.state.run import Run
 from trainflow.spec.config import Config, RunStamp
@@ -25,8 +25,6 @@ from trainflow.spec.loading.resolve import Resolver
 
 CREDENTIALS = AirflowCredentials()
 _HAND_BACK = timedelta(seconds=5)
-# Any other state is somebody's decision to end the task: marked failed or successful, cleared, or timed out.
-_STILL_WANTED = ("running", "deferred", "up_for_retry", "up_for_reschedule", "scheduled", "queued")
 
 
 def is_dags_test(context: Context) -> bool:
@@ -74,13 +72,13 @@ class Step(BaseOperator):
 
     @contextlib.contextmanager
     def _handing_back_on_sigterm(self, context: Context) -> Iterator[None]:
-        """A worker that shuts down leaves the task to another one. Unlike a retry, that can happen any number of times."""
+        """A worker that shuts down leaves the task to another one. That uses up none of its retries."""
         try:
             with interrupts.abandoning_on_sigterm():
                 yield
         except interrupts.Terminated:
             if _is_still_wanted(context):
-                series.join(series.key)
+                series.continues = True
                 log.info("this worker is stopping, so the task will go on in another; a job that it started runs on")
                 raise AirflowRescheduleException(datetime.now(UTC) + _HAND_BACK) from None
             self.on_stopped()
@@ -122,9 +120,7 @@ def airflow_identity(context: Context) -> dict[str, Any]:
 
 
 def _is_still_wanted(context: Context) -> bool:
-    ti, run_id = context["ti"], context["run_id"]
     try:
-        states = ti.get_task_states(ti.dag_id, ti.map_index, [ti.task_id], run_ids=[run_id])
-    except Exception:  # A worker that cannot reach Airflow ends its tasks too, and that says nothing about them.
+        return states.state_of(context["ti"]) in states.WANTED
+    except Unreachable:  # A worker that cannot reach Airflow ends its tasks too, and that says nothing about them.
         return True
-    return any(state in _STILL_WANTED for state in states.get(run_id, {}).values())

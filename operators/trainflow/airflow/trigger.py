@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from trainflow.airflow import interrupts
+from trainflow.airflow import interrupts, states
 from trainflow.airflow.credentials import AirflowCredentials
 from trainflow.errors import Unreachable
 from trainflow.runs.attempts.watch import Watch, Watcher
@@ -69,6 +69,11 @@ class TrainingTrigger(BaseTrigger):
     async def _stop_job(self) -> None:
         while True:
             try:
-                return await self._in_thread(lambda: self._watcher.cancel(STOPPED_IN_AIRFLOW))
+                return await self._in_thread(self._cancel_unless_moved)
             except Unreachable:
                 await asyncio.sleep(_RETRY_SECONDS)
+
+    def _cancel_unless_moved(self) -> None:
+        """A triggerer that was late with its heartbeat is told to kill the triggers that another has taken over."""
+        if not self.task_instance or states.state_of(self.task_instance) not in states.AT_WORK:
+            self._watcher.cancel(STOPPED_IN_AIRFLOW)

@@ -9,5 +9,5 @@ continues = False
 
 
 def join(new_key: str | None, last: bool = False) -> None:
-    global key, continues  # noqa: PLW0603
+    global key, continues
     key, continues = new_key, bool(new_key) and not last

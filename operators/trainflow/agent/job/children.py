@@ -8,7 +8,7 @@ import subprocess
 import time
 from typing import Callable, NamedTuple, Sequence
 
-from trainflow.agent import processes
+from trainflow.agent import permissions, processes
 from trainflow.agent.files import AgentError
 from trainflow.agent.job.link import Link
 from trainflow.agent.job.output import Mask, Pump
@@ -91,6 +91,7 @@ def _spawn(start: Start, output: int) -> subprocess.Popen[bytes]:
             stderr=output,
             start_new_session=True,
             pass_fds=start.descriptors,
+            preexec_fn=permissions.restore_umask,  # noqa: PLW1509
         )
     except OSError as error:
         is_cwd = error.filename == start.cwd

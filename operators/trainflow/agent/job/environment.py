@@ -11,6 +11,8 @@ import shlex
 import sys
 from typing import Any, Mapping, Sequence
 
+from trainflow.agent import permissions
+
 _LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
 
 # A login profile may reset PATH and anything else, so what the job was given is put back after it.

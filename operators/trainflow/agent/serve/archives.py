@@ -34,10 +34,10 @@ def extract_tree(root: str, tree: str, pins: str | None) -> str:
             work = files.temporary_name(place.tree(name))
             try:
                 _extract_all(place.tree(tree), work)
-                found = dict(files.walk(work))
-                if not found:
+                sizes = {path: status.st_size for path, status in files.walk(work)}
+                if not sizes:
                     raise files.AgentError("the archive holds no files")
-                cache.publish(place, name, work, sorted(found), sum(status.st_size for status in found.values()))
+                cache.publish(place, name, work, sorted(sizes), sum(sizes.values()))
             finally:
                 files.remove(work)
         cache.pin(pins, name)
@@ -61,8 +61,11 @@ def _extract_all(source: str, target: str) -> None:
 
 
 @request(BULK_WORK)
-def unpack_once(archive: str, target: str) -> None:
+def unpack_once(archive: str, target: str, sha256: str) -> None:
+    """The hash is checked again, since other users may be able to write to the cache."""
     if not os.path.isdir(target):
+        if files.sha256_of(archive) != sha256:
+            raise files.AgentError(f"{archive} is not the code that was packaged; run 'trainflow gc', and train again")
         work = files.temporary_name(target)
         os.makedirs(work)
         try:

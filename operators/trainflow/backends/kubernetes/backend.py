@@ -146,7 +146,9 @@ class KubernetesBackend(Backend):
 
     def access_checks(self) -> Iterator[Check]:
         def rights() -> str:
-            needed = ((group, kind, verb) for (group, kind), verbs in RIGHTS.items() for verb in verbs if verb != "watch")
+            needed = (
+                (group, kind, verb) for (group, kind), verbs in RIGHTS.items() for verb in verbs if verb != "watch"
+            )
             denied = ", ".join(f"{verb} {kind}" for group, kind, verb in needed if not self.api.may(verb, group, kind))
             if denied:
                 raise TrainflowError(f"this account may not {denied}; bind it to deploy/kubernetes/role.yaml")

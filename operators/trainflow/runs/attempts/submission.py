@@ -87,7 +87,7 @@ def _lay_out(remote: Remote, attempt: Attempt, record: Record) -> None:
         raise TrainflowError(f"{gone[0]} is gone from {remote.name}; clear the tasks that stage the data and the code")
     if record.code:
         archive = posixpath.join(root.tree(record.code.tree), posixpath.basename(CODE_ARCHIVE))
-        remote.call(archives.unpack_once, archive=archive, target=attempt.code)
+        remote.call(archives.unpack_once, archive=archive, target=attempt.code, sha256=record.code.sha256)
         copies = [attempt.run.code_archive]
         if model.code and model.code.archive_in_output:
             copies.append(posixpath.join(attempt.run.output, CODE_ARCHIVE))
