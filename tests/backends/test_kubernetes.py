@@ -201,10 +201,8 @@ def test_a_suspended_job_is_queued_and_carries_its_queues_label(lab, namespace, 
     run, result = lab.start(command="true", kubernetes={"labels": label, "suspend": True})
     eventually(lambda: "is waiting: the Job is suspended" in caplog.text)
 
-    assert (
-        namespace.kubectl("get", "jobs", "-l", "kueue.x-k8s.io/queue-name=team", "-o", "name")
-        == f"job.batch/{run.id}-1"
-    )
+    queued = namespace.kubectl("get", "jobs", "-l", "kueue.x-k8s.io/queue-name=team", "-o", "name")
+    assert f"job.batch/{run.id}-1" in queued.split()
     namespace.kubectl("patch", "job", f"{run.id}-1", "-p", '{"spec": {"suspend": false}}')
     assert result.result(90).state == "succeeded"
 

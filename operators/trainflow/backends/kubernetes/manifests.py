@@ -115,8 +115,8 @@ def mover(cluster: Cluster, name: str, idle_seconds: int, away_from: str | None 
     """A small pod that sees what the training pods will see, as the same user. `away_from` names another one."""
     command = [cluster.python, "-c", _WHILE_IN_USE, str(idle_seconds)]
     pod = _with_template(_pod(cluster, cluster.image, command, name), cluster.kubernetes.pod_template)
-    # Staging a million files takes up to 1 GiB, and a run stages its data and its code at once.
-    amounts = {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "2Gi"}}
+    # Staging takes 1.4 KB for each file of a dataset, and 0.4 KB for each other file in the cache.
+    amounts = {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "3Gi"}}
     spec = pod["spec"]
     spec.update(containers=[{**spec["containers"][0], "resources": amounts}], terminationGracePeriodSeconds=1)
     unwanted = ["initContainers", "hostPID", "shareProcessNamespace", "resourceClaims", "schedulerName"]
