@@ -1,7 +1,16 @@
+import sys
+
 import pytest
 
 from tests.airflow.deployment import deployed
+from tests.beds import REPOSITORY
 from tests.lab import Lab
+
+# An idle Airflow polls all the time. This one does so less, and parses its DAG file only when a test asks for that.
+FRUGAL = {
+    "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "3600",
+    "AIRFLOW__SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": "2",
+}
 
 
 @pytest.fixture(scope="package")
@@ -16,5 +25,6 @@ def airflow(tmp_path_factory, slurm_bed, own_namespace):
     lab.cluster(slurm_bed.slurm(), slurm_bed.connection, name="slurm")
     lab.cluster(own_namespace.cluster(), own_namespace.connection, name="k8s")
     lab.default_cluster = "local"
-    with deployed(lab) as airflow:
+    dags = lab.write("dags/models.py", (REPOSITORY / "tests/airflow/dags/models.py").read_text()).parent
+    with deployed(lab, dags, command=(sys.executable, "-m", "tests.airflow.preloaded"), **FRUGAL) as airflow:
         yield airflow

@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+import os
 import signal
 import time
 from urllib.parse import quote
 
 import httpx
+import psutil
 
 from tests.beds import REPOSITORY, eventually, output_of
 from tests.servers import free_port, postgres_server
@@ -18,11 +20,11 @@ PASSWORDS = {"admin": "admin-password", "guest": "guest-password"}
 
 
 def python_path(release):
-    return f"{release}/operators:{REPOSITORY}"
+    return ":".join(filter(None, (f"{release}/operators:{REPOSITORY}", os.environ.get("PYTHONPATH"))))
 
 
 @contextlib.contextmanager
-def deployed(lab, dags=REPOSITORY / "tests/airflow/dags", release=REPOSITORY):
+def deployed(lab, dags=REPOSITORY / "tests/airflow/dags", release=REPOSITORY, command=embedded.AIRFLOW, **more):
     with postgres_server() as database:
         passwords = lab.write("passwords.json", json.dumps(PASSWORDS))
         env = embedded.environment(lab.configs) | lab.environment() | settings(free_port(), passwords)
@@ -37,9 +39,10 @@ def deployed(lab, dags=REPOSITORY / "tests/airflow/dags", release=REPOSITORY):
             "AIRFLOW__SCHEDULER__PARSING_CLEANUP_INTERVAL": "10",
             "AIRFLOW__TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": "15",
             "PYTHONPATH": python_path(release),
+            **more,
         }
         output_of(*embedded.AIRFLOW, "db", "migrate", env=env)
-        services = Services(env, lab.home / "airflow/logs")
+        services = Services(env, lab.home / "airflow/logs", command)
         try:
             services.start()
             services.wait_until_healthy()
@@ -65,8 +68,21 @@ class Airflow:
         assert response.is_success, response.text
         return response.json()
 
+    def parse_again(self):
+        """Airflow parses a DAG file at once when it has changed. One in this repository is left to its interval."""
+        for path in self.lab.folder.glob("dags/*.py"):
+            path.touch()
+
+    def await_dag(self, dag_id):
+        def exists():
+            return self.http.get(f"/api/v2/dags/{dag_id}").is_success
+
+        if not exists():
+            self.parse_again()
+            eventually(lambda: time.sleep(1) or exists(), what=f"DAG {dag_id}")
+
     def trigger(self, dag_id, **conf):
-        eventually(lambda: self.http.get(f"/api/v2/dags/{dag_id}").is_success, what=f"DAG {dag_id}")
+        self.await_dag(dag_id)
         return DagRun(
             self, dag_id, self.api("POST", f"dags/{dag_id}/dagRuns", {"logical_date": None, "conf": conf})["dag_run_id"]
         )
@@ -84,6 +100,27 @@ class Airflow:
         self.services.env = {**self.services.env, "PYTHONPATH": python_path(REPOSITORY)}
         self.services.start()
         self.services.wait_until_healthy()
+
+    def terminate_worker(self, run):
+        """SIGTERM to the worker that has a task of this DAG run, as in a rolling deploy. False if there is none."""
+        tasks = self.api("GET", f"{run.path}/taskInstances?state=running")["task_instances"]
+        ours = processes.descendants(self.services.running["scheduler"].pid)
+        workers = [psutil.Process(task["pid"]).ppid() for task in tasks if task["pid"] in ours]
+        processes.send(workers, signal.SIGTERM)
+        return bool(workers)
+
+    @contextlib.contextmanager
+    def triggerer_stalled(self):
+        """A second triggerer takes over the triggers of one that is frozen. That one is thawed afterwards."""
+        stalled = self.services.running["triggerer"]
+        family = [stalled.pid, *processes.descendants(stalled.pid)]
+        processes.send(family, signal.SIGSTOP)
+        self.services.running["stalled triggerer"] = stalled
+        self.services.start("triggerer")
+        try:
+            yield
+        finally:
+            processes.send(family, signal.SIGCONT)
 
     def kill_and_restart(self, service):
         process = self.services.running[service]

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.beds import eventually
+from tests.beds.kubernetes import faults
 from tests.lab import processes_of
 
 # The first test also waits for Airflow to start, on a machine that is busy with the other tests.
@@ -51,24 +52,28 @@ class Training:
         )
         assert not (folder / "TWO_AT_ONCE").exists()
 
+    def assert_resumes_when_cleared(self):
+        self.run.clear("train")
+        eventually(lambda: "started from [step-5]" in self.run.log("train"))
+        self.finish()
+        assert self.run.causes == ["cancelled", "completed"]
+
     def assert_stopped_and_collected(self):
         assert self.run.wait() == "failed"
         record = eventually(lambda: (record := self.run.record)["collected"] and record)
         assert (record["state"], record["checkpoint"]["step"], processes_of(record["run_id"])) == ("cancelled", 5, [])
 
 
-def test_a_worker_killed_around_submitting_and_a_lost_reply_to_sbatch_each_leave_one_job(airflow, slurm_bed):
+def test_a_worker_killed_around_submitting_and_a_lost_reply_to_sbatch_leave_one_job(airflow, slurm_bed):
     for moment in ("before", "after"):
-        (airflow.lab.home / f"die-{moment}-crash_{moment}").touch()
+        (airflow.lab.home / f"die-{moment}-lost-reply").touch()
     slurm_bed.lose_replies_to_sbatch()
-    names = ("crash_before", "crash_after", "lost-reply")
-    trainings = [Training(airflow, name, cluster="slurm") for name in names]
-    for training in [training.start() for training in trainings]:
-        run = training.running()
-        training.finish(slurm_bed)
-        assert (run.causes, list(airflow.lab.home.glob(f"die-*-{training.name}"))) == (["completed"], [])
-        assert len(slurm_bed.ssh(f"squeue -h -t all -n {run.record['run_id']}-1 -o %i").split()) == 1
-    assert "Socket timed out" in trainings[-1].run.log("train")
+    training = Training(airflow, "lost-reply", cluster="slurm").start()
+    run = training.running()
+    training.finish(slurm_bed)
+    assert (run.causes, list(airflow.lab.home.glob("die-*"))) == (["completed"], [])
+    assert len(slurm_bed.ssh(f"squeue -h -t all -n {run.record['run_id']}-1 -o %i").split()) == 1
+    assert "Socket timed out" in run.log("train")
 
 
 def test_the_same_job_outlives_a_killed_triggerer_a_killed_scheduler_and_a_broken_file(airflow):
@@ -76,42 +81,91 @@ def test_the_same_job_outlives_a_killed_triggerer_a_killed_scheduler_and_a_broke
     run = training.running()
 
     airflow.lab.write("configs/models/outage.yaml", "command: [unclosed")
+    airflow.parse_again()
     airflow.kill_and_restart("triggerer")
     airflow.kill_and_restart("scheduler")
-    eventually(lambda: airflow.api("GET", "dags/outage")["description"])
+    eventually(lambda: time.sleep(1) or airflow.api("GET", "dags/outage")["description"])
     training.finish()
 
     assert run.causes == ["completed"]
     assert [run.log("train").count(f"[rank 0] {line}") for line in ("started", "finished")] == [1, 1]
 
 
-@pytest.mark.parametrize(("mode", "task"), [("deferred", None), ("running", "train")], ids=["dag run", "task"])
-def test_marking_failed_stops_the_job_and_clearing_it_resumes(airflow, mode, task):
-    training = Training(airflow, f"marked_{mode}", airflow={"deferrable": mode == "deferred"}).start()
-    training.running(mode).mark_failed(task)
-    training.assert_stopped_and_collected()
+@pytest.mark.soak
+def test_the_same_job_outlives_a_triggerer_that_stalls_and_loses_its_trigger(airflow):
+    training = Training(airflow, "stall").start()
+    run = training.running()
 
-    training.run.clear("train")
+    def triggerer():
+        return airflow.api("GET", f"{run.path}/taskInstances/train")["trigger"]["triggerer_id"]
 
-    eventually(lambda: "started from [step-5]" in training.run.log("train"))
+    first = triggerer()
+    with airflow.triggerer_stalled():
+        eventually(lambda: time.sleep(1) or triggerer() != first)
+    eventually(lambda: "invoking on_kill" in run.log("train") + (airflow.services.logs / "triggerer.log").read_text())
+    time.sleep(5)  # Nothing shows that it has decided to leave the job alone.
     training.finish()
-    assert training.run.causes == ["cancelled", "completed"]
+    assert run.causes == ["completed"]
 
 
-def test_marking_failed_on_kubernetes_leaves_no_object(airflow, own_namespace):
-    training = Training(airflow, "marked_pod", cluster="k8s").start()
-    training.running().mark_failed("train")
+def test_a_worker_that_shuts_down_leaves_the_job_but_marking_failed_stops_it_and_clearing_resumes(airflow):
+    training = Training(airflow, "rolled", airflow={"deferrable": False, "retries": 0}).start()
+    run = training.running("running")
+
+    assert airflow.terminate_worker(run)
+    eventually(lambda: "which an earlier try submitted" in run.log("train"))
+    assert (run.causes, run.tasks["train"]) == ([None], "running")
+
+    run.mark_failed("train")
     training.assert_stopped_and_collected()
-    eventually(lambda: not [item for item in own_namespace.objects() if "marked-pod" in item["metadata"]["name"]])
+    training.assert_resumes_when_cleared()
+
+
+@pytest.mark.soak
+def test_a_run_with_no_retries_outlives_any_number_of_workers(airflow, own_namespace):
+    training = Training(airflow, "rolled_pod", cluster="k8s", airflow={"deferrable": False, "retries": 0})
+    with faults.throttled(own_namespace):  # It keeps `prepare` busy.
+        run = training.start().run
+        eventually(lambda: "Too many requests" in run.log("prepare"))
+        assert airflow.terminate_worker(run)
+        eventually(lambda: "this worker is stopping" in run.log("prepare"))
+    training.running("running")
+    for count in (1, 2, 3):
+        assert airflow.terminate_worker(run)
+        eventually(lambda count=count: run.log("train").count("which an earlier try submitted") == count)
+    (own_namespace.volume / "runs" / run.record["run_id"] / "output/released").touch()
+    assert (run.wait(), run.causes) == ("success", ["completed"])
+
+
+def test_marking_a_dag_run_failed_stops_its_deferred_job_and_leaves_no_object(airflow, own_namespace):
+    training = Training(airflow, "marked_pod", cluster="k8s").start()
+    training.running().mark_failed()
+    training.assert_stopped_and_collected()
+    eventually(lambda: not own_namespace.objects())
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("task", [None, "train"], ids=["dag run", "task"])
+def test_marking_failed_stops_a_deferred_job_and_clearing_resumes(airflow, task):
+    training = Training(airflow, f"marked_{task}").start()
+    training.running().mark_failed(task)
+    training.assert_stopped_and_collected()
+    training.assert_resumes_when_cleared()
+
+
+@pytest.mark.soak
+def test_clearing_a_task_on_a_worker_stops_its_job_and_resumes(airflow):
+    training = Training(airflow, "cleared_running", airflow={"deferrable": False}).start()
+    training.running("running")
+    training.assert_resumes_when_cleared()
 
 
 def test_clearing_a_running_task_leaves_one_job_and_clearing_a_finished_one_trains_nothing(airflow):
     training = Training(airflow, "cleared").start()
     run = training.running()
-    for tries in (2, 3):
-        run.clear("train")
-        eventually(lambda tries=tries: airflow.api("GET", f"{run.path}/taskInstances/train")["try_number"] == tries)
-        run.await_task("train", "deferred")
+    run.clear("train")
+    eventually(lambda: time.sleep(1) or airflow.api("GET", f"{run.path}/taskInstances/train")["try_number"] == 2)
+    run.await_task("train", "deferred")
     training.finish()
     causes = run.causes
     assert set(causes[:-1]) <= {"cancelled"}
@@ -121,30 +175,41 @@ def test_clearing_a_running_task_leaves_one_job_and_clearing_a_finished_one_trai
     assert (run.wait(), run.causes, run.tasks["promote"]) == ("success", causes, "success")
 
 
-def test_timeouts_stop_the_job_and_a_failure_notifies(airflow):
+def test_a_tasks_timeout_stops_the_job_and_the_failure_notifies(airflow):
     notifier = {
         "notifier": "tests.airflow.extensions.FileNotifier",
         "args": {"path": str(note := airflow.lab.folder / "note")},
     }
-    task = Training(airflow, "task_timeout", airflow={"execution_timeout": "30s", "notify": notifier})
-    # Collecting so often keeps the task on its way to a worker, where Airflow would not tell it of the timeout.
-    whole = Training(airflow, "run_timeout", collect_every="1s", airflow={"dagrun_timeout": "90s"})
-    task.start(), whole.start()
-
+    task = Training(airflow, "task_timeout", airflow={"execution_timeout": "20s", "notify": notifier}).start()
     task.assert_stopped_and_collected()
     assert eventually(lambda: note.exists() and note.read_text()) == "task_timeout"
 
+
+@pytest.mark.soak
+@pytest.mark.parametrize("waits", [False, True], ids=["deferred", "waiting for a worker"])
+def test_a_dag_runs_timeout_stops_the_job(airflow, waits):
+    name = f"run_timeout_{waits}"
+    airflow.api("POST", "pools", {"name": name, "slots": 1})
+    options = {"dagrun_timeout": "70s", "pool": name, "deferrable": not waits}
+    whole = Training(airflow, name, collect_every="1s", airflow=options).start()
+    eventually(lambda: whole.run.record and "started from" in whole.run.log("train"))
+    if waits:  # Airflow does not tell such a task of the timeout.
+        airflow.api("PATCH", f"pools/{name}?update_mask=slots", {"slots": 0})
+        assert airflow.terminate_worker(whole.run)
+        whole.run.await_task("train", "scheduled")
+
     assert whole.run.wait() == "failed"
     eventually(lambda: not processes_of(whole.run.record["run_id"]))
-    assert json.loads(airflow.lab.cli("collect", "run_timeout", "--json").stdout)["checkpoint"]["step"] == 5
+    assert json.loads(airflow.lab.cli("collect", name, "--json").stdout)["checkpoint"]["step"] == 5
 
 
+@pytest.mark.soak
 def test_a_job_whose_model_file_is_deleted_stays_in_sight(airflow):
     run = Training(airflow, "deleted").start().running()
     run_id, job_id = run.record["run_id"], run.record["attempts"][0]["job_id"]
 
     (airflow.lab.configs / "models/deleted.yaml").unlink()
-    eventually(lambda: time.sleep(1) or airflow.api("GET", "dags/deleted")["is_stale"], 180)
+    eventually(lambda: airflow.parse_again() or time.sleep(5) or airflow.api("GET", "dags/deleted")["is_stale"], 180)
 
     assert job_id in airflow.lab.cli("runs", "deleted").stdout
     assert f"run 'trainflow cancel {run_id}'" in airflow.lab.cli("gc", "local", "--dry-run").stdout

@@ -38,9 +38,10 @@ def test_a_promotion_starts_the_model_that_builds_on_it_and_a_worse_run_does_not
     assert (unchanged.wait(), unchanged.record["state"], unchanged.tasks["train"]) == ("success", "skipped", "skipped")
 
 
+@pytest.mark.soak
 def test_a_cron_schedule_runs_by_itself_without_catching_up(airflow):
     airflow.lab.model("cron", command="true", schedule={"cron": "* * * * *", "timezone": "Asia/Tokyo"})
-    eventually(lambda: airflow.http.get("/api/v2/dags/cron").is_success)
+    airflow.await_dag("cron")
     (run,) = eventually(lambda: airflow.dag_runs("cron"), 120)
     assert (run.wait(), run.record["airflow"]["run_type"]) == ("success", "scheduled")
     airflow.api("PATCH", "dags/cron", {"is_paused": True})

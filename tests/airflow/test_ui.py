@@ -59,7 +59,7 @@ def test_someone_triggers_a_model_watches_it_and_sees_why_it_failed(airflow, pag
     params |= dict.fromkeys(typed, 0.5) | {"seed": 2**60 + 1, "layers": {"default": 2, "enum": [2, 4]}}
     keys = {"metrics": {"loss": r"loss (\S+)"}, "checkpoints": {"pattern": "step-{step}"}, "recovery": {"restarts": 0}}
     airflow.lab.model("watched", description="A model to watch", command=command, params=params, **keys)
-    eventually(lambda: airflow.http.get("/api/v2/dags/watched").is_success)
+    airflow.await_dag("watched")
 
     page.goto("/dags/watched")
     page.get_by_role("button", name="Dag Docs").click()

@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import httpx
@@ -42,15 +42,16 @@ def settings(port: int, passwords: Path) -> dict[str, str]:
 
 
 class Services:
-    def __init__(self, env: Mapping[str, str], logs: Path) -> None:
+    def __init__(self, env: Mapping[str, str], logs: Path, airflow: Sequence[str] = embedded.AIRFLOW) -> None:
         self.env = env
+        self.airflow = airflow
         self.logs = logs
         self.running: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, *names: str) -> None:
         self.logs.mkdir(parents=True, exist_ok=True)
         for name in names or _COMMANDS:
-            argv = [*embedded.AIRFLOW, *_COMMANDS[name]]
+            argv = [*self.airflow, *_COMMANDS[name]]
             with (self.logs / f"{name}.log").open("ab") as log:
                 self.running[name] = subprocess.Popen(
                     argv, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
