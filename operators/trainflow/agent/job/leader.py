@@ -11,7 +11,7 @@ import threading
 import time
 from typing import Any, Sequence, cast
 
-from trainflow.agent import files, policy, reservations
+from trainflow.agent import expiry, files, policy, reservations
 from trainflow.agent.job.deadline import warning_time
 from trainflow.agent.job.link import Link, Message
 from trainflow.agent.observations import Event, Exit, Observed
@@ -73,6 +73,7 @@ class Leader:
 
     def _lead(self) -> None:
         self._report({"state": "starting"})
+        expiry.keep_enforcing(self.attempt)
         peers = self._join()
         if self.launch.placement.exclusive:
             self._reserve_hosts()

@@ -56,8 +56,10 @@ def _extract_all(source: str, target: str) -> None:
 
 
 @request(BULK_WORK)
-def unpack_once(archive: str, target: str) -> None:
+def unpack_once(archive: str, target: str, sha256: str) -> None:
     """If `target` is there already, only the files that it lacks are put back, as after a purge."""
+    if files.sha256_of(archive) != sha256:  # Other users may be able to write to the cache.
+        raise files.AgentError(f"{archive} is not the code that was packaged; run 'trainflow gc', and train again")
     work = files.temporary_name(target)
     os.makedirs(work)
     try:
