@@ -141,6 +141,14 @@ def s3(tmp_path_factory):
         yield server
 
 
+@pytest.fixture
+def s3_proxy(s3, lab, monkeypatch):
+    """The lab's connection `s3` goes through this. Its client tries once, so that every fault reaches trainflow."""
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+    with s3.behind_proxy(config_kwargs={"retries": {"max_attempts": 0}}) as (proxy, lab.credentials.connections["s3"]):
+        yield proxy
+
+
 @pytest.fixture(scope="session")
 def release_1(tmp_path_factory):
     """A folder with the operators/ and configs/ of the first release, from `git archive` of its commit."""

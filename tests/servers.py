@@ -9,11 +9,13 @@ import socket
 import subprocess
 import tempfile
 import uuid
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from tests.beds import TOOLS, eventually, output_of
+from tests.proxy import faulty_proxy
 from trainflow.artifacts.objects import filesystem
 from trainflow.transport.credentials import Connection
 
@@ -45,6 +47,7 @@ def running(argv, log, **options):
 
 class S3:
     def __init__(self, port):
+        self.port = port
         extra = {"endpoint_url": f"http://127.0.0.1:{port}", "region_name": "us-east-1"}
         self.connection = Connection("s3", login="test-key", password="test-secret-key", extra=extra)
         self.files = filesystem("s3://", self.connection)
@@ -52,6 +55,12 @@ class S3:
     def bucket(self):
         self.files.call_s3("create_bucket", Bucket=(name := f"bucket-{uuid.uuid4().hex[:8]}"))
         return f"s3://{name}"
+
+    @contextlib.contextmanager
+    def behind_proxy(self, **extra):
+        """Yields a `FaultyProxy` in front of this server, and a connection that goes through it."""
+        with faulty_proxy(self.port) as proxy:
+            yield proxy, replace(self.connection, extra={**self.connection.extra, "endpoint_url": proxy.url, **extra})
 
     def works(self):
         with contextlib.suppress(Exception):

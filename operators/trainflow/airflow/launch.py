@@ -56,7 +56,7 @@ class LaunchTrainingOperator(Step):
     def execute(self, context: Context) -> dict[str, Any]:
         with self.working(context):
             run = self.require_run(context) if self.prepared_by else self._open_own_run(context)
-            schedule, options = run.config.model.schedule, run.config.model.airflow
+            schedule, options = train.model_of(run).schedule, run.config.model.airflow
             if schedule and schedule.only_if_changed and is_scheduled(context) and skip_if_unchanged(run):
                 raise AirflowSkipException(run.read().error)
             timeout = self.execution_timeout.total_seconds() if self.execution_timeout else options.execution_timeout

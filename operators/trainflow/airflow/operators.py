@@ -16,6 +16,7 @@ from trainflow.report import store_report
 from trainflow.runs import preflight
 from trainflow.runs.inputs import choose_datasets
 from trainflow.runs.retrying import until_reachable
+from trainflow.runs.state.patient_store import check_answers
 from trainflow.runs.state.run import Run
 from trainflow.runs.steps import package, stage
 from trainflow.runs.steps.collect import collect
@@ -44,6 +45,8 @@ class PrepareRunOperator(Step):
                 raise ConfigError(self.problem)
             config = project.model(self.model).resolve(context["dag_run"].conf or {}, self.stamp(context, self.model))
             preflight.check(config)
+            if not (earlier or is_scheduled(context)):
+                check_answers(config.store, CREDENTIALS)
             if isinstance(earlier, dict) and earlier["store"] != config.store.model_dump():
                 raise TrainflowError(f"{config.where('store')}: this run began in another store; trigger a new run")
             run = open_run(config, CREDENTIALS, airflow_identity(context))

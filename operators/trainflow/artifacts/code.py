@@ -17,7 +17,8 @@ from typing import NamedTuple
 import pathspec
 from pydantic import BaseModel
 
-from trainflow.errors import TrainflowError
+from trainflow.artifacts.sources import unreadable
+from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.humanize import human_size
 from trainflow.spec.keys.inputs import Code
@@ -30,6 +31,11 @@ _PRIVATE_NAMES = pathspec.GitIgnoreSpec.from_lines(
 )
 # The header and a line of key, so that source code which only mentions the header is kept.
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(\\[rn]|\s)+(Proc-Type:|[A-Za-z0-9+/]{20})")
+# Git exits with 128 whatever went wrong, so its words, and those of curl and ssh, have to tell.
+_PASSING = re.compile(
+    r"returned error: (408|429|50[0234])|Could not resolve|Failed to connect|timed out|early EOF|Empty reply"
+    r"|Connection (refused|reset)|Network is unreachable|No route to host|transfer closed"
+)
 
 
 class Packaged(BaseModel):
@@ -133,7 +139,7 @@ def _add(archive: zipfile.ZipFile, folder: Path, name: str) -> None:
         data = path.read_bytes()
         name.encode()
     except (OSError, UnicodeError) as error:
-        raise TrainflowError(f"cannot pack {str(path)!r}: {error}; fix it, or list it in code.exclude") from None
+        raise unreadable(error, f"cannot pack {str(path)!r}: {error}; fix it, or list it in code.exclude") from None
     if _PRIVATE_NAMES.match_file(name) or _PRIVATE_NAMES.match_file(path.resolve().name) or _PRIVATE_KEY.search(data):
         log.warning("left out of the package: %s may hold secrets; pass them through 'secrets'", name)
         return
@@ -155,26 +161,30 @@ def _checkout(code: Code) -> Iterator[Path]:
         git("remote", "add", "origin", "--", code.git)
         # Only a branch, a tag or a full hash can be fetched alone.
         fetched = git("fetch", "--depth=1", "origin", ref)
-        if fetched.returncode:
-            fetched = git("fetch", "--tags", "origin")
-        else:
+        if not fetched.returncode:
             ref = "FETCH_HEAD"
+        elif not _PASSING.search(fetched.stderr):
+            fetched = git("fetch", "--tags", "origin")
         if fetched.returncode:
             reason = fetched.stderr.strip().partition("\n")[0].replace(code.git, shown)
-            raise TrainflowError(f"cannot fetch {shown}: {reason}; check the address and Airflow's access to it")
+            raise _failure(fetched, f"cannot fetch {shown}: {reason}; check the address and Airflow's access to it")
         if git("checkout", "--quiet", "--detach", ref).returncode:
             raise TrainflowError(f"{shown} has no branch, tag or commit '{ref}'; check code.ref")
         updated = git("submodule", "update", "--init", "--recursive")
         if updated.returncode:
-            raise TrainflowError(f"cannot fetch the submodules of {shown}: {updated.stderr.strip()}")
+            raise _failure(updated, f"cannot fetch the submodules of {shown}: {updated.stderr.strip()}")
         folder = Path(temporary, code.path or "").resolve()
         if not (folder.is_dir() and folder.is_relative_to(Path(temporary).resolve())):
             raise TrainflowError(f"{shown} has no folder '{code.path}' at {code.ref or 'HEAD'}; check code.path")
         yield folder
 
 
+def _failure(done: subprocess.CompletedProcess[str], message: str) -> TrainflowError:
+    return (Unreachable if _PASSING.search(done.stderr) else TrainflowError)(message)
+
+
 def _run_git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
-    env = {**os.environ, "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0"}
+    env = {**os.environ, "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0", "LC_ALL": "C"}
     try:
         return subprocess.run(
             ["git", "-C", str(folder), *arguments],

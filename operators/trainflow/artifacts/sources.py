@@ -68,12 +68,26 @@ def open_source(dataset: Dataset, credentials: Credentials) -> Source:
     return source
 
 
+def unreadable(error: Exception, message: str) -> TrainflowError:
+    return (Unreachable if files.is_passing(error) else TrainflowError)(message)
+
+
+def _exists(path: str) -> bool:
+    """os.path.exists says no while a file server is away, and an optional dataset would be left out."""
+    try:
+        return bool(os.stat(path))
+    except OSError as error:
+        if files.is_passing(error):
+            raise Unreachable(f"cannot read {files.explain(error)}") from None
+        return False
+
+
 def _version(status: os.stat_result) -> str:
     return f"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}-{status.st_ctime_ns:x}"
 
 
 def _local(address: str, include: Sequence[str]) -> Source:
-    base, glob = (address, []) if os.path.exists(address) else split_glob(address)
+    base, glob = (address, []) if _exists(address) else split_glob(address)
     single = os.path.isfile(base)
     folder = os.path.dirname(base) if single else base
 
@@ -87,17 +101,17 @@ def _local(address: str, include: Sequence[str]) -> Source:
                     yield chunk
                 changed = _version(os.fstat(stream.fileno())) != file.version
         except OSError as error:
-            raise TrainflowError(f"cannot read {path}: {error.strerror}") from None
+            raise unreadable(error, f"cannot read {path}: {error.strerror}") from None
         if changed:
             raise TrainflowError(f"{path} changed while it was being copied; run again once it is written")
 
-    if not os.path.exists(base):
+    if not _exists(base):
         raise Missing(f"{address} does not exist; check the path, which starts from the file that holds it")
     try:
         found = [(os.path.basename(base), os.stat(base))] if single else files.walk_dataset(base, rules(glob, include))
         listed = sorted(SourceFile(path, status.st_size, _version(status)) for path, status in found)
     except (OSError, files.AgentError) as error:
-        raise TrainflowError(f"cannot read {files.explain(error)}") from None
+        raise unreadable(error, f"cannot read {files.explain(error)}") from None
     return Source(address, listed, read, include, single)
 
 
@@ -151,7 +165,7 @@ def _http(url: str, connection: Connection | None, sha256: str | None) -> Source
                 answer = f"{shown} answered {response.status_code} {response.reason_phrase}"
                 if response.status_code in (404, 410):
                     raise Missing(f"{answer}; check the address")
-                if response.is_server_error:
+                if objects.is_passing_status(response.status_code):
                     raise Unreachable(answer)
                 if not response.is_success:
                     raise TrainflowError(f"{answer}; check the address and its 'connection'")

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from trainflow.artifacts.store import Store, open_store
+from trainflow.artifacts.store import Store
 from trainflow.errors import TrainflowError
 from trainflow.events import log
 from trainflow.runs.state.bookmarks import read_bookmark
+from trainflow.runs.state.patient_store import PatientStore
 from trainflow.runs.state.record import InputCheckpoint
 from trainflow.runs.state.run import Run
 from trainflow.spec.config import Config
@@ -25,7 +26,7 @@ def choose_datasets(config: Config, store_of: StoreOf, credentials: Credentials)
         if not dataset.model:
             continue
         store = store_of(dataset.model) or config.store
-        if chosen := _result_of(open_store(store, credentials), dataset.model, dataset.checkpoint, credentials):
+        if chosen := _result_of(PatientStore(store, credentials), dataset.model, dataset.checkpoint, credentials):
             inputs[name] = chosen
         elif not dataset.optional:
             cure = "train it, with 'promote' in its file" if dataset.checkpoint == "best" else "train it first"

@@ -8,19 +8,23 @@ from pathlib import Path
 
 from trainflow.agent import files
 from trainflow.artifacts.store.base import Change, Store, Write
-from trainflow.errors import TrainflowError
+from trainflow.errors import TrainflowError, Unreachable
 
 
 class DiskStore(Store):
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained(self, action: str = "write to") -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise TrainflowError(f"cannot write to the store {self.base}: {error.strerror}; check 'store'") from None
+            if files.is_passing(error):
+                raise Unreachable(f"cannot {action} the store {self.base}: {error.strerror}") from None
+            if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
+                raise
+            raise TrainflowError(f"cannot {action} the store {self.base}: {error.strerror}; check 'store'") from None
 
     def chunks(self, path: str) -> Iterator[bytes]:
-        with open(self.url(path), "rb", 0) as file:
+        with self._explained("read"), open(self.url(path), "rb", 0) as file:
             while chunk := file.read(files.CHUNK):
                 yield chunk
 
@@ -62,7 +66,8 @@ class DiskStore(Store):
                 self.write(path, data)
 
     def names(self, folder: str) -> list[str]:
-        return sorted(files.names(self.url(folder)))
+        with self._explained("read"):
+            return sorted(files.names(self.url(folder)))
 
     def remove(self, path: str) -> None:
         with self._explained():

@@ -70,7 +70,7 @@ def stop(run: Run, message: str, owner: str | None = None) -> Record:
     if attempt.cause:
         confirm_gone(workspace.backend, job, workspace.config.model.recovery.lease)
         return record
-    if workspace.backend.observe(job).phase != "ended":
+    if not attempt.job_id or workspace.backend.observe(job).phase != "ended":
         request_cancel(workspace.backend, job, message, owner)
         await_end(workspace.backend, job, workspace.config.model.recovery.grace + _EXIT_SECONDS)
     return conclude(run, attempt, owner)

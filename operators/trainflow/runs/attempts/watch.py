@@ -36,6 +36,8 @@ class Watch(BaseModel, frozen=True):
     deadline: float | None = None
     announced: bool = False
     """The task's log already says that this job is running."""
+    submit_at: float | None = None
+    """There is no job yet, since the cluster had no room for it. A worker tries again at this time."""
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -80,13 +82,16 @@ class Watcher:
                 time.sleep(min(left, 0.2))
 
     def cancel(self, message: str) -> None:
-        request_cancel(self.backend, self.watch.job, message, self.watch.owner, self.watch.owner_file)
+        if not self.watch.submit_at:
+            request_cancel(self.backend, self.watch.job, message, self.watch.owner, self.watch.owner_file)
 
     def _pause(self, longest: float) -> float:
         """Short just after a change, when another change is most likely."""
         return min(0.05 + (time.time() - self.changed) / 20, longest)
 
     def _look(self) -> float | None:
+        if self.watch.submit_at:
+            return min(left, 1) if (left := self.watch.submit_at - time.time()) > 0 else None
         job = self.watch.job
         # The scheduler is asked less often than the files are read, to spare it load.
         seen = self.backend.observe(job, max_age=min(1 + (time.time() - self.changed) / 10, 10))

@@ -61,6 +61,13 @@ class InputCheckpoint(BaseModel, extra="allow"):
     checkpoint: Stored
 
 
+class Waiting(BaseModel, extra="allow"):
+    """The cluster has no room for the next job."""
+
+    since: datetime = Field(default_factory=now)
+    reason: str
+
+
 class Record(BaseModel, extra="allow"):
     format: int = FORMAT
     model: str
@@ -92,6 +99,7 @@ class Record(BaseModel, extra="allow"):
     generation: int | None = None
     """Changes when a person asks for the run again."""
     attempts: list[AttemptRecord] = []
+    waiting: Waiting | None = None
     checkpoint: Stored | None = None
     """The newest resume point."""
     result: Stored | None = None

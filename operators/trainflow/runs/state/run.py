@@ -8,11 +8,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from trainflow.agent.protocol.layout import Root, RunFolder
-from trainflow.artifacts.store import Store, open_store
+from trainflow.artifacts.store import Store
 from trainflow.backends import open_backend
 from trainflow.backends.attempt import job_name
 from trainflow.backends.base import Backend, Job
 from trainflow.errors import TrainflowError
+from trainflow.runs.state.patient_store import PatientStore
 from trainflow.runs.state.record import AttemptRecord, Record
 from trainflow.spec.config import Config
 from trainflow.spec.keys.results import StoreAddress
@@ -52,7 +53,7 @@ class Run:
 
     @classmethod
     def at(cls, reference: dict[str, Any], credentials: Credentials) -> "Run":
-        store = open_store(StoreAddress.model_validate(reference["store"]), credentials)
+        store = PatientStore(StoreAddress.model_validate(reference["store"]), credentials)
         return cls(store, reference["model"], reference["run_id"], credentials)
 
     @property

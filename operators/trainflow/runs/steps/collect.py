@@ -38,7 +38,7 @@ def _collect(run: Run, why: str) -> Record:
     if record.state == "skipped" or not record.attempts:
         state: State = record.state if record.state in ("skipped", "cancelled") else "failed"
         error = record.error or "the run ended before training began"
-        return run.set(state=state, ended_at=now(), collected=True, error=error)
+        return run.set(state=state, ended_at=now(), collected=True, error=error, waiting=None)
     if not record.collected:
         record = ending.stop(run, why, record.owner)
         if not record.attempts[-1].cause:
@@ -83,7 +83,7 @@ def _gather(run: Run, record: Record) -> Record:
     def finish(current: Record) -> None:
         if (current.owner, len(current.attempts)) != (record.owner, len(record.attempts)):
             raise _restarted(run)
-        assign(current, state=state, error=error, warnings=warnings, ended_at=now(), collected=whole)
+        assign(current, state=state, error=error, warnings=warnings, ended_at=now(), collected=whole, waiting=None)
 
     final = run.update(finish)
     with only_warning("could not mark the run's folder as collected"):

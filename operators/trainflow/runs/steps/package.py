@@ -9,9 +9,9 @@ from trainflow.artifacts.upload import upload
 from trainflow.errors import TrainflowError
 from trainflow.events import log
 from trainflow.humanize import counted, human_size
-from trainflow.runs.retrying import until_reachable
+from trainflow.runs.retrying import STAGING_SECONDS, until_reachable
 from trainflow.runs.state.run import Run
-from trainflow.runs.steps.stage import RETRY_SECONDS, Stager, is_fixed
+from trainflow.runs.steps.stage import Stager, is_fixed
 from trainflow.transport.remote import Remote, in_parallel
 
 
@@ -23,11 +23,11 @@ def package_code(run: Run) -> Packaged | None:
 
 def send_code(stager: Stager, run: Run | None = None) -> Packaged | None:
     config = stager.config
-    if not config.model.code:
+    if not (code := config.model.code):
         log.info("the model has no 'code'")
         return None
     try:
-        data, summary = build_package(config.model.code)
+        data, summary = until_reachable(lambda: build_package(code), STAGING_SECONDS)
     except TrainflowError as error:
         raise TrainflowError(f"{config.where('code')}: {error}") from None
     source = in_memory(posixpath.basename(CODE_ARCHIVE), data)
@@ -35,7 +35,7 @@ def send_code(stager: Stager, run: Run | None = None) -> Packaged | None:
     def to(remote: Remote) -> str:
         return upload(remote, config.cluster.root, source, "code", stager.pins)[0]["tree"]
 
-    trees = until_reachable(lambda: in_parallel(to, stager.remotes()), RETRY_SECONDS)
+    trees = until_reachable(lambda: in_parallel(to, stager.remotes()), STAGING_SECONDS)
     if run:
         run.store.write(f"{run.path}/{CODE_ARCHIVE}", data)
     commit = f", commit {summary.git_commit[:8]}" if summary.git_commit else ""

@@ -8,12 +8,12 @@ from trainflow.agent import files
 from trainflow.agent.protocol.documents import RunMarker
 from trainflow.agent.protocol.layout import FORMAT
 from trainflow.agent.serve import storage
-from trainflow.artifacts.store import open_store
 from trainflow.errors import TrainflowError
 from trainflow.events import log
 from trainflow.runs.attempts.plan import rehearsal, unused_settings
 from trainflow.runs.attempts.secrets import resolve_secrets
 from trainflow.runs.inputs import StoreOf, choose_datasets, choose_warm_start
+from trainflow.runs.state.patient_store import PatientStore
 from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run, Workspace, assign
 from trainflow.spec.config import Config, RunStamp
@@ -27,7 +27,7 @@ def open_run(config: Config, credentials: Credentials, airflow: dict[str, Any], 
     A run that is tried again takes the configuration as it is now, so that a fix applies. That is not done while a
     job may be alive, once the run has succeeded, or if its checkpoints are on another cluster.
     """
-    run = Run(open_store(config.store, credentials), config.name, config.run.id, credentials)
+    run = Run(PatientStore(config.store, credentials), config.name, config.run.id, credentials)
 
     def freeze(record: Record) -> None:
         last = record.attempts[-1] if record.attempts else None

@@ -10,17 +10,14 @@ from trainflow.artifacts.sources import Missing, open_source
 from trainflow.errors import TrainflowError
 from trainflow.events import log
 from trainflow.humanize import counted, human_size
+from trainflow.runs import retrying
 from trainflow.runs.inputs import WARM_START
-from trainflow.runs.retrying import until_reachable
 from trainflow.runs.state.record import InputCheckpoint
 from trainflow.runs.state.run import Run, Workspace
 from trainflow.spec.config import Config
 from trainflow.spec.keys.inputs import Dataset
 from trainflow.transport.credentials import Credentials
 from trainflow.transport.remote import Remote, in_parallel
-
-# An interrupted copy is resumed for this many seconds. A source that stays down must not occupy a worker for ever.
-RETRY_SECONDS = 600
 
 
 class Stager:
@@ -42,7 +39,7 @@ class Stager:
 
     def dataset(self, name: str, dataset: Dataset, chosen: InputCheckpoint | None) -> Staged:
         try:
-            staged = until_reachable(lambda: self._stage(name, dataset, chosen), RETRY_SECONDS)
+            staged = retrying.until_reachable(lambda: self._stage(name, dataset, chosen), retrying.STAGING_SECONDS)
         except TrainflowError as error:
             if isinstance(error, Missing) and dataset.optional:
                 log.info("%s: left out, since it is optional: %s", name, str(error).partition(";")[0])

@@ -5,19 +5,27 @@ import uuid
 
 from trainflow.agent.observations import Event, Observed
 from trainflow.agent.protocol.layout import Root
-from trainflow.errors import TrainflowError, Unreachable
+from trainflow.errors import Busy, TrainflowError, Unreachable
 from trainflow.events import log
+from trainflow.humanize import human_duration
+from trainflow.runs import retrying
 from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.submission import submit, trees_of
 from trainflow.runs.attempts.watch import Watch
 from trainflow.runs.results import checkpoints
 from trainflow.runs.results.metrics import collect_metrics
 from trainflow.runs.retrying import only_warning, until_reachable
-from trainflow.runs.state.record import AttemptRecord, Record, now
+from trainflow.runs.state.record import AttemptRecord, Record, Waiting, now
 from trainflow.runs.state.run import Run, assign
 from trainflow.runs.steps.prepare import open_folder
+from trainflow.spec.keys.model import Model
 
 TIMED_OUT = "the task's execution_timeout has passed"
+
+
+def model_of(run: Run) -> Model:
+    """Waits for the store without a limit, since an earlier try may have left a job."""
+    return until_reachable(lambda: run.config.model)
 
 
 def take_over(run: Run, generation: int) -> str:
@@ -31,7 +39,7 @@ def take_over(run: Run, generation: int) -> str:
     def become_owner(record: Record) -> None:
         last = record.attempts[-1] if record.attempts else None
         again = record.generation not in (None, generation) or bool(last and last.stopped_by)
-        assign(record, owner=owner, generation=generation)
+        assign(record, owner=owner, generation=generation, waiting=None if again else record.waiting)
         given_up = record.state == "cancelled" or (last and last.verdict == "stop")
         if record.trained or (given_up and not again):
             return
@@ -54,7 +62,7 @@ def take_over(run: Run, generation: int) -> str:
 
 
 def advance(run: Run, owner: str, deadline: float | None = None) -> Watch | None:
-    """Do whatever the run needs now. Returns the job to watch, or None once training has completed."""
+    """Do whatever the run needs now. Returns what to wait for, or None once training has completed."""
     return until_reachable(lambda: _advance(run, owner, deadline))
 
 
@@ -70,16 +78,40 @@ def _advance(run: Run, owner: str, deadline: float | None) -> Watch | None:
         if deadline and time.time() > deadline:
             ending.stop(run, TIMED_OUT, owner)
             raise TrainflowError(TIMED_OUT)
-        if not last or last.cause:
-            _open_attempt(run, record, owner)
-        elif not last.job_id:
-            if last := _submit(run, record, last, owner):
-                return _watch(run, last, owner, deadline)
+        if not last or last.cause or not last.job_id:
+            try:
+                if not last or last.cause:
+                    _open_attempt(run, record, owner)
+                elif last := _submit(run, record, last, owner):
+                    return _watch(run, last, owner, deadline)
+            except Busy as refusal:
+                return _wait_for_room(run, str(refusal), owner, deadline)
         elif _is_over(run, last):
             ending.conclude(run, last, owner)
         else:
             _collect_meanwhile(run, last)
             return _watch(run, last, owner, deadline).model_copy(update={"announced": True})
+
+
+def _wait_for_room(run: Run, reason: str, owner: str, deadline: float | None) -> Watch:
+    """The attempt stays open and counts for nothing. The wait is a watch, so that it can be left to the triggerer."""
+
+    def note(record: Record) -> None:
+        _check_owner(record, owner)
+        record.waiting = Waiting(since=record.waiting.since if record.waiting else now(), reason=reason)
+
+    record = run.update(note)
+    assert record.waiting
+    waited = (now() - record.waiting.since).total_seconds()
+    if waited > retrying.ROOM_SECONDS:
+        message = f"{reason}; gave up after {human_duration(retrying.ROOM_SECONDS)}"
+        ending.stop(run, message, owner)
+        run.set(error=message)
+        raise TrainflowError(message)
+    pause = retrying.pause_for_room(waited)
+    log.warning("%s; waited %s so far, and trying again in %s", reason, human_duration(waited), human_duration(pause))
+    attempt = record.unfinished or AttemptRecord(number=len(record.attempts) + 1, cluster=record.cluster)
+    return _watch(run, attempt, owner, deadline).model_copy(update={"submit_at": time.time() + pause})
 
 
 def _is_over(run: Run, attempt: AttemptRecord) -> bool:
@@ -136,8 +168,12 @@ def _submit(run: Run, record: Record, attempt: AttemptRecord, owner: str) -> Att
         return None
     log.info("submitted job %s (attempt %d) to %s", job_id, attempt.number, attempt.cluster)
     index = attempt.number - 1
-    record = run.update(lambda current: assign(current.attempts[index], job_id=job_id, submitted_at=now()))
-    return record.attempts[index]
+
+    def note(current: Record) -> None:
+        assign(current.attempts[index], job_id=job_id, submitted_at=now())
+        current.waiting = None
+
+    return run.update(note).attempts[index]
 
 
 def _watch(run: Run, attempt: AttemptRecord, owner: str, deadline: float | None) -> Watch:
