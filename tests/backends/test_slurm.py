@@ -10,7 +10,7 @@ from tests.beds import TOOLS, WITH_THIS_PYTHON, eventually, output_of
 from tests.beds.slurm import SlurmBed
 from tests.runs.test_recovery import assert_no_line_lost, assert_resumed, start, start_counting
 from tests.servers import program
-from trainflow.backends.slurm.backend import Row, interpret
+from trainflow.backends.slurm.states import Row, interpret
 from trainflow.errors import TrainflowError
 from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.plan import plan, rehearsal

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from trainflow.importers.directives import OPTIONS
+from trainflow.spec.keys.sbatch_options import OPTIONS
 
 TRAINFLOW_OWNS = {"JobName", "StdOut", "StdErr", "WorkDir", "Command", "Requeue"}
 DIFFERS_EACH_TIME = {"JobId", "AllocNode:Sid", "SubmitTime", "LastSchedEval"}

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from trainflow.agent.protocol.launch import Command, Scratch
+from trainflow.agent.protocol.launch import Command, Scratch, Share
 from trainflow.agent.protocol.layout import AttemptFolder, Root, RunFolder
 from trainflow.artifacts.areas import search_folders
 from trainflow.artifacts.datasets import Staged
 from trainflow.errors import ConfigError
 from trainflow.spec.config import Config
+from trainflow.spec.keys.model import Model
+from trainflow.spec.keys.resources import NodeResources
 from trainflow.spec.templates import jinja
 from trainflow.spec.templates.shell import render_script
 
@@ -150,6 +152,17 @@ class Attempt:
 
 def job_name(run_id: str, attempt: int) -> str:
     return f"{run_id}-{attempt}"
+
+
+def shares(model: Model) -> list[Share]:
+    """What the model asks of its first node, and of the others if that differs."""
+
+    def share(resources: NodeResources) -> Share:
+        threads = max(1, int(resources.cpus_per_process)) if resources.cpus_per_process else 0
+        devices = resources.devices
+        return Share(threads, devices.kind, devices.model or "", devices.number) if devices else Share(threads)
+
+    return [share(resources) for resources in (model.resources, model.launcher.needs.worker_resources) if resources]
 
 
 def _copy_of(path: str, name: str, scratch: str) -> str:

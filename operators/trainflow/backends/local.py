@@ -6,9 +6,9 @@ from functools import cached_property
 
 from trainflow.agent.protocol.launch import Placement
 from trainflow.backends.attempt import Attempt
+from trainflow.backends.hosts import Host
 from trainflow.backends.ssh import SshBackend
 from trainflow.transport.channel import LocalTransport
-from trainflow.transport.remote import Remote
 
 
 class LocalBackend(SshBackend):
@@ -20,9 +20,10 @@ class LocalBackend(SshBackend):
             # So that `python` is the one that trainflow runs in, whether or not its environment is activated.
             path=os.path.dirname(attempt.config.cluster.python) or None,
             defaults={"GLOO_SOCKET_IFNAME": "lo"},
+            assigns_devices=True,
         )
         return placement, {}
 
     @cached_property
-    def machines(self) -> dict[str, Remote]:
-        return {"localhost": Remote(LocalTransport(), self.cluster.python)}
+    def machines(self) -> dict[str, Host]:
+        return {"localhost": Host(LocalTransport(), self.cluster)}

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 
 from trainflow.agent import files
@@ -11,8 +11,10 @@ from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Placement
 from trainflow.agent.serve import attempts, machine, storage
 from trainflow.backends.attempt import Attempt
-from trainflow.backends.base import Backend, Check, Job
-from trainflow.errors import TrainflowError, Unreachable
+from trainflow.backends.base import Backend, Caveat, Check, Job
+from trainflow.backends.hosts import Fault, Host, faults_of, shortage
+from trainflow.errors import Busy, TrainflowError, Unreachable
+from trainflow.spec.config import Config
 from trainflow.transport.credentials import Connection
 from trainflow.transport.remote import Remote, in_parallel
 from trainflow.transport.ssh import SshTransport
@@ -23,48 +25,74 @@ class SshBackend(Backend):
     def render(attempt: Attempt, hosts: Sequence[str]) -> tuple[Placement, dict[str, str]]:
         cluster = attempt.config.cluster
         chosen = hosts or cluster.hosts[: attempt.config.model.nodes]
-        return Placement(chosen, shared=cluster.shared_filesystem, exclusive=True), {}
+        return Placement(chosen, shared=cluster.shared_filesystem, exclusive=True, assigns_devices=True), {}
 
     @cached_property
-    def machines(self) -> dict[str, Remote]:
+    def machines(self) -> dict[str, Host]:
         def connection() -> Connection:
             return self.credentials.connection(self.cluster.connection) if self.cluster.connection else Connection()
 
-        return {name: Remote(SshTransport(connection, name), self.cluster.python) for name in self.cluster.hosts}
-
-    def _answering(self, names: Sequence[str], required: Sequence[str] = ()) -> list[str]:
-        def failure(name: str) -> Unreachable | None:
-            try:
-                self.machines[name].call(storage.missing, [])
-            except Unreachable as error:
-                return error
-            return None
-
-        failures = dict(zip(names, in_parallel(failure, names), strict=True))
-        for name, error in failures.items():
-            if error and (name in required or all(failures.values())):
-                raise error
-        return [name for name, error in failures.items() if not error]
+        transports = {name: SshTransport(connection, name) for name in self.cluster.hosts}
+        return {name: Host(each, self.cluster, each.connect_seconds) for name, each in transports.items()}
 
     def remotes(self, required: Sequence[str] = ()) -> list[Remote]:
-        names = list(self.machines)
-        if len(names) == 1:
-            return list(self.machines.values())
-        if self.cluster.shared_filesystem:
-            with contextlib.suppress(Unreachable):
-                return [self.machines[self._answering(names[:1])[0]]]
-            return [self.machines[self._answering(names)[0]]]
-        return [self.machines[name] for name in self._answering(names, required)]
+        """A host whose root is full or read-only is left out too, unless it is required or all are like that."""
+        first, *others = self.machines
+        shared = self.cluster.shared_filesystem
+        if not others or (shared and not faults_of({first: self.machines[first]})):
+            return [self.machines[first]]
+        required = () if shared else required
+        faults = self._faults(required)
+        for name in required:
+            if name in faults and not faults[name].answers:
+                raise Unreachable(str(faults[name].error))  # Even a refused login may pass, since others are let in.
+        usable = [name for name in self.machines if name not in faults or name in required]
+        if len(faults) == len(self.machines):
+            usable = [name for name, fault in faults.items() if fault.answers]
+        for name in faults.keys() - usable:
+            self.machines[name].leave_out(faults[name].error)
+        return [self.machines[name] for name in usable[: 1 if shared else None]]
+
+    def readable_remotes(self) -> list[Remote]:
+        if self.cluster.has_one_filesystem:
+            return self.remotes()
+        faults = self._faults()
+        return [host for name, host in self.machines.items() if name not in faults or faults[name].answers]
+
+    def _faults(self, needed: Sequence[str] = ()) -> dict[str, Fault]:
+        """Raises if no host answers."""
+
+        def none_answers() -> bool:
+            return sum(not fault.answers for fault in faults.values()) == len(self.machines)
+
+        faults = faults_of(self.machines, needed)
+        if none_answers():
+            faults = faults_of(self.machines, self.machines)
+        if none_answers():
+            errors = [fault.error for fault in faults.values()]
+            raise next((error for error in errors if isinstance(error, Unreachable)), errors[0]).with_traceback(None)
+        return faults
 
     def choose_hosts(self, nodes: int, needs: Sequence[str]) -> tuple[str, ...]:
-        answering = self._answering(list(self.machines))
-        ready = [name for name in answering if not self.machines[name].call(storage.missing, needs)]
-        if len(ready) < nodes and len(answering) < len(self.machines):
-            silent = ", ".join(sorted(set(self.machines) - set(answering)))
-            raise Unreachable(f"{nodes} hosts are needed, and there is no answer from {silent}")
-        # A host that lacks something comes last, and submitting then says what.
-        ranked = sorted(answering, key=lambda name: (name not in ready, self.machines[name].call(attempts.busy)))
-        return tuple(name for name in self.machines if name in ranked[:nodes])
+        return self._choose(nodes, needs, lambda _: None)
+
+    def hosts_for(self, config: Config, needs: Sequence[str]) -> tuple[str, ...]:
+        return self._choose(config.model.nodes, needs, lambda name: shortage(self.machines[name], config))
+
+    def _choose(self, nodes: int, needs: Sequence[str], lacks: Callable[[str], str | None]) -> tuple[str, ...]:
+        def standing(name: str) -> tuple[bool, bool, bool]:
+            host = self.machines[name]
+            return bool(lacks(name)), bool(host.call(storage.missing, needs)), host.call(attempts.busy)
+
+        for patiently in (False, True):
+            faults = self._faults(list(self.machines) if patiently else ()) if len(self.machines) > 1 else {}
+            usable = [name for name in self.machines if name not in faults]
+            standings = dict(zip(usable, in_parallel(standing, usable), strict=True))
+            if not faults or sum(not any(each[:2]) for each in standings.values()) >= nodes:
+                # A host that lacks something comes last, and submitting then says what.
+                chosen = sorted(usable, key=lambda name: standings[name])[:nodes]
+                return tuple(name for name in usable if name in chosen)
+        raise _too_few(nodes, faults)
 
     def addresses(self, hosts: Sequence[str]) -> list[str]:
         # A host's name here may be an alias that only Airflow's ~/.ssh/config knows.
@@ -86,10 +114,16 @@ class SshBackend(Backend):
 
     def observe(self, job: Job, max_age: float = 0) -> JobState:
         def alive(node: int) -> bool | None:
-            with contextlib.suppress(Unreachable):
-                return self.machines[job.hosts[node]].call(attempts.alive, job.path, node)
-            return None
+            host = self.machines[job.hosts[node]]
+            try:
+                state = host.call(attempts.alive, job.path, node)
+            except TrainflowError as error:
+                errors[node] = error
+                return None
+            host.has_answered()
+            return state
 
+        errors: dict[int, TrainflowError] = {}
         leader = alive(0)
         if leader:
             return JobState("running")
@@ -99,40 +133,63 @@ class SshBackend(Backend):
             ended = [node for node, state in enumerate(others, 1) if state is False]
             records = (self.machines[job.hosts[node]].read_json(job.folder.exit_record(node)) for node in ended)
             if not any(record and record["gave_up"] for record in records):
-                raise Unreachable(f"cannot reach {job.hosts[0]}")
+                raise Unreachable(str(errors[0]))
             detail = f"{job.hosts[0]} answers neither Airflow nor its peers"
             return JobState("ended", detail, "node_failure", lingers=any(others))
         log = self.machines[job.hosts[0]].call(storage.read_tail, job.folder.log("agent-0")) or ""
         return JobState("ended", log=log, lingers=any(others), saw_exit=None not in others)
 
     def cancel(self, job: Job, gently: bool = False) -> None:
+        if gently and not self.cluster.has_one_filesystem:
+            # No stop file can have reached a leader whose disk is full.
+            fault = faults_of({job.hosts[0]: self.machines[job.hosts[0]]}).get(job.hosts[0])
+            gently = not (fault and fault.answers)
+
         def on(node: int) -> None:
-            with contextlib.suppress(Unreachable):
+            with contextlib.suppress(TrainflowError):
                 self.machines[job.hosts[node]].call(attempts.end, job.path, node, job.name, gently)
 
         in_parallel(on, range(job.nodes))
 
     def leader_remote(self, job: Job) -> Remote | None:
-        hosts = self.remotes()
         if self.cluster.has_one_filesystem:
-            return hosts[0]
-        return next((remote for remote in hosts if remote.name == job.hosts[0]), None)
+            return self.remotes()[0]
+        fault = self._faults(job.hosts[:1]).get(job.hosts[0])
+        return None if fault and not fault.answers else self.machines[job.hosts[0]]
 
     def log_remote(self, job: Job) -> Remote | None:
         return self.machines[job.hosts[0]]
 
     def check_attempt(self, attempt: Attempt) -> None:
-        config, resources = attempt.config, attempt.config.model.resources
-        needed = int(resources.cpus_per_process or 0) * config.model.processes_per_node
-        for remote in self.remotes() if resources.bind_cpus else ():
-            cores = remote.call(machine.describe).cpus
-            if cores < needed:
-                problem = f"bind_cpus needs {needed} cores, and {remote.name} has {cores}"
-                cure = "lower cpus_per_process or processes_per_node"
-                raise TrainflowError(f"{config.where('resources')}: {problem}; {cure}")
+        config, nodes = attempt.config, attempt.config.model.nodes
+        for patiently in (False, True):
+            faults = self._faults(list(self.machines) if patiently else ()) if len(self.machines) > 1 else {}
+            usable = [host for name, host in self.machines.items() if name not in faults]
+            lacking = list(filter(None, in_parallel(lambda host: shortage(host, config), usable)))
+            if len(usable) - len(lacking) >= nodes:
+                return
+        silent = sum(isinstance(fault.error, Unreachable) for fault in faults.values())
+        if len(usable) - len(lacking) + silent >= nodes:
+            raise _too_few(nodes, faults)
+        wrong = [str(fault.error) for fault in faults.values() if not isinstance(fault.error, Unreachable)]
+        raise TrainflowError(f"{config.where('resources')}: {lacking[0]}" if lacking else wrong[0])
+
+    @contextlib.contextmanager
+    def second_remote(self) -> Iterator[Remote | None]:
+        if not self.cluster.shared_filesystem or len(self.machines) < 2:
+            yield None
+            return
+        first = self.remotes()[0]
+        others = {name: host for name, host in self.machines.items() if host is not first}
+        faults = faults_of(others)
+        answering = [host for name, host in others.items() if name not in faults or faults[name].answers]
+        if not answering:
+            raise Caveat(f"no second host answers: {next(iter(faults.values())).error}")
+        yield answering[0]
 
     def checks(self) -> Iterator[Check]:
         def answers(name: str) -> str:
+            self.machines[name].call(storage.open_root, self.cluster.root)
             return f"Python {self.machines[name].call(machine.describe).python}"
 
         def sharing() -> str:
@@ -154,4 +211,9 @@ class SshBackend(Backend):
             yield "file system", sharing
 
     def close(self) -> None:
-        in_parallel(Remote.close, vars(self).get("machines", {}).values())
+        in_parallel(Host.close, vars(self).get("machines", {}).values())
+
+
+def _too_few(nodes: int, faults: Mapping[str, Fault]) -> Busy:
+    needed = "1 host is needed" if nodes == 1 else f"{nodes} hosts are needed"
+    return Busy(f"{needed}, and too few can be used: {'; '.join(str(fault.error) for fault in faults.values())}")

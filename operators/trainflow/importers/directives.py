@@ -7,33 +7,15 @@ from typing import NamedTuple
 
 from trainflow.errors import ConfigError, suggest
 from trainflow.importers.draft import Draft
+from trainflow.spec.keys.sbatch_options import ABBREVIABLE, OPTIONS
 
-# Slurm 22.05's options. One that ends in '=' needs a value; one that ends in '?' takes one only if it is attached.
-_LONG = """
-    account= acctg-freq= array= batch= bb= bbf= begin= chdir= cluster= cluster-constraint= clusters= comment=
-    constraint= container= context= contiguous core-spec= cores-per-socket= cpu-freq= cpus-per-gpu= cpus-per-task=
-    deadline= delay-boot= dependency= distribution= error= exclude= exclusive? export= export-file= extra-node-info=
-    get-user-env? gid= gpu-bind= gpu-freq= gpus= gpus-per-node= gpus-per-socket= gpus-per-task= gres= gres-flags= help
-    hint= hold ignore-pbs input= job-name= kill-on-invalid-dep= licenses= mail-type= mail-user= mcs-label= mem=
-    mem-bind= mem-per-cpu= mem-per-gpu= mincpus= network= nice? no-kill? no-requeue nodefile= nodelist= nodes= ntasks=
-    ntasks-per-core= ntasks-per-gpu= ntasks-per-node= ntasks-per-socket= ntasks-per-tres= open-mode= output= overcommit
-    oversubscribe parsable partition= power= prefer= priority= profile= propagate? qos= quiet reboot requeue
-    reservation= signal= sockets-per-node= spread-job switches= tasks-per-node= test-only thread-spec=
-    threads-per-core= time= time-min= tmp= uid= usage use-min-nodes verbose version wait wait-all-nodes= wckey= wrap=
-"""
-# Options of other Slurm releases count only when spelled in full, so they make no abbreviation ambiguous.
-_OTHER_RELEASES = """
-    workdir= container-id= extra= oom-kill-step? resv-ports? segment= stepmgr tres-bind= tres-per-task=
-"""
 _SHORT = """
     a:array A:account b:begin B:extra-node-info c:cpus-per-task C:constraint d:dependency D:chdir e:error F:nodefile
     G:gpus h:help H:hold i:input J:job-name k:no-kill L:licenses m:distribution M:clusters n:ntasks N:nodes o:output
     O:overcommit p:partition q:qos Q:quiet s:oversubscribe S:core-spec t:time v:verbose V:version w:nodelist W:wait
     x:exclude
 """
-OPTIONS = {entry.rstrip("=?"): entry[-1] if entry[-1] in "=?" else "" for entry in (_LONG + _OTHER_RELEASES).split()}
 LETTERS = {entry[0]: entry[2:] for entry in _SHORT.split()}
-_ABBREVIABLE = [entry.rstrip("=?") for entry in _LONG.split()]
 _ALIASES = {"tasks-per-node": "ntasks-per-node", "cluster": "clusters", "workdir": "chdir"}
 
 BRACKETED = r"<[^\W\d][^<>]*>|\{\{[^{}]+\}\}"
@@ -145,7 +127,7 @@ def _full_name(typed: str, line: int, draft: Draft) -> str:
         raise typeset_error(typeset[0], line, draft)
     if not re.fullmatch(r"[a-z][\w-]*", typed) or typed.replace("_", "-") in OPTIONS:
         raise draft.error(line, f"sbatch has no option --{typed}; {suggest(typed, OPTIONS)}")
-    matches = [name for name in _ABBREVIABLE if name.startswith(typed)]
+    matches = [name for name in ABBREVIABLE if name.startswith(typed)]
     if len(matches) > 1:
         raise draft.error(line, f"--{typed} is ambiguous; write one of --{', --'.join(matches)}")
     return matches[0] if matches else typed

@@ -4,9 +4,9 @@ import difflib
 import math
 import re
 
-from trainflow.importers.directives import BRACKETED, OPTIONS, TYPESET, Directive, read_script, typeset_error
+from trainflow.importers.directives import BRACKETED, TYPESET, Directive, read_script, typeset_error
 from trainflow.importers.draft import SECRET_NAME, Draft, literal
-from trainflow.spec.keys.resources import NOT_ONE_JOB, OWNED_BY_TRAINFLOW
+from trainflow.spec.keys.sbatch_options import NAME, NOT_ONE_JOB, OPTIONS, OWNED_BY_TRAINFLOW
 from trainflow.spec.keys.units import format_duration, format_size
 from trainflow.spec.templates.shell import SHELL_SHEBANG
 
@@ -17,7 +17,6 @@ _WHY_DROPPED = {
     "error": _LOGS,
     "open-mode": _LOGS,
     "requeue": "trainflow relaunches by itself, as 'recovery' says",
-    "clusters": "name a login node of that cluster in a cluster file",
 }
 _FILES = ("nodefile", "bbf", "export-file")
 
@@ -87,8 +86,8 @@ def _place(directive: Directive, body: str, draft: Draft) -> None:
     elif name in (*OWNED_BY_TRAINFLOW, *NOT_ONE_JOB):
         why = _WHY_DROPPED.get(name, "trainflow submits one job and watches it")
         draft.note(line, f"--{name}{f'={value}' if value else ''} is not carried over: {why}")
-    elif not re.fullmatch(r"[a-z0-9-]+", name):
-        draft.note(line, f"--{name} is not carried over: a name under 'slurm' has small letters, digits and '-' only")
+    elif not NAME.fullmatch(name):
+        draft.note(line, f"--{name} is not carried over: a name under 'slurm' has letters, digits, '-' and '_' only")
     else:
         _caution(directive, draft)
         draft.set(*_request(directive, draft), line, directive.comment)

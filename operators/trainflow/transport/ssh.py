@@ -19,6 +19,7 @@ _OPTIONS = {
     # Preferred, not required: on CPUs with AES instructions it is much faster than the default.
     "Ciphers": "^aes128-gcm@openssh.com",
 }
+_CONNECT_SECONDS = 20
 _FROM_EXTRA = {"proxy_jump": "ProxyJump", "proxy_command": "ProxyCommand"}
 _ASKPASS = """\
 #!/bin/sh
@@ -38,6 +39,11 @@ class SshTransport(Transport):
         if not self.name:
             raise TrainflowError(f"connection '{self.connection.id}' names no host; set its host")
 
+    @property
+    def connect_seconds(self) -> int:
+        given = str(self.connection.extra.get("conn_timeout"))
+        return int(given) if given.isdecimal() else _CONNECT_SECONDS
+
     def open(self, argv: Sequence[str]) -> Channel:
         self.connection = self._lookup().for_ssh(self.name)  # A password may change during a run of weeks.
         login = contextlib.ExitStack()
@@ -53,7 +59,7 @@ class SshTransport(Transport):
             (private / name).chmod(mode)
             return str(private / name)
 
-        options = {**_OPTIONS, "ConnectTimeout": str(extra.get("conn_timeout") or 20)}
+        options = {**_OPTIONS, "ConnectTimeout": str(extra.get("conn_timeout") or _CONNECT_SECONDS)}
         options |= {option: str(extra[key]) for key, option in _FROM_EXTRA.items() if extra.get(key)}
         if options.keys() & _FROM_EXTRA.values():
             options["ProxyUseFdpass"] = "no"  # The ssh config may turn this on for a proxy of its own.

@@ -10,11 +10,11 @@ import string
 import time
 from typing import Any, Mapping
 
-from trainflow.agent import files, processes
+from trainflow.agent import devices, files, processes
 from trainflow.agent.job import environment
 from trainflow.agent.job.children import Start
 from trainflow.agent.job.output import Mask
-from trainflow.agent.job.tools import ascend, mpi, sshd
+from trainflow.agent.job.tools import ascend, mpi, slurm, sshd
 from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Launch, Process
 from trainflow.agent.protocol.layout import AttemptFolder
@@ -39,7 +39,8 @@ class Builder:
             processes.JOB_VARIABLE: launch.job,
         }
         self.wanted = {**launch.env, **secrets["env"], **self.own}
-        self.env = {**environment.inherited(launch.placement.defaults), **self.wanted}
+        self.share = launch.share(index)
+        self.env = {**environment.inherited({**self.share.defaults, **launch.placement.defaults}), **self.wanted}
         if path := launch.placement.path:
             self._add_to_path(path)
         self.values: dict[str, str] = {}
@@ -68,6 +69,8 @@ class Builder:
         self.addresses = [peer["address"] for peer in peers]
         self.values = {"MASTER_ADDR": self.addresses[0], "MASTER_PORT": str(port), "NODE_DIR": self.folder}
         self._write_hostfile(hosts)
+        if self.launch.placement.assigns_devices and not self.launch.ascend:  # A rank table names its own devices.
+            self.env.update(devices.assign(self.share, self.env, self.wanted))
         if self.launch.placement.ssh:
             wrappers = os.path.join(self.folder, "bin")
             self._add_to_path(wrappers)
@@ -75,15 +78,15 @@ class Builder:
         if self.launch.shims:
             self._add_to_path(self.attempt.shims)
         if self.launch.mpi_through_agents:
-            self.env = {**mpi.ENVIRONMENT, **self.env}
+            self.env = mpi.through_agents(self.env)
         for name, command in self.launch.commands.items():
             if command.script:
                 files.write(os.path.join(self.folder, name), os.fsencode(command.script), 0o755)
         mine = [p for p in self.launch.processes if p.node == self.index and not p.started_by]
         if settings := self.launch.ascend:
             environment.raise_process_limit()
-            devices = ascend.arrange(settings.table, peers, self.index, os.path.join(self.folder, "rank_table.json"))
-            return [self._ascend_rank(self.by_rank[rank], device) for rank, device in devices]
+            pairs = ascend.arrange(settings.table, peers, self.index, os.path.join(self.folder, "rank_table.json"))
+            return [self._ascend_rank(self.by_rank[rank], device) for rank, device in pairs]
         return [(process, self._tool(process) if process.rank is None else self._rank(process)) for process in mine]
 
     def rank_for_tool(self, request: dict[str, Any]) -> tuple[Process, Start]:
@@ -132,9 +135,9 @@ class Builder:
     def _rank(self, process: Process, given: dict[str, str] | None = None) -> Start:
         env = {**self.env, **self._fill_all(process.env), **(given or {}), **self.own}
         if "SLURM_JOB_ID" in env and "RANK" in process.env:
-            # Slurm started one agent per node. Frameworks that read its variables must find the ranks in them.
-            env.update(SLURM_PROCID=env["RANK"], SLURM_LOCALID=env["LOCAL_RANK"], SLURM_NTASKS=env["WORLD_SIZE"])
-            env.update(SLURM_NTASKS_PER_NODE=env["LOCAL_WORLD_SIZE"])
+            env.update(slurm.for_rank(env, self.index, self.launch.agents, self.launch.slots))
+        elif "SLURM_JOB_ID" in env and "NODE_RANK" in process.env:
+            env.update(slurm.for_node(self.index, self.launch.agents))
         cores = self.launch.cores_per_rank
         first = int(env.get("LOCAL_RANK", 0)) * cores
         assert process.command

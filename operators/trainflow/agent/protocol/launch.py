@@ -37,6 +37,8 @@ class Placement(NamedTuple):
     """A folder to put first on the PATH."""
     defaults: Mapping[str, str] = {}
     """Variables that apply unless something else sets them."""
+    assigns_devices: bool = False
+    """No scheduler hands out the accelerators, so each agent picks its node's."""
 
 
 class Limits(NamedTuple):
@@ -89,6 +91,20 @@ class AscendTable(NamedTuple):
     hccn_conf: str
 
 
+class Share(NamedTuple):
+    """What the model asks of one node."""
+
+    threads: int = 0
+    """For each rank; 0 if the model does not say."""
+    device_kind: str = ""
+    device_model: str = ""
+    devices: int = 0
+
+    @property
+    def defaults(self) -> dict[str, str]:
+        return {"OMP_NUM_THREADS": str(self.threads)} if self.threads else {}
+
+
 class Launch(NamedTuple):
     job: str
     launcher: str
@@ -109,6 +125,8 @@ class Launch(NamedTuple):
     commands: Mapping[str, Command]
     scratch: Scratch | None
     container: Container | None
+    shares: Sequence[Share] = (Share(),)
+    """The first node's, and that of the others if it differs."""
     # The launcher sets the rest.
     processes: Sequence[Process] = ()
     shims: bool = False
@@ -124,12 +142,16 @@ class Launch(NamedTuple):
     ascend: AscendTable | None = None
     format: int = FORMAT
 
+    def share(self, node: int) -> Share:
+        return self.shares[-1 if node else 0]
+
     def to_json(self) -> dict[str, Any]:
         return {
             **self._asdict(),
             **{name: part._asdict() for name in _PARTS if (part := getattr(self, name))},
             "commands": {name: command._asdict() for name, command in self.commands.items()},
             "processes": [process._asdict() for process in self.processes],
+            "shares": [share._asdict() for share in self.shares],
         }
 
     @classmethod
@@ -139,6 +161,7 @@ class Launch(NamedTuple):
             **{name: kind(**document[name]) for name, kind in _PARTS.items() if document[name]},
             "commands": {name: Command(**command) for name, command in document["commands"].items()},
             "processes": [Process(**process) for process in document["processes"]],
+            "shares": [Share(**share) for share in document.get("shares", [{}])],
         }
         return cls(**fields)
 

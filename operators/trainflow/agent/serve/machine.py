@@ -7,6 +7,7 @@ import subprocess
 import sys
 from typing import Sequence
 
+from trainflow.agent import devices
 from trainflow.agent.protocol.replies import Completed, Machine
 from trainflow.agent.protocol.requests import QUICK, request
 
@@ -18,6 +19,13 @@ def describe() -> Machine:
     python = ".".join(map(str, sys.version_info[:3]))
     address = "".join(os.environ.get("SSH_CONNECTION", "").split()[2:3])
     return Machine(python, os.uname().nodename, os.getuid(), len(os.sched_getaffinity(0)), address)
+
+
+@request()
+def count_devices(kind: str) -> int | None:
+    """None if this machine has no way to count them."""
+    found = devices.available(kind, os.environ)
+    return None if found is None else len(found)
 
 
 @request()

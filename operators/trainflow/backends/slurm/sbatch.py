@@ -3,6 +3,7 @@
 import math
 import re
 import shlex
+from itertools import takewhile
 
 from trainflow.backends.attempt import Attempt
 from trainflow.spec.keys.model import Model
@@ -11,8 +12,27 @@ from trainflow.spec.keys.resources import Accelerators, NodeResources
 SCHEDULER_LOG = "slurm.out"
 _PREAMBLE = """
 set -euo pipefail
+unset SLURM_CLUSTERS "${!SQUEUE_@}" "${!SCANCEL_@}"
 TRAINFLOW_HOSTS=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export TRAINFLOW_HOSTS"""
+# What agent/job/tools/slurm.py reads. A step's GPUs follow from its tasks, hence the tasks that exit at once.
+_ASK_FOR_GPUS = """\
+unset SLURM_LABELIO SRUN_OUTPUT SLURM_STDOUTMODE
+tasks=1 gpus=
+if [[ ${{SLURM_GPUS_PER_TASK-}}${{SLURM_NTASKS_PER_GPU-}}${{SLURM_GPU_BIND-}}${{SLURM_TRES_BIND-}} ]]; then
+  # Ask srun which GPUs each task would get.
+  tasks={tasks}
+  gpus=$(srun --export=ALL --mpi=none sh -c "echo \\$SLURM_NODEID.\\$SLURM_LOCALID=\\$SLURM_STEP_GPUS")
+fi"""
+_HIDE_SHARES = """\
+# srun would hold an agent to one task's share, so these are hidden from it and handed on.
+kept=("TRAINFLOW_TASK_GPUS=$gpus")
+for name in SLURM_{CPUS_PER_TASK,TRES_PER_TASK,NTASKS_PER_GPU,NTASKS_PER_TRES,GPU_BIND,TRES_BIND,EXACT} \\
+  SRUN_CPUS_PER_TASK; do
+  [[ -z ${!name-} ]] || kept+=("$name=${!name}")
+  unset "$name"
+done"""
+_FIRST_TASK = r"""bash --norc -c "[[ \$SLURM_LOCALID != 0 ]] || exec \"\$@\"" agent"""
 
 
 def batch_script(attempt: Attempt) -> str:
@@ -30,15 +50,16 @@ def batch_script(attempt: Attempt) -> str:
     }
     agent = shlex.join(folder.agent_command(attempt.config.cluster.python))
     here = shlex.quote(folder.path)
-    srun = 'srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1'
-    srun += " \\\n  --export=ALL --cpu-bind=none --mpi=none --kill-on-bad-exit=0 --wait=0"
     if not model.launcher.is_batch_script:
+        srun = _srun("$((SLURM_JOB_NUM_NODES * tasks))", "$tasks")
         body = [
+            _ASK_FOR_GPUS.format(tasks=model.processes_per_node),
+            _HIDE_SHARES,
             "# One agent per node, with all of the node's share. It starts the ranks.",
-            "unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK",
-            f"{srun} \\\n  {agent} node {here}",
+            f'{srun} ${{gpus:+--gpu-bind=none}} \\\n  env "${{kept[@]}}" {_FIRST_TASK} \\\n  {agent} node {here}',
         ]
     elif attempt.scratch:
+        srun = "env -u SLURM_NTASKS_PER_GPU " + _srun("$SLURM_JOB_NUM_NODES", "1")
         body = [
             f'scratch() {{\n  {srun} \\\n  {agent} scratch "$1" {here}\n}}',
             "trap 'scratch clear' EXIT",
@@ -49,6 +70,17 @@ def batch_script(attempt: Attempt) -> str:
         body = [f"exec {agent} node {here}"]
     directives = [_directive(name, value) for name, value in options.items() if value is not False]
     return "\n".join(["#!/bin/bash", *directives, _PREAMBLE, *body, ""])
+
+
+def options_in(script: str) -> list[str]:
+    """The directives of a script that trainflow wrote, as arguments for sbatch."""
+    lines = takewhile(lambda line: line.startswith("#SBATCH "), script.split("\n")[1:])
+    return [shlex.split(line)[1] for line in lines]
+
+
+def _srun(tasks: str, per_node: str) -> str:
+    counts = f'--nodes="$SLURM_JOB_NUM_NODES" --ntasks="{tasks}" --ntasks-per-node="{per_node}"'
+    return f"srun {counts} \\\n  --export=ALL --cpu-bind=none --mpi=none --kill-on-bad-exit=0 --wait=0"
 
 
 def _requests(model: Model) -> dict[str, str | bool]:
@@ -65,6 +97,8 @@ def _requests(model: Model) -> dict[str, str | bool]:
         "mem": memory and f"{math.ceil(memory / 2**20)}M",
         "time": resources.time_limit and _clock(math.ceil(resources.time_limit / 60)),
     }
+    if explicit and model.slurm.get("ntasks-per-gpu"):  # sbatch refuses it beside --ntasks-per-node.
+        wanted |= {"ntasks-per-node": None, "ntasks": model.world_size}
     return {name: str(value) for name, value in wanted.items() if value}
 
 

@@ -2,7 +2,7 @@
 
 from trainflow.agent.protocol.launch import Container, Launch, Limits, Placement
 from trainflow.artifacts.areas import search_folders
-from trainflow.backends.attempt import Attempt
+from trainflow.backends.attempt import Attempt, shares
 from trainflow.spec.config import Config
 
 _DEVICE_FLAGS = {
@@ -35,6 +35,7 @@ def build_launch(attempt: Attempt, placement: Placement) -> Launch:
         commands={name: attempt.command(command) for name, command in commands.items() if command},
         scratch=attempt.scratch,
         container=_container(attempt) if uses_container(config) else None,
+        shares=shares(model),
     )
     return launcher.configure(launch, config, attempt.folder)
 

@@ -35,6 +35,7 @@ class Plan(NamedTuple):
         else:
             command = Command([string.Template(word).safe_substitute() for word in process.argv])
         first = int(process.env.get("LOCAL_RANK", 0)) * cores
+        env = {**launch.share(process.node).defaults, **launch.env}
         return {
             "node": process.node,
             "rank": process.rank,
@@ -42,7 +43,7 @@ class Plan(NamedTuple):
             "started_by": process.started_by,
             **({"argv": ["<script>"], "script": command.script} if command.script else {"argv": command.argv}),
             "cwd": process.cwd or launch.workdir,
-            "env": {**launch.env, "TRAINFLOW_NODE_RANK": str(process.node), **process.env},
+            "env": {**env, "TRAINFLOW_NODE_RANK": str(process.node), **process.env},
             "cpus": list(range(first, first + cores)) if cores and process.command else None,
         }
 

@@ -7,13 +7,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from trainflow.spec.document import Plain, typed
 from trainflow.spec.keys.fields import Count, Labels, Line, Lines, NoNulls, Period, Section, Size, as_text, checked
+from trainflow.spec.keys.sbatch_options import option_name
 
 _ACCELERATORS = re.compile(r"([A-Za-z][\w./-]*)(?::([\w.-]+))?: ?(\d+)")
-
-OWNED_BY_TRAINFLOW = ("job-name", "output", "error", "chdir", "requeue", "no-requeue", "open-mode")
-"""sbatch options that trainflow sets itself."""
-NOT_ONE_JOB = ("array", "wrap", "wait", "test-only", "parsable", "quiet", "clusters", "help", "usage", "version")
-"""sbatch options after which there would not be exactly one job to watch."""
 
 
 class Accelerators(NamedTuple):
@@ -32,7 +28,7 @@ class NodeResources(Section):
     accelerators: Annotated[Line, checked(Accelerators.parse)] | None = None
     """The devices of each node, such as gpu:2, gpu:a100:8 or npu:8."""
     cpus_per_process: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
-    """How many CPUs each rank needs."""
+    """How many CPUs each rank needs. Also the default of OMP_NUM_THREADS."""
     memory: Size | None = None
     """The memory of each node, such as 16G. Only Slurm and Kubernetes enforce it."""
 
@@ -59,18 +55,6 @@ class Resources(NodeResources):
         return self
 
 
-def _slurm_name(name: str) -> str:
-    name = name.removeprefix("--").replace("_", "-")
-    if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
-        raise ValueError(f"'{name}' is not a long option of sbatch; write 'partition', not 'p'")
-    # sbatch accepts any unambiguous abbreviation.
-    if any(option.startswith(name) for option in OWNED_BY_TRAINFLOW):
-        raise ValueError(f"trainflow sets '{name}' itself; remove it")
-    if any(option.startswith(name) for option in NOT_ONE_JOB):
-        raise ValueError(f"trainflow submits and watches exactly one job, which '{name}' would prevent; remove it")
-    return name
-
-
 def _slurm_value(value: Any) -> bool | str:
     if isinstance(value, Plain) and value.lower() in ("true", "yes", "false", "no"):
         return value.lower() in ("true", "yes")
@@ -83,7 +67,7 @@ def _slurm_value(value: Any) -> bool | str:
 
 
 SlurmOptions = Annotated[
-    dict[Annotated[str, AfterValidator(_slurm_name)], Annotated[bool | str, BeforeValidator(_slurm_value)]], NoNulls
+    dict[Annotated[str, AfterValidator(option_name)], Annotated[bool | str, BeforeValidator(_slurm_value)]], NoNulls
 ]
 
 _TEXT_IN_KUBERNETES = {"value", "values", "name", "key", "path", "subPath", "claimName", "command", "args"}

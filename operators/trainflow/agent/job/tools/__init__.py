@@ -1,1 +1,1 @@
-"""What a node must do for particular tools: MPI, Ascend devices, sshd, and those that start ranks themselves."""
+"""What a node must do for particular tools: MPI, Slurm, Ascend devices, sshd, and those that start ranks."""
