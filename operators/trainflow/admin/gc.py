@@ -47,7 +47,7 @@ def clean_up(
 ) -> Iterator[Cleanup]:
     ours = {identity: store for store in stores if (identity := store.identity(create=False))}
     root = Root(backend.cluster.root)
-    remotes = backend.remotes()
+    remotes = backend.readable_remotes()
     # Judged once, over all hosts: a checkpoint looks torn once the first of them has been cleaned.
     findings: dict[str, _Finding] = {}
     for remote in remotes:

@@ -55,12 +55,15 @@ def variable(kind: str) -> str | None:
 
 def available(kind: str, env: Mapping[str, str]) -> dict[str, str] | None:
     """The ids and names of the devices that `env` may use. None if they cannot be counted."""
-    if kind not in _KINDS or (names := _KINDS[kind][1](env)) is None:
-        return None
-    found = {str(index): name for index, name in enumerate(names)}
-    if (allowed := env.get(_KINDS[kind][0])) is None:
+    name, find = _KINDS[kind]
+    names = find(env)
+    found = None if names is None else {str(index): model for index, model in enumerate(names)}
+    if name not in env:
         return found
-    return {id: found.get(id, "") for id in allowed.replace(" ", "").split(",") if id in found or id.startswith("GPU-")}
+    allowed = [id for id in env[name].replace(" ", "").split(",") if re.match(r"\d|GPU-|MIG-", id)]
+    if found is None:
+        return dict.fromkeys(allowed, "")
+    return {id: found.get(id, "") for id in allowed if id in found or not id.isdecimal()}
 
 
 def assign(share: Share, env: Mapping[str, str], wanted: Mapping[str, str]) -> dict[str, str]:
@@ -69,7 +72,7 @@ def assign(share: Share, env: Mapping[str, str], wanted: Mapping[str, str]) -> d
     if not name or name in wanted or env.get(name) != os.environ.get(name):
         return {}
     if (found := available(share.device_kind, env)) is None:
-        return {}
+        found = {str(index): "" for index in range(share.devices)}
     if len(found) < share.devices:
         problem = f"accelerators asks for {share.devices} {share.device_kind}, and the host has {len(found)}"
         raise AgentError(f"{problem}; ask for fewer")

@@ -14,6 +14,7 @@ from trainflow.artifacts.upload import upload
 from trainflow.errors import TrainflowError
 from trainflow.spec.keys.inputs import Dataset
 from trainflow.transport.remote import Remote, in_parallel
+from trainflow.transport.spares import on_enough
 
 
 class Staged(BaseModel):
@@ -33,7 +34,7 @@ class Staged(BaseModel):
 
 
 def stage(
-    remotes: Sequence[Remote], root: str, name: str, dataset: Dataset, source: Source, pins: str | None
+    remotes: Sequence[Remote], root: str, name: str, dataset: Dataset, source: Source, pins: str | None, needed: int
 ) -> Staged:
     def to(remote: Remote) -> tuple[Tree, int]:
         label = name if len(remotes) == 1 else f"{name} to {remote.name}"
@@ -42,7 +43,7 @@ def stage(
             tree["tree"] = remote.call(archives.extract_tree, root, tree["tree"], pins)
         return tree, sent
 
-    results = in_parallel(to, remotes)
+    results = on_enough(to, remotes, needed)
     if len({tree["sha256"] for tree, _ in results}) > 1:
         raise TrainflowError(f"{source.address} changed while it was being copied to the hosts; run again")
     tree = results[0][0]

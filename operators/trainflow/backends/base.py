@@ -65,6 +65,14 @@ class Backend(ABC):
     def remotes(self, required: Sequence[str] = ()) -> list[Remote]:
         """One for each file system that answers. Raises Unreachable if none does, or a host in `required` does not."""
 
+    def readable_remotes(self) -> list[Remote]:
+        """`remotes()`, and any that it leaves out because nothing can be written there."""
+        return self.remotes()
+
+    def hosts_for(self, config: Config, needs: Sequence[str]) -> tuple[str, ...]:
+        """`choose_hosts`, for a back end that also weighs the model's resources."""
+        return self.choose_hosts(config.model.nodes, needs)
+
     def choose_hosts(self, nodes: int, needs: Sequence[str]) -> tuple[str, ...]:
         """Choose hosts that have the paths in `needs`, where no scheduler does."""
         return ()

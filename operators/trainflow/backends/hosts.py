@@ -1,11 +1,11 @@
-"""Finds which of a cluster's hosts can be used, so that a bad one neither fails nor holds up a run that can spare it."""
+"""Finds which of a cluster's hosts can be used, so that a bad spare neither fails a run nor holds it up."""
 
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, wait
 from contextvars import copy_context
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from trainflow.agent import devices
 from trainflow.agent.serve import machine, storage
@@ -15,14 +15,12 @@ from trainflow.events import log
 from trainflow.spec.config import Config
 from trainflow.spec.keys.cluster import Cluster
 from trainflow.transport.channel import Transport
-from trainflow.transport.remote import Remote, in_parallel
-
-T = TypeVar("T")
+from trainflow.transport.remote import Remote
 
 _START_SECONDS = 10
 """How long a spare host may take to start the agent, beyond the time that it has to connect."""
 _REST_SECONDS = 60
-"""How long a spare host is left alone after it hung or refused the login. Many sites lock out a user who keeps trying."""
+"""How long a spare host is left alone after it hung or refused the login. Sites lock out a user who keeps trying."""
 _AT_ONCE = 16
 
 
@@ -42,7 +40,7 @@ class Host(Remote):
         self._starting = threading.Lock()
         self._check: Future[Fault | None] | None = None
         self._check_due = self._rests_until = 0.0
-        self._said = ""
+        self._said: set[str] = set()
 
     def start_check(self, is_needed: bool) -> None:
         with self._starting:
@@ -62,10 +60,11 @@ class Host(Remote):
     def has_answered(self) -> None:
         self._rests_until = 0
 
-    def leave_out(self, error: TrainflowError) -> None:
-        if self._said != str(error):
-            self._said = str(error)
-            log.warning("going on without %s: %s", self.name, error)
+    def warn(self, text: str) -> None:
+        """Says each thing once, though the host is checked at every step."""
+        if text not in self._said:
+            self._said.add(text)
+            log.warning("%s", text)
 
     def close(self) -> None:
         if self._check and not self._check.done() and (session := self._session):
@@ -99,7 +98,7 @@ def faults_of(hosts: Mapping[str, Host], needed: Collection[str] = ()) -> dict[s
     return {name: fault for name, fault in found.items() if fault}
 
 
-def shortage(host: Remote, config: Config) -> str | None:
+def shortage(host: Host, config: Config) -> str | None:
     """What the model needs that this host lacks, and the cure. Devices that cannot be counted are taken on trust."""
     model = config.model
     needed = int(model.resources.cpus_per_process or 0) * model.processes_per_node
@@ -111,26 +110,9 @@ def shortage(host: Remote, config: Config) -> str | None:
     name = devices.variable(share.device_kind)
     if not name or name in model.env or any(name in step for step in model.setup):
         return None
-    if (found := host.call(machine.count_devices, share.device_kind)) is None or found >= share.devices:
+    if (found := host.call(machine.count_devices, share.device_kind)) is None:
+        host.warn(f"cannot count the {share.device_kind} devices of {host.name}; the job may find none there")
+    if found is None or found >= share.devices:
         return None
     problem = f"accelerators asks for {share.devices} {share.device_kind}, and {host.name} has {found}"
     return f"{problem}; ask for fewer, or choose another cluster"
-
-
-def on_enough(work: Callable[[Remote], T], remotes: Sequence[Remote], needed: int) -> list[T]:
-    """`work` on every host, and its results. It may fail on some, as on a disk that fills, while `needed` are left."""
-    errors: dict[Remote, TrainflowError] = {}
-
-    def attempt(remote: Remote) -> list[T]:
-        try:
-            return [work(remote)]
-        except TrainflowError as error:
-            errors[remote] = error
-            return []
-
-    results = [result for found in in_parallel(attempt, remotes) for result in found]
-    if errors and len(results) < needed:
-        raise next(errors[remote] for remote in remotes if remote in errors)
-    for remote, error in errors.items():
-        log.warning("going on without %s: %s", remote.name, error)
-    return results

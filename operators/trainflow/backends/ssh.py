@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 
 from trainflow.agent import files
@@ -50,7 +50,7 @@ class SshBackend(Backend):
         if len(faults) == len(self.machines):
             usable = [name for name, fault in faults.items() if fault.answers]
         for name in faults.keys() - usable:
-            self.machines[name].leave_out(faults[name].error)
+            self.machines[name].warn(f"going on without {name}: {faults[name].error}")
         return [self.machines[name] for name in usable[: 1 if shared else None]]
 
     def readable_remotes(self) -> list[Remote]:
@@ -73,17 +73,12 @@ class SshBackend(Backend):
             raise next((error for error in errors if isinstance(error, Unreachable)), errors[0]).with_traceback(None)
         return faults
 
-    def choose_hosts(self, nodes: int, needs: Sequence[str]) -> tuple[str, ...]:
-        return self._choose(nodes, needs, lambda _: None)
-
     def hosts_for(self, config: Config, needs: Sequence[str]) -> tuple[str, ...]:
-        return self._choose(config.model.nodes, needs, lambda name: shortage(self.machines[name], config))
-
-    def _choose(self, nodes: int, needs: Sequence[str], lacks: Callable[[str], str | None]) -> tuple[str, ...]:
         def standing(name: str) -> tuple[bool, bool, bool]:
             host = self.machines[name]
-            return bool(lacks(name)), bool(host.call(storage.missing, needs)), host.call(attempts.busy)
+            return bool(shortage(host, config)), bool(host.call(storage.missing, needs)), host.call(attempts.busy)
 
+        nodes = config.model.nodes
         for patiently in (False, True):
             faults = self._faults(list(self.machines) if patiently else ()) if len(self.machines) > 1 else {}
             usable = [name for name in self.machines if name not in faults]

@@ -13,25 +13,22 @@ _NO_ANSWER = re.compile(
 _NO_ROOM = re.compile(
     r"(Max|Grp)SubmitJob|MaxJobCount|queue full|temporarily (unable|unavailable|disabled)|Rate limit exceeded"
     r"|partition not available \(inactive or drain\)|System submissions disabled|I/O error writing script"
-)
-# sbatch --test-only says these of a job that sbatch would queue.
-_NO_NODES = re.compile(
-    r"Required node not available|nodes are busy|not available now|Partition in DOWN state|not usable now"
-    r"|Licenses currently unavailable|ports are in use|maintenance reservation|can't be reached now"
+    r"|Required node not available|nodes are busy|not available now|Partition in DOWN state|not usable now"
+    r"|Licenses currently unavailable|ports are in use|can't be reached now"
 )
 # These mean a wrong request, unless Slurm took the same one before and its nodes have been taken out since.
 _NO_SUCH_NODES = re.compile(
     r"node configuration is not available|Node count specification invalid|More processors requested"
     r"|Memory specification can not be satisfied|No partition specified"
 )
-_WRONG = re.compile(r"invalid|unrecognized|ambiguous|not found|violates accounting/QOS policy", re.IGNORECASE)
+_WRONG = re.compile(r"invalid|unrecognized|ambiguous|not found|(QOS|Assoc)Max\w*Per(Job|Node)|QOSMin", re.IGNORECASE)
 
 
 def refusal(done: Completed, accepted_before: bool = False) -> TrainflowError:
     words = _words(done)
     if _NO_ANSWER.search(words):
         return Unreachable(f"Slurm does not answer: {words}")
-    if _NO_ROOM.search(words) or _NO_NODES.search(words) or (accepted_before and _NO_SUCH_NODES.search(words)):
+    if _NO_ROOM.search(words) or (accepted_before and _NO_SUCH_NODES.search(words)):
         return Busy(f"Slurm has no room for the job now: {words}")
     return _final(words)
 
@@ -39,11 +36,8 @@ def refusal(done: Completed, accepted_before: bool = False) -> TrainflowError:
 def refusal_of_test(done: Completed) -> TrainflowError | None:
     """For sbatch --test-only, which also complains of what would only make the job wait."""
     words = _words(done)
-    if not done.code or _NO_ANSWER.search(words):
-        return None
-    if _NO_ROOM.search(words):
-        return refusal(done)
-    return _final(words) if _WRONG.search(words) else None
+    passes = _NO_ANSWER.search(words) or _NO_ROOM.search(words)
+    return _final(words) if done.code and _WRONG.search(words) and not passes else None
 
 
 def _final(words: str) -> TrainflowError:

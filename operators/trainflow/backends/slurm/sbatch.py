@@ -19,7 +19,8 @@ export TRAINFLOW_HOSTS"""
 _ASK_FOR_GPUS = """\
 unset SLURM_LABELIO SRUN_OUTPUT SLURM_STDOUTMODE
 tasks=1 gpus=
-if [[ ${{SLURM_GPUS_PER_TASK-}}${{SLURM_NTASKS_PER_GPU-}}${{SLURM_GPU_BIND-}}${{SLURM_TRES_BIND-}} ]]; then
+if [[ ${{SLURM_GPUS_PER_TASK-}}${{SLURM_NTASKS_PER_GPU-}}${{SLURM_GPU_BIND-}} ||
+  ${{SLURM_TRES_BIND-}}${{SLURM_TRES_PER_TASK-}} == *gpu* ]]; then
   # Ask srun which GPUs each task would get.
   tasks={tasks}
   gpus=$(srun --export=ALL --mpi=none sh -c "echo \\$SLURM_NODEID.\\$SLURM_LOCALID=\\$SLURM_STEP_GPUS")

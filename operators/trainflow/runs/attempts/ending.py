@@ -160,5 +160,5 @@ def _leases_ended(backend: Backend, job: Job, lease: int, waited: float) -> bool
 
 
 def _forget_secrets(backend: Backend, job: Job) -> None:
-    for remote in backend.remotes():
+    for remote in backend.readable_remotes():
         remote.call(files.remove, posixpath.dirname(job.folder.secrets))

@@ -33,6 +33,6 @@ class LogReader:
         workspace = self.run.workspace(attempt)
         folder = workspace.folder.attempt(attempt.number)
         path = folder.output if self.name == "output.log" else f"{folder.logs}/{self.name}"
-        for remote in workspace.backend.remotes():
+        for remote in workspace.backend.readable_remotes():
             if remote.call(storage.send_file, path, offset, take):
                 return

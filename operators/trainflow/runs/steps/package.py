@@ -12,7 +12,8 @@ from trainflow.humanize import counted, human_size
 from trainflow.runs.retrying import until_reachable
 from trainflow.runs.state.run import Run
 from trainflow.runs.steps.stage import RETRY_SECONDS, Stager, is_fixed
-from trainflow.transport.remote import Remote, in_parallel
+from trainflow.transport.remote import Remote
+from trainflow.transport.spares import on_enough
 
 
 def package_code(run: Run) -> Packaged | None:
@@ -35,7 +36,7 @@ def send_code(stager: Stager, run: Run | None = None) -> Packaged | None:
     def to(remote: Remote) -> str:
         return upload(remote, config.cluster.root, source, "code", stager.pins)[0]["tree"]
 
-    trees = until_reachable(lambda: in_parallel(to, stager.remotes()), RETRY_SECONDS)
+    trees = until_reachable(lambda: on_enough(to, stager.remotes(), stager.needed), RETRY_SECONDS)
     if run:
         run.store.write(f"{run.path}/{CODE_ARCHIVE}", data)
     commit = f", commit {summary.git_commit[:8]}" if summary.git_commit else ""

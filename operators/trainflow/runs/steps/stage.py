@@ -28,6 +28,7 @@ class Stager:
         self.config = config
         self.credentials = credentials
         self.pins = pins
+        self.needed = 1 if config.cluster.has_one_filesystem else config.model.nodes
 
     def remotes(self) -> list[Remote]:
         remotes = Workspace(self.config, self.credentials).backend.remotes()
@@ -57,10 +58,11 @@ class Stager:
         if dataset.in_place:
             return datasets.check_in_place(remotes, dataset)
         if not chosen:
-            return datasets.stage(remotes, root, name, dataset, open_source(dataset, self.credentials), self.pins)
+            source = open_source(dataset, self.credentials)
+            return datasets.stage(remotes, root, name, dataset, source, self.pins, self.needed)
         other = Run.at(chosen.model_dump(), self.credentials)
         source = checkpoints.as_source(chosen.checkpoint, other.store, other.checkpoints)
-        staged = datasets.stage(remotes, root, name, dataset, source, self.pins)
+        staged = datasets.stage(remotes, root, name, dataset, source, self.pins, self.needed)
         path = posixpath.join(staged.path, chosen.checkpoint.name).rstrip("/")
         # A prefix, as TensorFlow has, is not a file that could be copied to scratch.
         scratch = staged.scratch and chosen.checkpoint.format != "tensorflow"

@@ -99,7 +99,7 @@ def _check_owner(record: Record, owner: str) -> None:
 def _open_attempt(run: Run, record: Record, owner: str) -> None:
     # Hosts are chosen first. That waits for any that is down, whose shards would otherwise look missing.
     needs = [Root(run.config.cluster.root).tree(tree) for tree in trees_of(record)]
-    hosts = run.workspace().backend.choose_hosts(run.config.model.nodes, needs)
+    hosts = run.workspace().backend.hosts_for(run.config, needs)
     resumed_from = ""
     if record.attempts:
         last = record.attempts[-1]
