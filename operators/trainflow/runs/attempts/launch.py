@@ -2,7 +2,7 @@
 
 from trainflow.agent.protocol.launch import Container, Launch, Limits, Placement
 from trainflow.artifacts.areas import search_folders
-from trainflow.backends.attempt import Attempt
+from trainflow.backends.attempt import Attempt, shares
 from trainflow.spec.config import Config
 
 _DEVICE_FLAGS = {
@@ -37,6 +37,7 @@ def build_launch(attempt: Attempt, placement: Placement) -> Launch:
         scratch=attempt.scratch,
         trees=sorted({staged.tree for staged in attempt.data.values() if staged.tree}),
         container=_container(attempt) if uses_container(config) else None,
+        shares=shares(model),
     )
     return launcher.configure(launch, config, attempt.folder)
 
