@@ -100,6 +100,14 @@ def slurm_bed(main_slurm_bed):
         yield bed
 
 
+@pytest.fixture(scope="session")
+def caching_bed(main_slurm_bed):
+    """A Slurm bed whose shared roots are on a network file system that caches for NFS's 60 seconds."""
+    with SlurmBed.temporary("caching") as bed:
+        bed.mount_network_file_system(60)
+        yield bed
+
+
 @pytest.fixture
 def breakable(main_slurm_bed):
     """A Slurm bed for one test, which may leave it broken."""
@@ -126,7 +134,10 @@ def target(request, lab):
 
     On the SSH hosts the agent runs under the oldest Python that it supports.
     """
-    if request.param == "kubernetes":
+    if request.param.startswith("cached-"):
+        bed = request.getfixturevalue("caching_bed")
+        lab.cluster(bed.slurm() if request.param == "cached-slurm" else bed.hosts(shared=True), bed.connection)
+    elif request.param == "kubernetes":
         namespace = request.getfixturevalue("shared_namespace")
         lab.cluster(namespace.cluster_with_this_machine(setup=[]), namespace.connection)
     elif request.param != "local":

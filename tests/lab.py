@@ -213,8 +213,8 @@ def agent_processes(run_id, node):
     return [*({parent(pid) for pid in agents} & set(members)), *agents]
 
 
-def targets_in_ci(*names):
+def targets_in_ci(*names, cached=False):
     """For a slow test with the `target` fixture: CI runs it on these back ends, and `make faults` on the others."""
-    everywhere = ("local", "ssh", "slurm", "kubernetes")
+    everywhere = ("local", "ssh", "slurm", "kubernetes", *(("cached-slurm", "cached-ssh") if cached else ()))
     targets = [pytest.param(name, marks=() if name in names else pytest.mark.soak) for name in everywhere]
     return pytest.mark.parametrize("target", targets, indirect=True)

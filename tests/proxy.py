@@ -91,7 +91,7 @@ def faulty_proxy(port):
             if not fault:
                 self.answer(reply.status, headers + [("Content-Length", len(data))] * reply.chunked, data)
 
-        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay  # noqa: N815
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
         def answer(self, status, headers, data):
             with contextlib.suppress(ConnectionError):

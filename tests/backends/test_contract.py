@@ -1,4 +1,4 @@
-"""What every back end must do. The `target` fixture runs each test on all four."""
+"""What every back end must do. Each test runs on all four, and in `make faults` under 60-second caches too."""
 
 import hashlib
 import json
@@ -13,6 +13,8 @@ from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.submission import submit
 from trainflow.runs.attempts.watch import Watcher
 from trainflow.runs.steps import collect, train
+
+everywhere = targets_in_ci("local", "ssh", "slurm", "kubernetes", cached=True)
 
 REPORT = """
     import json, os, socket
@@ -32,6 +34,7 @@ SAVE = """
 FOREVER = "echo started; sleep 600"
 
 
+@everywhere
 def test_every_rank_gets_its_place_its_data_and_its_setup(lab, target):
     lab.write("words.txt", "staged")
     resources = {"nodes": target, "processes_per_node": 2}
@@ -52,6 +55,7 @@ def test_every_rank_gets_its_place_its_data_and_its_setup(lab, target):
     assert len({report["host"] for report in seen}) == target
 
 
+@everywhere
 def test_shards_from_every_node_are_collected_as_one_checkpoint(lab, target):
     record = lab.train(program=SAVE, resources={"nodes": target}, checkpoints={"pattern": "step-{step}/shard-{rank}"})
 
@@ -61,6 +65,7 @@ def test_shards_from_every_node_are_collected_as_one_checkpoint(lab, target):
     assert stored == {f"shard-{rank}": f"weights of {rank}" for rank in range(target)}
 
 
+@everywhere
 def test_submitting_again_finds_the_same_job_and_cancelling_twice_leaves_nothing(lab, target):
     run = lab.stage(command=FOREVER, resources={"nodes": target})
     watch = train.advance(run, train.take_over(run, 0))
@@ -79,6 +84,7 @@ def test_submitting_again_finds_the_same_job_and_cancelling_twice_leaves_nothing
     eventually(lambda: not processes_of(run.id))
 
 
+@everywhere
 def test_submitting_after_the_job_has_ended_trains_nothing_twice(lab, target):
     run = lab.stage(command="echo trained")
     owner = train.take_over(run, 0)
@@ -91,6 +97,7 @@ def test_submitting_after_the_job_has_ended_trains_nothing_twice(lab, target):
     assert lab.output(run).count("trained") == 1
 
 
+@everywhere
 def test_the_first_rank_to_fail_is_named_and_the_others_are_stopped(lab, target):
     last = 2 * target - 1
     command = f'if [ "$RANK" = {last} ]; then echo "bad tensor" >&2; exit 3; fi; sleep 600'
@@ -103,6 +110,7 @@ def test_the_first_rank_to_fail_is_named_and_the_others_are_stopped(lab, target)
     eventually(lambda: not processes_of(record.run_id))
 
 
+@everywhere
 def test_a_failing_setup_stops_the_job_before_any_rank(lab, target):
     record = lab.train(
         command="echo trained", setup=["echo loading", "false && true", "echo unreachable"], resources={"nodes": target}
@@ -113,6 +121,7 @@ def test_a_failing_setup_stops_the_job_before_any_rank(lab, target):
     assert [word in lab.output() for word in ("loading", "unreachable", "trained")] == [True, False, False]
 
 
+@everywhere
 def test_secrets_reach_the_ranks_and_are_kept_nowhere(lab, target):
     lab.credentials.variables["key"] = secret = f"s3cr3t-$({uuid.uuid4().hex})"
     program = """
@@ -156,6 +165,7 @@ def test_secrets_reach_the_ranks_and_are_kept_nowhere(lab, target):
 
 
 @pytest.mark.services
+@everywhere
 def test_mpi_ranks_reduce_across_nodes(lab, target):
     program = """
         import os, socket
@@ -177,6 +187,7 @@ def test_mpi_ranks_reduce_across_nodes(lab, target):
 
 
 @pytest.mark.services
+@everywhere
 def test_the_first_failing_mpi_rank_is_named(lab, target):
     last = 2 * target - 1
     command = f'if [ "$RANK" = {last} ]; then echo diverged; exit 5; fi; sleep 600'
@@ -190,7 +201,7 @@ def test_the_first_failing_mpi_rank_is_named(lab, target):
     eventually(lambda: not processes_of(record.run_id))
 
 
-@targets_in_ci("local", "slurm")
+@targets_in_ci("local", "slurm", cached=True)
 def test_torchrun_ranks_reduce_across_nodes(lab, target):
     program = """
         import os, torch, torch.distributed as dist
@@ -209,6 +220,7 @@ def test_torchrun_ranks_reduce_across_nodes(lab, target):
 
 
 @pytest.mark.services
+@everywhere
 def test_a_script_runs_once_and_can_start_mpirun_itself(lab, target):
     command = f'echo once; mpirun --hostfile "$TRAINFLOW_HOSTFILE" -np {target} hostname'
     record = lab.train(command=command, launcher="script", resources={"nodes": target})
@@ -219,6 +231,7 @@ def test_a_script_runs_once_and_can_start_mpirun_itself(lab, target):
 
 
 @pytest.mark.services
+@everywhere
 def test_any_text_reaches_the_program_intact(lab, target):
     text = "a b\t'c' \"d\" $HOME $(id) `id` \\n ; # * {{ x }} %s é\nsecond line"
     program = "import json, os, sys; print(json.dumps([sys.argv[1:], os.environ['VALUE']]))"

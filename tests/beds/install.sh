@@ -19,6 +19,7 @@ conda_environment() {
   conda_environment services seaweedfs apptainer docker-compose
   conda_environment conda conda
   conda_environment oldest-python python=3.8 # The oldest that the agent supports.
+  [ -z "${WITH_INTEL_MPI-}" ] || conda_environment intel-mpi impi-devel
 } &
 conda=$!
 
@@ -27,7 +28,8 @@ packages=(slurmctld slurmd slurm-client slurmdbd mariadb-server munge openssh-se
   openssl procps)
 # Unpacked and not installed, so that they cannot disturb a container engine on this machine.
 unpacked=(containerd runc containernetworking-plugins busybox-static iptables libip4tc2 libip6tc2 libxtables12
-  libnftnl11 libnetfilter-conntrack3 libnfnetlink0 moosefs-{master,chunkserver,client,common} libfuse3-3 libpcap0.8)
+  libnftnl11 libnetfilter-conntrack3 libnfnetlink0 moosefs-{master,chunkserver,client,common} libfuse3-3 libpcap0.8
+  fuse3 rclone)
 
 if [ "$(dpkg-query -W -f '${db:Status-Status}\n' "${packages[@]}" 2>&1 | sort -u)" != installed ]; then
   apt-get -o DPkg::Lock::Timeout=600 -qq update

@@ -20,6 +20,7 @@ run login "
   printf '%s\n' WORKING_{USER,GROUP}=root DATA_PATH=$data/chunkserver HDD_CONF_FILENAME=$data/disks.cfg \
     MASTER_HOST=login NICE_LEVEL=0 >chunkserver.cfg
   mfsmaster -c master.cfg start >log 2>&1
+  mfsmaster -c master.cfg test 2>&1 | grep -o '[0-9]*$' >pid
   mfschunkserver -c chunkserver.cfg start >>log 2>&1"
 
 options=allow_other,mfsnice=0,mfsnobsdlocks,mfsnoposixlocks

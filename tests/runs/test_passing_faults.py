@@ -116,7 +116,9 @@ def test_a_job_outlives_minutes_of_503s_with_the_clients_own_retries(lab, s3):
 def test_an_update_whose_reply_is_lost_opens_one_attempt(lab, s3, s3_proxy, clock):
     run, puts = lab.stage(command="true", store={"url": s3.bucket(), "connection": "s3"}), itertools.count()
 
-    with s3_proxy.faulty(lambda request: "If-Match" in request.headers and next(puts) % 2 and LOSE_REPLY or None) as hit:
+    with s3_proxy.faulty(
+        lambda request: ("If-Match" in request.headers and next(puts) % 2 and LOSE_REPLY) or None
+    ) as hit:
         record = lab.drive(run)
 
     assert (record.state, len(record.attempts), len(hit) > 3) == ("succeeded", 1, True)

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
+from trainflow.admin import filesystem
 from trainflow.agent.serve import machine, storage
 from trainflow.backends import open_backend
 from trainflow.backends.base import Caveat, Check
@@ -41,6 +42,10 @@ def examine(cluster: Cluster, credentials: Credentials) -> Iterator[Finding]:
         for label, check in _host_checks(cluster, remote):
             yield _finding(label if len(remotes) == 1 else f"{label} on {remote.name}", check)
     yield from (_finding(*check) for check in backend.checks())
+    try:
+        yield from (_finding(*check) for check in filesystem.checks(backend))
+    except TrainflowError as error:
+        yield Finding("file operations", "problem", f"{error}; check the cluster's 'root'")
 
 
 def _finding(label: str, check: Callable[[], str]) -> Finding:

@@ -50,25 +50,43 @@ def clean_up(
     remotes = backend.readable_remotes()
     # Judged once, over all hosts: a checkpoint looks torn once the first of them has been cleaned.
     findings: dict[str, _Finding] = {}
+    judged: dict[str, object] = {}
     for remote in remotes:
         remote.call(storage.open_root, path=root.path)
-        losses, kept = {}, {}
-        for run_id in remote.call(files.names, folder=root.runs):
+        losses, kept, names = {}, {}, remote.call(files.names, folder=root.runs)
+        leaving = list(filter(files.is_temporary, names))  # What a `gc` that was cut had taken away.
+        for run_id in sorted(set(names) - set(leaving)):
             marker = remote.read_json(root.run(run_id).marker)
             store = marker and ours.get(marker.get("store_id") or "")
-            if marker and store:
-                run = Run(store, marker["model"], run_id, backend.credentials)
-                if not run.exists():
-                    findings[run_id] = _orphan(backend, remote, run_id, orphans, dry_run)
-                elif run_id not in findings:
-                    reason = _reason_to_keep(run, has_model, force)
-                    findings[run_id] = _Finding(reason) if reason else _by_output(run, remotes, root.run(run_id), force)
-                if reason := findings[run_id].reason_to_keep:
-                    kept[run_id] = reason
-                else:
-                    losses[run_id] = findings[run_id].loss
-        trees, freed = remote.call(cleanup.clean, root.path, min_age, dry_run, list(losses))
+            if not (marker and store):
+                continue
+            run = Run(store, marker["model"], run_id, backend.credentials)
+            judged.setdefault(run_id, _standing(run))
+            if not run.exists():
+                findings[run_id] = _orphan(backend, remote, run_id, orphans, dry_run)
+            elif run_id not in findings:
+                reason = _reason_to_keep(run, has_model, force)
+                findings[run_id] = _Finding(reason) if reason else _by_output(run, remotes, root.run(run_id), force)
+            if reason := findings[run_id].reason_to_keep:
+                kept[run_id] = reason
+            elif name := run_id if dry_run else _take_away(remote, root.run(run_id), run, judged[run_id]):
+                leaving.append(name)
+                losses[run_id] = findings[run_id].loss
+            else:
+                kept[run_id] = "it was started again meanwhile"
+        trees, freed = remote.call(cleanup.clean, root.path, min_age, dry_run, leaving)
         yield Cleanup(remote.name, list(losses), trees, freed, kept, losses)
+
+
+def _standing(run: Run) -> object:
+    """Changes when a run is started again."""
+    return run.exists() and run.read().model_dump(include={"state", "owner", "collected", "ended_at"})
+
+
+def _take_away(remote: Remote, folder: RunFolder, run: Run, judged: object) -> str | None:
+    """The folder's new name, unless the run has changed since it was judged. One that starts later waits for this."""
+    with remote.open(cleanup.Removal, folder.path) as removal:
+        return removal.take_away() if _standing(run) == judged else None
 
 
 def _reason_to_keep(run: Run, has_model: Callable[[str], bool], force: bool) -> str | None:

@@ -41,7 +41,7 @@ def pin(pins: str | None, name: str) -> None:
 
 
 def find(root: Root, name: str, pins: str | None) -> str | None:
-    """Pins and returns an edition of `name` that is exactly as it was published, if one can be had without a transfer."""
+    """Pins and returns an edition of `name` that is exactly as it was published, if that takes no transfer."""
     newest = _newest(root, name)
     if not newest:
         return None

@@ -27,7 +27,7 @@ def bundle_folder(context: Context) -> str | None:
     bundle = getattr(context["ti"], "bundle_instance", None)
     if not (bundle and bundle.supports_versioning):
         return None
-    return os.path.abspath(getattr(bundle, "repo_path", bundle.path))
+    return os.path.abspath(str(getattr(bundle, "repo_path", bundle.path)))
 
 
 def use_own_checkout(run: Run, context: Context) -> Run:

@@ -122,8 +122,8 @@ def _add_tasks(
 ) -> None:
     common: dict[str, Any] = {"dag": dag, "owner": options.owner, "retries": options.retries, "retry_delay": _RETRY}
     common |= {"queue": options.queue} if options.queue else {}
-    configs = str(project.folder)
-    prepare = operators.PrepareRunOperator(task_id="prepare", model=name, configs=configs, problem=problem, **common)
+    common["configs"] = str(project.folder)
+    prepare = operators.PrepareRunOperator(task_id="prepare", model=name, problem=problem, **common)
     common["prepared_by"] = prepare.task_id
     stage = operators.StageDatasetOperator(task_id="stage_data", **common)
     package = operators.PackageCodeOperator(task_id="package_code", **common)

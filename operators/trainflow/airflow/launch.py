@@ -69,7 +69,12 @@ class LaunchTrainingOperator(Step):
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> dict[str, Any]:
         with self.working(context):
-            return self._train(context, Run.at(event["run"], CREDENTIALS), event["owner"], event["deadline"])
+            run = self.with_own_files(Run.at(event["run"], CREDENTIALS), context)
+            if not self.prepared_by:
+                run.read_again = lambda: self.resolve_keys(
+                    context, self._keys_with(run.read().data), run.model, run.config.run
+                )
+            return self._train(context, run, event["owner"], event["deadline"])
 
     def on_stopped(self) -> None:
         if self._owned:
@@ -102,6 +107,10 @@ class LaunchTrainingOperator(Step):
         ending.stop(run, "it was interrupted", owner)
         raise TrainflowError("training stopped: it was interrupted")
 
+    def _keys_with(self, data: dict[str, Staged]) -> dict[str, Any]:
+        sources = {key: {"source": staged.path, "in_place": True, "optional": True} for key, staged in data.items()}
+        return {**self.keys, "data": sources}
+
     def _open_own_run(self, context: Context) -> Run:
         if "command" not in self.keys:
             raise TrainflowError(f"task '{self.task_id}' needs a 'command'")
@@ -112,8 +121,7 @@ class LaunchTrainingOperator(Step):
             cure = "'data' and 'code' take the outputs of StageDatasetOperator and PackageCodeOperator"
             raise TrainflowError(f"task '{self.task_id}': {cure}") from None
         name = self.model or self.dag_id
-        sources = {key: {"source": staged.path, "in_place": True, "optional": True} for key, staged in data.items()}
-        config = self.resolve_keys(context, {**self.keys, "data": sources}, name, self.stamp(context, name))
+        config = self.resolve_keys(context, self._keys_with(data), name, self.stamp(context, name))
         run = open_run(config, CREDENTIALS, airflow_identity(context))
         context["ti"].xcom_push("return_value", run.reference)  # Now, so that a teardown finds the run after a failure.
         if not stage.is_fixed(run):
@@ -129,7 +137,8 @@ def _deadline(context: Context, timeout: float) -> float:
     state, number = context["task_state_store"], context["ti"].try_number
     saved = state.get("trainflow_started")
     if not (isinstance(saved, list) and saved[0] == number):
-        state.set("trainflow_started", saved := [number, time.time()], retention=NEVER_EXPIRE)
+        saved = [number, time.time()]
+        state.set("trainflow_started", saved, retention=NEVER_EXPIRE)
     return float(str(saved[1])) + timeout
 
 

@@ -9,7 +9,6 @@ from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSkipException
 from airflow.sdk.execution_time.context import NEVER_EXPIRE
 
-from trainflow.airflow.configs import use_own_checkout
 from trainflow.airflow.step import CREDENTIALS, Step, airflow_identity, is_dags_test, is_scheduled
 from trainflow.backends import close_backends
 from trainflow.errors import Busy, ConfigError, TrainflowError
@@ -24,6 +23,7 @@ from trainflow.runs.steps import package, stage
 from trainflow.runs.steps.collect import collect
 from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
 from trainflow.spec.config import RunStamp
+from trainflow.spec.hiding import hidden
 
 # Seconds for which a scheduled run waits for an unreachable cluster, since nobody is there to start it again.
 # Any run waits as long for one that has no room.
@@ -53,7 +53,9 @@ class PrepareRunOperator(Step):
             if isinstance(earlier, dict) and earlier["store"] != config.store.model_dump():
                 raise TrainflowError(f"{config.where('store')}: this run began in another store; trigger a new run")
             run = open_run(config, CREDENTIALS, identity := airflow_identity(context))
-            if earlier and identity["bundle"] and run.config == config:  # Frozen again, with this worker's paths.
+            if (
+                earlier and identity["bundle"] and run.read().config == hidden(config.model_dump(mode="json"))
+            ):  # Frozen again, with this worker's paths.
                 run.update(lambda record: record.airflow.update(identity))
             state.set("trainflow_run", run.reference, retention=NEVER_EXPIRE)
             step = functools.partial(prepare, run, project.store_of)
@@ -85,7 +87,7 @@ class StageDatasetOperator(Step):
     def execute(self, context: Context) -> dict[str, Any]:
         with self.working(context):
             if self.prepared_by:
-                run = use_own_checkout(self.require_run(context), context)
+                run = self.require_run(context)
                 with recording_failure(run):
                     data = stage.stage_data(run)
             else:
@@ -110,7 +112,7 @@ class PackageCodeOperator(Step):
     def execute(self, context: Context) -> dict[str, Any] | None:
         with self.working(context):
             if self.prepared_by:
-                run = use_own_checkout(self.require_run(context), context)
+                run = self.require_run(context)
                 with recording_failure(run):
                     code = package.package_code(run)
             else:

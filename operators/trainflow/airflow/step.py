@@ -11,12 +11,13 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException, Airfl
 from airflow.sdk.execution_time.context import NEVER_EXPIRE
 
 from trainflow.airflow import interrupts, states
-from trainflow.airflow.configs import bundle_folder, find_project
+from trainflow.airflow.configs import bundle_folder, find_project, use_own_checkout
 from trainflow.airflow.credentials import AirflowCredentials
 from trainflow.airflow.links import RunPageLink
 from trainflow.backends import close_backends, series
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
+from trainflow.runs.retrying import until_reachable
 from trainflow.runs.state.run import Run
 from trainflow.spec.config import Config, RunStamp
 from trainflow.spec.document import Place
@@ -80,7 +81,7 @@ class Step(BaseOperator):
             if _is_still_wanted(context):
                 series.continues = True
                 log.info("this worker is stopping, so the task will go on in another; a job that it started runs on")
-                raise AirflowRescheduleException(datetime.now(UTC) + _HAND_BACK) from None
+                raise AirflowRescheduleException(datetime.now(UTC) + _HAND_BACK) from None  # type: ignore[no-untyped-call]
             self.on_stopped()
             raise AirflowException("the task was stopped in Airflow") from None
 
@@ -94,7 +95,13 @@ class Step(BaseOperator):
     def require_run(self, context: Context) -> Run:
         if not (run := self.prepared_run(context)):
             raise TrainflowError(f"task '{self.prepared_by}' has not prepared a run; clear it")
-        return run
+        return self.with_own_files(run, context)
+
+    def with_own_files(self, run: Run, context: Context) -> Run:
+        """Lets a run find its code, its data and its addresses' credentials on this worker."""
+        given = context["dag_run"].conf or {}
+        run.read_again = lambda: self.project().model(run.model).resolve(given, run.config.run)
+        return until_reachable(lambda: use_own_checkout(run, context))
 
     def stamp(self, context: Context, model: str) -> RunStamp:
         """The run's id, created once for each DAG run. The task's state keeps it across retries and clears."""

@@ -21,6 +21,7 @@ from trainflow.artifacts.sources import unreadable
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.humanize import human_size
+from trainflow.spec.hiding import hide
 from trainflow.spec.keys.inputs import Code
 
 _NEVER_PACKED = pathspec.GitIgnoreSpec.from_lines(
@@ -64,7 +65,9 @@ def build_package(code: Code) -> Package:
                 _add(archive, folder, name)
             count = len(archive.namelist())
         if not count:
-            raise TrainflowError(f"{code.git or folder} holds no files to package; check 'exclude' and .gitignore")
+            raise TrainflowError(
+                f"{hide(code.git or str(folder))} holds no files to package; check 'exclude' and .gitignore"
+            )
         commit = _git(folder, "rev-parse", "--verify", "--quiet", "HEAD")
         dirty = bool(_git(folder, "status", "--porcelain", "--", "."))
     data = buffer.getvalue()
@@ -154,7 +157,7 @@ def _checkout(code: Code) -> Iterator[Path]:
     if not code.git:
         yield Path(code.path or "")
         return
-    ref, shown = code.ref or "HEAD", re.sub(r"//[^/]*@", "//", code.git)
+    ref, shown = code.ref or "HEAD", hide(code.git)
     with tempfile.TemporaryDirectory(prefix="trainflow-") as temporary:
         git = functools.partial(_run_git, Path(temporary))
         git("init", "--quiet")
@@ -166,7 +169,7 @@ def _checkout(code: Code) -> Iterator[Path]:
         elif not _PASSING.search(fetched.stderr):
             fetched = git("fetch", "--tags", "origin")
         if fetched.returncode:
-            reason = fetched.stderr.strip().partition("\n")[0].replace(code.git, shown)
+            reason = fetched.stderr.strip().partition("\n")[0]
             raise _failure(fetched, f"cannot fetch {shown}: {reason}; check the address and Airflow's access to it")
         if git("checkout", "--quiet", "--detach", ref).returncode:
             raise TrainflowError(f"{shown} has no branch, tag or commit '{ref}'; check code.ref")
@@ -180,7 +183,7 @@ def _checkout(code: Code) -> Iterator[Path]:
 
 
 def _failure(done: subprocess.CompletedProcess[str], message: str) -> TrainflowError:
-    return (Unreachable if _PASSING.search(done.stderr) else TrainflowError)(message)
+    return (Unreachable if _PASSING.search(done.stderr) else TrainflowError)(hide(message))
 
 
 def _run_git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[str]:

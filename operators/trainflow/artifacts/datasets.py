@@ -36,24 +36,24 @@ class Staged(BaseModel):
 def stage(
     remotes: Sequence[Remote], root: str, name: str, dataset: Dataset, source: Source, pins: str | None, needed: int
 ) -> Staged:
-    def to(remote: Remote) -> tuple[Tree, int]:
+    def to(remote: Remote) -> tuple[Remote, Tree, int]:
         label = name if len(remotes) == 1 else f"{name} to {remote.name}"
         tree, sent = upload(remote, root, source, label, pins, dataset.sha256)
         if dataset.extract:
             tree["tree"] = remote.call(archives.extract_tree, root, tree["tree"], pins)
-        return tree, sent
+        return remote, tree, sent
 
     results = on_enough(to, remotes, needed)
-    if len({tree["sha256"] for tree, _ in results}) > 1:
+    if len({tree["sha256"] for _, tree, _ in results}) > 1:
         raise TrainflowError(f"{source.address} changed while it was being copied to the hosts; run again")
-    tree = results[0][0]
-    tree["tree"] = agree_on_name(remotes, root, [each["tree"] for each, _ in results], pins)
+    tree = results[0][1]
+    tree["tree"] = agree_on_name({remote: each["tree"] for remote, each, _ in results}, root, pins)
     folder = Root(root).tree(tree["tree"])
     return Staged(
         path=posixpath.join(folder, source.files[0].path) if source.single and not dataset.extract else folder,
         sha256=tree["sha256"],
         bytes=tree["bytes"],
-        bytes_sent=sum(sent for _, sent in results),
+        bytes_sent=sum(sent for *_, sent in results),
         files=len(source.files),
         tree=tree["tree"],
         scratch=dataset.scratch,

@@ -1,10 +1,9 @@
 """Copies files from a cluster into the store, hashed at both ends."""
 
-import hashlib
 import posixpath
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, field
 
@@ -13,7 +12,7 @@ from trainflow.agent.checkpoints.reading import written
 from trainflow.agent.protocol.layout import RunFolder
 from trainflow.agent.protocol.replies import Stamp
 from trainflow.agent.serve import storage
-from trainflow.artifacts.store import Store
+from trainflow.artifacts.store import Store, Write
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import Progress, log
 from trainflow.transport.remote import Remote, in_parallel
@@ -81,10 +80,10 @@ class Folder:
         def fetch(name: str, count: Count) -> str:
             path, (first, *others) = posixpath.join(self.path, name), self.copies[name]
             try:
-                sha256 = download(first, path, store, f"{target}/{name}", count)
+                sha256 = download(first, path, self.size(name), store, f"{target}/{name}", count)
                 for other in others:
                     if other.call(files.sha256_of, path=path) != sha256:
-                        download(other, path, store, f"{target}/{name}.{other.name}")
+                        download(other, path, self.copies[name][other].size, store, f"{target}/{name}.{other.name}")
             except Unreachable:
                 raise
             except (TrainflowError, Vanished) as error:
@@ -100,7 +99,7 @@ class Folder:
 
         def count(size: int) -> None:
             if abandoned.is_set():
-                raise CancelledError
+                raise Unreachable("the copy of another file has failed")  # So that what has arrived is kept.
             progress.add(size)
 
         pool = ThreadPoolExecutor(_AT_ONCE)
@@ -114,7 +113,7 @@ class Folder:
     def _fetch(self, name: str, store: Store, target: str, count: Count) -> str:
         path = posixpath.join(self.path, name)
         first, *others = self.copies[name]
-        sha256 = download(first, path, store, target, count)
+        sha256 = download(first, path, self.size(name), store, target, count)
         for other in others:
             if other.call(files.sha256_of, path=path) != sha256:
                 store.remove(target)
@@ -123,20 +122,16 @@ class Folder:
         return sha256
 
 
-def download(remote: Remote, path: str, store: Store, target: str, count: Count | None = None) -> str:
-    digest = hashlib.sha256()
-    with store.writer(target) as write:
+def download(remote: Remote, path: str, size: int, store: Store, target: str, count: Count = lambda _: None) -> str:
+    """Returns the file's SHA-256. `size` is what it was when it was listed."""
 
+    def send(offset: int, write: Write) -> str:
         def receive(chunk: bytes) -> None:
-            digest.update(chunk)
             write(chunk)
-            if count:
-                count(len(chunk))
+            count(len(chunk))
 
-        sent = remote.call(storage.send_file, path, 0, receive)
-        if sent is None:
+        if (sha256 := remote.call(storage.send_file, path, offset, receive, hash_all=True)) is None:
             raise Vanished(path)
-        if sent != digest.hexdigest():
-            raise Unreachable(f"{path} was damaged on its way from {remote.name}")
-    store.confirm(target, sent)
-    return sent
+        return sha256
+
+    return store.receive(target, size, send)

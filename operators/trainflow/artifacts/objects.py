@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainflow.agent import files
+from trainflow.artifacts import aws
 from trainflow.errors import Busy, TrainflowError, Unreachable
 from trainflow.transport.credentials import Connection
 
@@ -19,18 +20,10 @@ def filesystem(url: str, connection: Connection | None) -> Any:
     protocol = url.partition("://")[0]
     options = dict(connection.extra) if connection else {}
     if protocol == "s3" and connection:
-        options = {
-            "key": connection.login or options.get("aws_access_key_id"),
-            "secret": connection.password or options.get("aws_secret_access_key"),
-            "token": options.get("aws_session_token"),
-            "endpoint_url": options.get("endpoint_url"),
-            "anon": connection.flag("anon"),
-            "client_kwargs": {key: options[key] for key in ("region_name", "verify") if key in options},
-            "config_kwargs": options.get("config_kwargs") or {},
-        }
+        options = aws.s3fs_options(connection)
     try:
         return fsspec.filesystem(protocol, use_listings_cache=False, **options)
-    except (ImportError, ValueError) as error:
+    except (ImportError, TypeError, ValueError) as error:
         raise TrainflowError(f"cannot read {protocol}:// addresses: {error}") from None
 
 

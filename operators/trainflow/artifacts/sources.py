@@ -14,6 +14,7 @@ from trainflow.agent import files
 from trainflow.artifacts import objects
 from trainflow.artifacts.patterns import rules, split_glob
 from trainflow.errors import TrainflowError, Unreachable
+from trainflow.spec.hiding import hide
 from trainflow.spec.keys.inputs import Dataset
 from trainflow.transport.credentials import Connection, Credentials
 
@@ -155,13 +156,23 @@ def _http(url: str, connection: Connection | None, sha256: str | None) -> Source
     parts = urlsplit(url)
     shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"  # The query may hold a signature.
     extra = connection.extra if connection else {}
-    headers = {"Accept-Encoding": "identity"} | {name: str(value) for name, value in extra.items()}
+    headers = {name: str(value) for name, value in extra.items()}
     auth = (connection.login, connection.password or "") if connection and connection.login else None
+
+    def add_headers(request: httpx.Request) -> None:
+        """They may hold a key, so a redirect to another origin goes without them. httpx sees to the login."""
+        first, there = httpx.URL(url), request.url
+        for name in headers:
+            request.headers.pop(name, None)
+        if (there.host, there.port) == (first.host, first.port) and there.scheme in (first.scheme, "https"):
+            request.headers.update(headers)
+        request.headers["Accept-Encoding"] = "identity"
 
     @contextlib.contextmanager
     def get() -> Iterator[httpx.Response]:
         try:
-            with httpx.stream("GET", url, headers=headers, auth=auth, follow_redirects=True, timeout=60) as response:
+            client = httpx.Client(auth=auth, follow_redirects=True, timeout=60, event_hooks={"request": [add_headers]})
+            with client, client.stream("GET", url) as response:
                 answer = f"{shown} answered {response.status_code} {response.reason_phrase}"
                 if response.status_code in (404, 410):
                     raise Missing(f"{answer}; check the address")
@@ -170,8 +181,10 @@ def _http(url: str, connection: Connection | None, sha256: str | None) -> Source
                 if not response.is_success:
                     raise TrainflowError(f"{answer}; check the address and its 'connection'")
                 yield response
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise Unreachable(f"cannot fetch {shown}: {error}") from None
+        except (httpx.InvalidURL, httpx.TooManyRedirects, httpx.UnsupportedProtocol) as error:
+            raise TrainflowError(f"cannot fetch {shown}: {hide(str(error))}; check the address") from None
+        except httpx.HTTPError as error:
+            raise Unreachable(f"cannot fetch {shown}: {hide(str(error))}") from None
 
     def read(_: SourceFile) -> Iterator[bytes]:
         with get() as response:

@@ -1,7 +1,7 @@
 """Sends a source to one host's cache as a single verified stream, leaving out what the host already has."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from trainflow.agent import trees
 from trainflow.agent.protocol.replies import Tree
@@ -37,13 +37,12 @@ def upload(
     return tree, sent
 
 
-def agree_on_name(remotes: Sequence[Remote], root: str, names: Sequence[str], pins: str | None) -> str:
+def agree_on_name(names: Mapping[Remote, str], root: str, pins: str | None) -> str:
     """Hosts with a cache each may have come to different editions of a tree, and a job needs one path on all."""
-    while len(set(names)) > 1:
-        number = max(trees.edition(name)[1] for name in names)
-        pairs = zip(remotes, names, strict=True)
-        names = [remote.call(cache.catch_up, root, name, number, pins) for remote, name in pairs]
-    return names[0]
+    while len(set(names.values())) > 1:
+        number = max(trees.edition(name)[1] for name in names.values())
+        names = {remote: remote.call(cache.catch_up, root, name, number, pins) for remote, name in names.items()}
+    return next(iter(names.values()))
 
 
 def _sha256(text: str) -> str:

@@ -90,7 +90,8 @@ class Host(Remote):
 
 def faults_of(hosts: Mapping[str, Host], needed: Collection[str] = ()) -> dict[str, Fault]:
     """The hosts that cannot be used. Only those that are `needed` are waited for as long as a request may take."""
-    names, found = list(hosts), {}
+    names = list(hosts)
+    found: dict[str, Fault | None] = {}
     for first in range(0, len(names), _AT_ONCE):
         for name in names[first : first + _AT_ONCE]:
             hosts[name].start_check(name in needed)

@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 
-from trainflow.agent import files
+from trainflow.agent import caching, files
 from trainflow.agent.observations import JobState
 from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Placement
@@ -191,10 +192,13 @@ class SshBackend(Backend):
             first, *others = self.machines.values()
             probe = f"{self.cluster.root}/.probe-{os.urandom(6).hex()}"
             first.write(probe, "")
-            blind = [remote.name for remote in others if not remote.exists(probe)]
+            blind = [remote for remote in others if not remote.exists(probe)]
+            if blind and self.cluster.shared_filesystem:
+                time.sleep(blind[0].call(caching.seconds, probe, self.cluster.cache_seconds))
+                blind = [remote for remote in blind if not remote.exists(probe)]
             first.call(files.remove, probe)
             if blind and self.cluster.shared_filesystem:
-                problem = f"{blind[0]} does not see the files of {first.name}"
+                problem = f"{blind[0].name} does not see the files of {first.name}"
                 raise TrainflowError(f"{problem}; set 'shared_filesystem: false'")
             if len(blind) < len(others) and not self.cluster.shared_filesystem:
                 raise TrainflowError("the hosts do share the root; set 'shared_filesystem: true'")

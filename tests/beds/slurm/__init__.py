@@ -22,6 +22,7 @@ class SlurmBed:
     def __init__(self, name="slurm"):
         self.state = BASE / name
         self.env = {**os.environ, "BED": name}
+        self.shared, self.shared_keys = "/srv/shared", {}
         self.ssh_config = self.state / "ssh_config"
         self.connection = Connection("bed", "login", extra={"config_file": str(self.ssh_config)})
 
@@ -63,18 +64,35 @@ class SlurmBed:
         area, _, rest = inside.removeprefix("/srv/").partition("/")
         return self.state / ("shared" if area == "shared" else f"{node}/scratch") / rest
 
+    def mount_network_file_system(self, seconds):
+        """From now on, shared roots are on it. Its clients cache for `seconds`, and their locks are their own."""
+        output_of(HERE / "network_fs.sh", seconds, env=self.env)
+        self.shared = "/srv/net"
+        # A FUSE mount does not show its setting, and trainflow then allows for NFS's 60 s.
+        self.shared_keys = {} if seconds == 60 else {"cache_timeout": f"{seconds}s"}
+
+    @contextlib.contextmanager
+    def file_system_paused(self):
+        self.on("login", "sh", "-c", "kill -STOP $(cat /srv/scratch/moosefs/pid)")
+        try:
+            yield
+        finally:
+            self.on("login", "sh", "-c", "kill -CONT $(cat /srv/scratch/moosefs/pid)")
+
     def slurm(self, **keys):
         """The keys of a cluster file, with a root of its own."""
-        return {"type": "slurm", "connection": "bed", "root": f"/srv/shared/{uuid.uuid4().hex[:8]}", **keys}
+        root = f"{self.shared}/{uuid.uuid4().hex[:8]}"
+        return {"type": "slurm", "connection": "bed", "root": root, **self.shared_keys, **keys}
 
     def hosts(self, shared=False, **keys):
-        root = f"/srv/{'shared' if shared else 'scratch'}/{uuid.uuid4().hex[:8]}"
+        root = f"{self.shared if shared else '/srv/scratch'}/{uuid.uuid4().hex[:8]}"
         return {
             "type": "ssh",
             "connection": "bed",
             "hosts": ["n1", "n2"],
             "root": root,
             "shared_filesystem": shared,
+            **(self.shared_keys if shared else {}),
             **keys,
         }
 

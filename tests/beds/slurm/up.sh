@@ -89,6 +89,7 @@ start_accounting() {
       >"$STATE/slurm/slurmdbd.conf"
   )
   printf '%s\n' AccountingStorageType=accounting_storage/slurmdbd AccountingStorageHost=login >>"$STATE/slurm/slurm.conf"
+  [ -z "${ENFORCE-}" ] || echo "AccountingStorageEnforce=$ENFORCE" >>"$STATE/slurm/slurm.conf"
   on login slurmdbd
   wait_for 60 on login sacctmgr -n list cluster
 }

@@ -8,10 +8,10 @@ import subprocess
 import time
 
 from trainflow.agent import caching, files, processes, reservations
-from trainflow.agent.protocol.documents import Diagnosis, StopRequest
-from trainflow.agent.protocol.layout import AttemptFolder, JsonFile
+from trainflow.agent.protocol.documents import Diagnosis, RunMarker, StopRequest
+from trainflow.agent.protocol.layout import AttemptFolder, JsonFile, RunFolder
 from trainflow.agent.protocol.replies import Polled
-from trainflow.agent.protocol.requests import request
+from trainflow.agent.protocol.requests import SCAN, request
 
 MAX_OUTPUT = 1 << 20
 
@@ -134,3 +134,20 @@ def mark_ended(folder: str) -> None:
     """Files that appear after this, in a folder outside the run's own, are another run's."""
     with contextlib.suppress(OSError):  # A full disk must not keep the attempt from ending.
         files.write(AttemptFolder(folder).ended, b"\n", replace=False)
+
+
+@request(SCAN)
+def claim(folder: str, paths: list[str]) -> list[tuple[str, RunMarker]]:
+    """Note that a run saves to `paths`. Returns each uncollected run that has claimed a path in or above them."""
+    own, found = RunFolder(folder), []
+    paths = [os.path.join(os.path.realpath(path), "") for path in paths]
+    files.write_json(own.claims, paths)
+    for other in map(own.root.run, files.names(own.root.runs)):
+        with contextlib.suppress(PermissionError, NotADirectoryError):
+            claimed = files.read_json(other.claims) if other.path != own.path else None
+            shared = [
+                path for path in claimed or () for ours in paths if path.startswith(ours) or ours.startswith(path)
+            ]
+            if shared and not files.exists(other.collected) and (marker := files.read_json(other.marker)):
+                found.append((shared[0].rstrip("/"), marker))
+    return found

@@ -1,4 +1,7 @@
-"""A large file on its way into the cache, which a later staging can go on with."""
+"""A file or folder that is on its way, and that a later copy can go on with.
+
+It has a private name while it is in use, since a lock may not keep a copy on another node from writing to it.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +13,37 @@ import shutil
 from trainflow.agent import files
 
 
-class PartialFile:
-    """Has a private name while it is open, since a lock may not keep a staging on another node from writing to it."""
-
-    def __init__(self, folder: str, version: str) -> None:
-        self._abandoned = os.path.join(folder, version)
-        self.path = files.temporary_name(self._abandoned)
+class Partial:
+    def __init__(self, abandoned: str) -> None:
+        """`abandoned` is where it lies between two copies."""
+        self._abandoned = abandoned
+        self.path = files.temporary_name(abandoned)
         try:
-            os.rename(self._abandoned, self.path)
+            os.rename(abandoned, self.path)
         except FileNotFoundError:
-            # The staging that has one may be dead or alive, so its bytes are copied and not taken.
-            sizes = {name: status.st_size for name, status in files.walk(folder) if name.startswith(f".{version}.")}
-            with contextlib.suppress(FileNotFoundError):
-                if sizes:
-                    shutil.copyfile(os.path.join(folder, max(sizes, key=sizes.__getitem__)), self.path)
+            # The copy that has one may be dead or alive, so its bytes are copied and not taken.
+            with contextlib.suppress(FileNotFoundError, shutil.Error):
+                if source := max(self._others(), key=_size, default=None):
+                    (shutil.copytree if os.path.isdir(source) else shutil.copyfile)(source, self.path)
+
+    def abandon(self) -> None:
+        """Does nothing once it has been moved or removed."""
+        with contextlib.suppress(OSError):
+            os.rename(self.path, self._abandoned)
+
+    def remove_others(self) -> None:
+        for path in self._others():
+            files.remove(path)
+
+    def _others(self) -> list[str]:
+        folder, own = os.path.split(self.path)
+        prefix = own.rsplit(".", 2)[0]
+        return [f"{folder}/{name}" for name in files.names(folder) if name != own and name.rsplit(".", 2)[0] == prefix]
+
+
+class PartialFile(Partial):
+    def __init__(self, abandoned: str) -> None:
+        super().__init__(abandoned)
         self.file = open(self.path, "a+b")  # noqa: SIM115
         self.digest = hashlib.sha256()
         self.file.seek(0)
@@ -39,8 +59,10 @@ class PartialFile:
         self.file.write(chunk)
 
     def abandon(self) -> None:
-        """Does nothing once the file has been moved or removed."""
         with contextlib.suppress(OSError):
             self.file.close()
-        with contextlib.suppress(OSError):
-            os.rename(self.path, self._abandoned)
+        super().abandon()
+
+
+def _size(path: str) -> int:
+    return sum(status.st_size for _, status in files.walk(path)) if os.path.isdir(path) else os.path.getsize(path)

@@ -83,7 +83,7 @@ class Staging:
 
     def begin_large(self, version: str) -> tuple[int, str]:
         """Opens a file that comes in chunks. Returns the size and hash of what an interrupted copy left of it."""
-        self.large = PartialFile(self.root.partial, version)
+        self.large = PartialFile(os.path.join(self.root.partial, version))
         self.held.callback(self.large.abandon)
         return self.large.file.tell(), self.large.digest.hexdigest()
 

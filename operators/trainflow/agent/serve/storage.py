@@ -115,14 +115,16 @@ def survey(folder: str) -> dict[str, Stamp]:
 
 
 @request()
-def send_file(path: str, offset: int, send: Callable[[bytes], object], /) -> str | None:
-    """Send a file up to its present end. Returns the hash of what was sent, or None if the file is gone."""
+def send_file(path: str, offset: int, send: Callable[[bytes], object], /, hash_all: bool = False) -> str | None:
+    """Send a file up to its present end. Returns the hash of what was sent or of all of it, or None if it is gone."""
     digest = hashlib.sha256()
+    caching.refresh(path)
     with contextlib.suppress(FileNotFoundError), open(path, "rb", 0) as file:
-        left = os.fstat(file.fileno()).st_size - file.seek(offset)
-        while left > 0 and (chunk := file.read(min(left, files.CHUNK))):
-            left -= len(chunk)
+        at = file.seek(0 if hash_all else offset)
+        end = os.fstat(file.fileno()).st_size
+        while at < end and (chunk := file.read(min(end - at, files.CHUNK))):
             digest.update(chunk)
-            send(chunk)
+            send(chunk[max(0, offset - at) :])  # Even an empty one shows the controller that the agent is at work.
+            at += len(chunk)
         return digest.hexdigest()
     return None

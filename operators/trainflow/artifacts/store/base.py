@@ -1,13 +1,14 @@
 """What every store does. A file appears whole or not at all, and updates are never lost."""
 
 import contextlib
+import hashlib
 import json
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from trainflow.errors import TrainflowError
+from trainflow.errors import TrainflowError, Unreachable
 from trainflow.spec.keys.results import StoreAddress
 
 FORMAT = 1
@@ -15,6 +16,15 @@ FORMAT = 1
 Write = Callable[[bytes], object]
 Change = Callable[[bytes | None], bytes | None]
 """From a file's content (None if there is none) to its next content (None to leave it)."""
+Send = Callable[[int, Write], str]
+"""Writes a file from an offset on, and returns the SHA-256 of all of it."""
+RESUMABLE_FROM = 1 << 20
+"""A smaller file is sent again sooner than the store is asked what it has of it."""
+
+
+def damaged(url: str) -> Unreachable:
+    """What arrived has been thrown away, so the next try starts from the beginning."""
+    return Unreachable(f"{url} was damaged on its way")
 
 
 class Store(ABC):
@@ -46,9 +56,23 @@ class Store(ABC):
             raise TrainflowError(f"{self.url(path)} was written by a newer trainflow; upgrade this one")
         return document
 
-    def write(self, path: str, data: bytes) -> None:
-        with self.writer(path) as write:
-            write(data)
+    def _receive_small(self, path: str, send: Send) -> str:
+        data = bytearray()
+        if (sha256 := send(0, data.extend)) != hashlib.sha256(data).hexdigest():
+            raise damaged(self.url(path))
+        self.write(path, bytes(data))
+        return sha256
+
+    def _holds(self, path: str, size: int, send: Send) -> str | None:
+        """The SHA-256 of the stored file, which has `size` bytes, if it is the one that would be sent."""
+        sha256 = send(size, lambda _: None)
+        return sha256 if sha256 == self._sha256(path) else None
+
+    def _sha256(self, path: str) -> str:
+        digest = hashlib.sha256()
+        for chunk in self.chunks(path):
+            digest.update(chunk)
+        return digest.hexdigest()
 
     def identity(self, create: bool = True) -> str | None:
         """A random id that tells this store from one at the same path on another machine."""
@@ -62,7 +86,11 @@ class Store(ABC):
         """Raises FileNotFoundError."""
 
     @abstractmethod
-    def writer(self, path: str) -> contextlib.AbstractContextManager[Write]: ...
+    def write(self, path: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def receive(self, path: str, size: int, send: Send) -> str:
+        """Store a file of about `size` bytes, verified, and return its SHA-256. A cut copy goes on where it stopped."""
 
     @abstractmethod
     def update(self, path: str, change: Change) -> None: ...
@@ -74,8 +102,17 @@ class Store(ABC):
     def remove(self, path: str) -> None: ...
 
     @abstractmethod
-    def folder(self, path: str) -> contextlib.AbstractContextManager[str]:
-        """Yields where to write the files of the folder `path`. If the block fails, nothing of them is left."""
+    def discard_unfinished(self, folder: str) -> None:
+        """Remove what is kept of copies that were cut and never went on."""
 
-    def confirm(self, path: str, sha256: str) -> None:  # noqa: B027
-        """Check a file that was just written, where writing may fail unnoticed."""
+    @abstractmethod
+    def folder(self, path: str) -> contextlib.AbstractContextManager[str]:
+        """Yields where to write the files of the folder `path`.
+
+        If the block is cut, its files are kept for the next try. After any other error, nothing of them is left.
+        """
+
+
+def is_cut(error: BaseException) -> bool:
+    """Whether the same copy will be tried again: after a passing fault, or by the task that follows a stopped one."""
+    return isinstance(error, Unreachable) or not isinstance(error, Exception)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import os
 import random
 import time
@@ -11,20 +10,28 @@ from typing import Any
 
 from trainflow.agent import files
 from trainflow.artifacts import objects
-from trainflow.artifacts.store.base import Change, Store, Write
-from trainflow.errors import TrainflowError
+from trainflow.artifacts.store import multipart
+from trainflow.artifacts.store.base import RESUMABLE_FROM, Change, Send, Store, damaged, is_cut
+from trainflow.errors import Busy, TrainflowError
 from trainflow.spec.keys.results import StoreAddress
 from trainflow.transport.credentials import Connection
+
+_UPDATE_TRIES = 50
 
 
 class BucketStore(Store):
     def __init__(self, address: StoreAddress, connection: Connection | None) -> None:
         super().__init__(address)
         self._connection = connection
+        self._quotes_etags = True
 
     @functools.cached_property
     def _files(self) -> Any:
         return objects.filesystem(self.base, self._connection)
+
+    def _call(self, method: str, path: str, **arguments: Any) -> Any:
+        bucket, key, _ = self._files.split_path(self.url(path))
+        return self._files.call_s3(method, Bucket=bucket, Key=key, **arguments)
 
     def read(self, path: str) -> bytes | None:
         return self._read_versioned(path)[0]
@@ -32,9 +39,8 @@ class BucketStore(Store):
     def _read_versioned(self, path: str) -> tuple[bytes | None, str | None]:
         from fsspec.asyn import sync
 
-        bucket, key, _ = self._files.split_path(self.url(path))
         with contextlib.suppress(FileNotFoundError), objects.explained(self.url(path)):
-            response = self._files.call_s3("get_object", Bucket=bucket, Key=key)
+            response = self._call("get_object", path)
             return sync(self._files.loop, response["Body"].read), response["ETag"]
         return None, None
 
@@ -51,35 +57,52 @@ class BucketStore(Store):
         except FileNotFoundError:
             raise TrainflowError(f"the bucket of the store {self.base} does not exist; create it") from None
 
-    @contextlib.contextmanager
-    def writer(self, path: str) -> Iterator[Write]:
+    def write(self, path: str, data: bytes) -> None:
         with self._writing(path):
-            file = self._files.open(self.url(path), "wb", block_size=32 << 20, autocommit=False)
-            try:
-                yield file.write
-            except BaseException:
-                file.closed = True
-                file.discard()
-                raise
-            file.close()
-            file.commit()
+            self._call("put_object", path, Body=data)
+
+    def receive(self, path: str, size: int, send: Send) -> str:
+        resumed = False
+        if size < RESUMABLE_FROM:
+            sha256 = self._receive_small(path, send)
+        elif self._size(path) == size and (held := self._holds(path, size, send)):
+            return held
+        else:
+            with self._writing(path), multipart.upload(self._files, self.url(path), size) as upload:
+                resumed = upload.held > 0
+                sha256 = send(upload.held, upload.write)
+                upload.complete(None if resumed else sha256)
+        if self._sha256(path) == sha256:
+            return sha256
+        self.remove(path)
+        if resumed:  # The parts that were there are of an earlier version.
+            raise damaged(self.url(path))
+        raise TrainflowError(f"{self.url(path)} reads back differently from what was written; collect again")
+
+    def _size(self, path: str) -> int | None:
+        with contextlib.suppress(FileNotFoundError), objects.explained(self.url(path)):
+            return int(self._call("head_object", path)["ContentLength"])
+        return None
 
     def update(self, path: str, change: Change) -> None:
-        bucket, key, _ = self._files.split_path(self.url(path))
+        refused = None
         with self._writing(path):
-            while True:
+            for _ in range(_UPDATE_TRIES):
                 old, version = self._read_versioned(path)
                 if (new := change(old)) is None:
                     return
-                condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
+                if version and version == refused:  # Nobody else wrote. Ceph matches an ETag only without its quotes.
+                    self._quotes_etags = not self._quotes_etags
+                etag = version if self._quotes_etags else version and version.strip('"')
                 try:
-                    self._files.call_s3("put_object", Bucket=bucket, Key=key, Body=new, **condition)
+                    self._call("put_object", path, Body=new, **({"IfMatch": etag} if etag else {"IfNoneMatch": "*"}))
                     return
                 except OSError as error:
-                    answer = getattr(error.__cause__, "response", {}).get("ResponseMetadata", {})
-                    if answer.get("HTTPStatusCode") not in (409, 412):
+                    if (status := objects.status_of(error)) not in (409, 412):
                         raise
+                    refused = version if status == 412 else None
                 time.sleep(random.uniform(0.01, 0.2))
+        raise Busy(f"{self.url(path)}: {_UPDATE_TRIES} conditional writes in a row were refused")
 
     def names(self, folder: str) -> list[str]:
         with contextlib.suppress(FileNotFoundError), objects.explained(self.url(folder)):
@@ -95,14 +118,12 @@ class BucketStore(Store):
         # A bucket cannot rename. Readers ignore a folder until the run's record names it.
         try:
             yield path
-        except BaseException:
-            with contextlib.suppress(TrainflowError):
-                self.remove(path)
+        except BaseException as error:
+            if not is_cut(error):
+                with contextlib.suppress(TrainflowError):
+                    self.remove(path)
             raise
 
-    def confirm(self, path: str, sha256: str) -> None:
-        digest = hashlib.sha256()
-        for chunk in self.chunks(path):
-            digest.update(chunk)
-        if digest.hexdigest() != sha256:
-            raise TrainflowError(f"{self.url(path)} reads back differently from what was written; collect again")
+    def discard_unfinished(self, folder: str) -> None:
+        with objects.explained(self.url(folder)):
+            multipart.abort_all(self._files, self.url(folder))

@@ -2,13 +2,21 @@
 
 import contextlib
 import errno
+import hashlib
 import os
+import re
 from collections.abc import Iterator
-from pathlib import Path
+from typing import IO
 
-from trainflow.agent import files
-from trainflow.artifacts.store.base import Change, Store, Write
+from trainflow.agent import caching, files
+from trainflow.agent.serve.partial import Partial, PartialFile
+from trainflow.artifacts.store.base import RESUMABLE_FROM, Change, Send, Store, damaged, is_cut
 from trainflow.errors import TrainflowError, Unreachable
+
+_UNFINISHED = re.compile(r"(^|/)\.+[0-9a-f]{16}\.part(\.\w+\.tmp)?$")
+_TEMPORARY = re.compile(r"(^|/)\.[^/]+\.[0-9a-f]{12}\.tmp$")
+_LEASE_SECONDS = 90
+"""After this long, the lease of a worker that died on another machine is taken over. It outlasts NFS's caches."""
 
 
 class DiskStore(Store):
@@ -24,44 +32,67 @@ class DiskStore(Store):
             raise TrainflowError(f"cannot {action} the store {self.base}: {error.strerror}; check 'store'") from None
 
     def chunks(self, path: str) -> Iterator[bytes]:
-        with self._explained("read"), open(self.url(path), "rb", 0) as file:
-            while chunk := file.read(files.CHUNK):
-                yield chunk
+        with self._explained("read"):
+            caching.refresh(self.url(path))
+            with open(self.url(path), "rb", 0) as file:
+                while chunk := file.read(files.CHUNK):
+                    yield chunk
 
-    @contextlib.contextmanager
-    def writer(self, path: str) -> Iterator[Write]:
-        target = Path(self.url(path))
-        temporary = files.temporary_name(str(target))
+    def write(self, path: str, data: bytes) -> None:
+        target = self.url(path)
+        temporary = files.temporary_name(target)
         try:
             with self._explained():
-                target.parent.mkdir(parents=True, exist_ok=True)
+                files.make_folder(os.path.dirname(target))
                 with open(temporary, "wb") as file:
-
-                    def write(data: bytes) -> None:
-                        file.write(data)
-                        # Starts writing to disk now, so that fsync has little left, and frees the page cache.
-                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-                    yield write
-                    file.flush()
-                    os.fsync(file.fileno())
+                    file.write(data)
+                    _sync(file)
                 os.replace(temporary, target)
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(temporary)
 
+    def receive(self, path: str, size: int, send: Send) -> str:
+        target = self.url(path)
+        if size < RESUMABLE_FROM:
+            return self._receive_small(path, send)
+        with self._explained():
+            if os.path.isfile(target) and os.path.getsize(target) == size and (held := self._holds(path, size, send)):
+                return held
+            files.make_folder(os.path.dirname(target))
+            partial = PartialFile(_unfinished(target))
+
+            def write(chunk: bytes) -> None:
+                partial.append(chunk)
+                # Starts writing to disk now, so that fsync has little left, and frees the page cache.
+                os.posix_fadvise(partial.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+            with _kept_if_cut(partial):
+                if (sha256 := send(partial.file.tell(), write)) != partial.digest.hexdigest():
+                    os.unlink(partial.path)
+                    partial.remove_others()
+                    raise damaged(target)
+                _sync(partial.file)
+                os.replace(partial.path, target)
+                partial.remove_others()  # Those of copies that were killed.
+        return sha256
+
     def update(self, path: str, change: Change) -> None:
-        from filelock import FileLock
+        from filelock import FileLock, SoftFileLease
 
         folder, name = os.path.split(self.url(path))
-        # Release 1 takes flock on this same file. It would not notice filelock's fallback, a marker file.
+        # Release 1 takes flock on this file. That may be local to a machine, so a lease file is taken as well.
         lock = FileLock(f"{folder}/.{name}.lock", poll_interval=0.005, fallback_to_soft=False)
+        lease = SoftFileLease(f"{folder}/.{name}.lease", lease_duration=_LEASE_SECONDS, poll_interval=0.01)
         with self._explained(), contextlib.ExitStack() as held:
+            files.make_folder(folder)
+            caching.refresh(lock.lock_file)
             try:
                 held.enter_context(lock)
             except OSError as error:  # Lustre and NFS can be mounted without locks.
                 if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                     raise
+            held.enter_context(lease)
             if (data := change(self.read(path))) is not None:
                 self.write(path, data)
 
@@ -73,13 +104,45 @@ class DiskStore(Store):
         with self._explained():
             files.remove(self.url(path))
 
+    def discard_unfinished(self, folder: str) -> None:
+        with self._explained():
+            _remove_matching(self.url(folder), _UNFINISHED)
+
     @contextlib.contextmanager
     def folder(self, path: str) -> Iterator[str]:
-        temporary = files.temporary_name(path)
-        try:
-            yield temporary
+        with self._explained():
+            partial = Partial(_unfinished(self.url(path)))
+        with _kept_if_cut(partial):
+            yield os.path.relpath(partial.path, self.base)
             self.remove(path)
             with self._explained():
-                os.rename(self.url(temporary), self.url(path))
-        finally:
-            self.remove(temporary)
+                _remove_matching(partial.path, _TEMPORARY)
+                os.rename(partial.path, self.url(path))
+
+
+def _unfinished(path: str) -> str:
+    folder, name = os.path.split(path)
+    return f"{folder}/.{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.part"
+
+
+@contextlib.contextmanager
+def _kept_if_cut(partial: Partial) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if not (is_cut(error) or files.is_passing(error)):
+            with contextlib.suppress(OSError):
+                files.remove(partial.path)
+        raise
+    finally:
+        partial.abandon()
+
+
+def _remove_matching(folder: str, pattern: re.Pattern[str]) -> None:
+    for name in [name for name, _ in files.walk(folder) if pattern.search(name)]:
+        files.remove(f"{folder}/{name}")
+
+
+def _sync(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())

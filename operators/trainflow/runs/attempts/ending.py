@@ -166,7 +166,9 @@ def confirm_gone(backend: Backend, job: Job, lease: int, saw_exit: bool = False,
         seen = backend.observe(job)
         backend.cancel(job, gently=waited < _EXIT_SECONDS)
         released = seen.phase == "ended" and not seen.lingers
-        if released and (saw_exit or seen.saw_exit or (waited >= cache and _leases_ended(backend, job, lease + cache, waited))):
+        if released and (
+            saw_exit or seen.saw_exit or (waited >= cache and _leases_ended(backend, job, lease + cache, waited))
+        ):
             break
         if 5 < waited < 8:
             log.info("waiting until job %s is surely gone", job.id or job.name)

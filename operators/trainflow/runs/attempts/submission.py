@@ -2,6 +2,7 @@
 
 import posixpath
 import time
+from collections.abc import Sequence
 
 from trainflow.agent import expiry, files, permissions
 from trainflow.agent.protocol.documents import StopRequest
@@ -9,6 +10,7 @@ from trainflow.agent.protocol.layout import CODE_ARCHIVE, Root
 from trainflow.agent.serve import archives, storage
 from trainflow.artifacts.datasets import list_files
 from trainflow.backends.attempt import Attempt
+from trainflow.backends.base import Backend
 from trainflow.errors import TrainflowError
 from trainflow.runs.attempts.plan import plan
 from trainflow.runs.attempts.secrets import attempt_secrets
@@ -25,10 +27,15 @@ def trees_of(record: Record) -> list[str]:
     return [part.tree for part in (record.code, record.start_from, *record.data.values()) if part and part.tree]
 
 
+def remotes_of(backend: Backend, hosts: Sequence[str]) -> list[Remote]:
+    """The file systems that a job on `hosts` uses."""
+    return [remote for remote in backend.remotes(hosts) if remote.name in hosts] or backend.remotes()
+
+
 def submit(run: Run, record: Record, entry: AttemptRecord) -> str:
     workspace = run.workspace(entry)
-    config, backend, job = workspace.config, workspace.backend, workspace.job(entry)
-    remotes = [remote for remote in backend.remotes(job.hosts) if remote.name in job.hosts] or backend.remotes()
+    config, backend, job = run.with_credentials(workspace.config), workspace.backend, workspace.job(entry)
+    remotes = remotes_of(backend, job.hosts)
     attempt = Attempt(
         config,
         entry.number,

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from trainflow.artifacts.store import Change, Store, Write, open_store
+from trainflow.artifacts.store import Change, Send, Store, open_store
 from trainflow.errors import Busy
 from trainflow.runs import retrying
 from trainflow.spec.keys.results import StoreAddress
@@ -49,14 +49,14 @@ class PatientStore(Store):
     def chunks(self, path: str) -> Iterator[bytes]:
         return self._store.chunks(path)
 
-    def writer(self, path: str) -> contextlib.AbstractContextManager[Write]:
-        return self._store.writer(path)
+    def receive(self, path: str, size: int, send: Send) -> str:
+        return self._store.receive(path, size, send)
+
+    def discard_unfinished(self, folder: str) -> None:
+        self._patiently(lambda: self._store.discard_unfinished(folder))
 
     def folder(self, path: str) -> contextlib.AbstractContextManager[str]:
         return self._store.folder(path)
-
-    def confirm(self, path: str, sha256: str) -> None:
-        self._store.confirm(path, sha256)
 
 
 def check_answers(address: StoreAddress, credentials: Credentials) -> None:

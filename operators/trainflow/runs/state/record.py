@@ -12,6 +12,7 @@ from trainflow.artifacts.datasets import Staged
 from trainflow.artifacts.saves import Stored
 from trainflow.artifacts.store import FORMAT
 from trainflow.spec.config import Config
+from trainflow.spec.hiding import hidden
 
 State = Literal["running", "succeeded", "failed", "cancelled", "skipped"]
 
@@ -130,7 +131,8 @@ class Record(BaseModel, extra="allow"):
         """Use `config` for the attempts to come. Those that ran on another cluster keep theirs."""
         others = {attempt.cluster for attempt in self.attempts} - {config.model.cluster}
         self.earlier_configs = {cluster: self.config_on(cluster) for cluster in sorted(others)}
-        self.config, self.params, self.cluster = config.model_dump(mode="json"), config.params, config.model.cluster
+        self.config, self.cluster = hidden(config.model_dump(mode="json")), config.model.cluster
+        self.params = self.config["params"]
 
     @property
     def trained(self) -> bool:

@@ -1,5 +1,6 @@
 """One run: its record in the store, its frozen configuration, and its workspace on each cluster that it uses."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,7 @@ from trainflow.backends.base import Backend, Job
 from trainflow.errors import TrainflowError
 from trainflow.runs.state.patient_store import PatientStore
 from trainflow.runs.state.record import AttemptRecord, Record
+from trainflow.spec import hiding
 from trainflow.spec.config import Config
 from trainflow.spec.keys.results import StoreAddress
 from trainflow.spec.loading.validation import describe_frozen
@@ -49,6 +51,8 @@ class Run:
         self.credentials = credentials
         self.path = f"{model}/runs/{run_id}"
         self.checkpoints = f"{self.path}/checkpoints"
+        self.read_again: Callable[[], Config] | None = None
+        """Resolves the model's file as it is now, for the credentials that the record does not hold."""
         self._file = f"{self.path}/run.json"
 
     @classmethod
@@ -95,6 +99,19 @@ class Run:
     def config(self) -> Config:
         """As resolved for the cluster that gets the next attempt."""
         return self._frozen(self.read().config)
+
+    def with_credentials(self, config: Config) -> Config:
+        """One of this run's configurations, with the credentials back in its addresses."""
+        frozen = config.model_dump(mode="json")
+        if hiding.HIDDEN not in json.dumps(frozen):
+            return config
+        if self.read_again:
+            written = self.read_again().model_dump(mode="json")
+            frozen = hiding.revealed(frozen, written, hiding.hidden(written))
+        if hiding.HIDDEN in json.dumps(frozen):
+            problem = "an address with a credential is not stored, and has changed since the run began"
+            raise TrainflowError(f"{config.places.get('', config.name)}: {problem}; put it back, or clear 'prepare'")
+        return self._frozen(frozen)
 
     def workspace(self, attempt: AttemptRecord | None = None) -> Workspace:
         """On the cluster of `attempt`, or else on the one that gets the next attempt."""

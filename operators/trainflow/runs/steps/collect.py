@@ -68,8 +68,15 @@ def _gather(run: Run, record: Record) -> Record:
     except TrainflowError as problem:
         error, whole = f"training ended, but collecting failed: {problem}", False
     for what, fetch in (("logs", _fetch_logs), ("metrics", collect_metrics), ("code package", _fetch_code)):
-        with only_warning(f"could not collect the {what}", unless=(Unreachable,)):
+        try:
             warnings += fetch(run, remotes) or []
+        except Unreachable:
+            raise
+        except TrainflowError as problem:
+            warnings.append(f"could not collect the {what}: {problem}; then run 'trainflow collect {run.id}'")
+            whole = False
+    with only_warning("could not remove unfinished copies from the store"):
+        run.store.discard_unfinished(run.path)
     state: State = "cancelled" if last.cause == "cancelled" or record.state == "cancelled" else "failed"
     if last.cause != "completed":
         error = "\n".join(filter(None, (record.error or ending.describe_failure(last), error)))
@@ -114,7 +121,7 @@ def _fetch_code(run: Run, remotes: Sequence[Remote]) -> None:
     if record.code and not run.store.names(f"{run.path}/{posixpath.dirname(CODE_ARCHIVE)}"):
         archive = run.workspace(record.attempts[-1]).folder.code_archive
         with contextlib.suppress(Vanished):
-            download(remotes[0], archive, run.store, f"{run.path}/{CODE_ARCHIVE}")
+            download(remotes[0], archive, record.code.bytes, run.store, f"{run.path}/{CODE_ARCHIVE}")
 
 
 def _fetch_logs(run: Run, remotes: Sequence[Remote]) -> None:
@@ -128,7 +135,7 @@ def _fetch_logs(run: Run, remotes: Sequence[Remote]) -> None:
                 if size and _LOG.fullmatch(rest):
                     with contextlib.suppress(Vanished):
                         target = f"{run.path}/logs/attempt-{number}/{posixpath.basename(rest)}"
-                        download(remote, posixpath.join(folder, name), run.store, target)
+                        download(remote, posixpath.join(folder, name), size, run.store, target)
 
 
 def _fetch_outputs(run: Run, remotes: Sequence[Remote], place: RunFolder) -> None:

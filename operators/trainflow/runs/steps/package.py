@@ -5,7 +5,7 @@ import posixpath
 from trainflow.agent.protocol.layout import CODE_ARCHIVE
 from trainflow.artifacts.code import Packaged, build_package
 from trainflow.artifacts.sources import in_memory
-from trainflow.artifacts.upload import upload
+from trainflow.artifacts.upload import agree_on_name, upload
 from trainflow.errors import TrainflowError
 from trainflow.events import log
 from trainflow.humanize import counted, human_size
@@ -19,7 +19,7 @@ from trainflow.transport.spares import on_enough
 def package_code(run: Run) -> Packaged | None:
     if is_fixed(run):
         return run.read().code
-    return run.set(code=send_code(Stager(run.config, run.credentials, run.workspace().folder.pins), run)).code
+    return run.set(code=send_code(Stager.of(run), run)).code
 
 
 def send_code(stager: Stager, run: Run | None = None) -> Packaged | None:
@@ -31,15 +31,23 @@ def send_code(stager: Stager, run: Run | None = None) -> Packaged | None:
         data, summary = until_reachable(lambda: build_package(code), STAGING_SECONDS)
     except TrainflowError as error:
         raise TrainflowError(f"{config.where('code')}: {error}") from None
-    source = in_memory(posixpath.basename(CODE_ARCHIVE), data)
-
-    def to(remote: Remote) -> str:
-        return upload(remote, config.cluster.root, source, "code", stager.pins)[0]["tree"]
-
-    trees = until_reachable(lambda: on_enough(to, stager.remotes(), stager.needed), STAGING_SECONDS)
+    tree = send_archive(stager, data)
     if run:
         run.store.write(f"{run.path}/{CODE_ARCHIVE}", data)
     commit = f", commit {summary.git_commit[:8]}" if summary.git_commit else ""
     commit += " with uncommitted changes" if commit and summary.dirty else ""
     log.info("model.zip: %s, %s%s", counted(summary.files, "file"), human_size(summary.bytes), commit)
-    return summary.model_copy(update={"tree": trees[0]})
+    return summary.model_copy(update={"tree": tree})
+
+
+def send_archive(stager: Stager, data: bytes) -> str:
+    """Returns the name of its tree."""
+    source, root = in_memory(posixpath.basename(CODE_ARCHIVE), data), stager.config.cluster.root
+
+    def to(remote: Remote) -> tuple[Remote, str]:
+        return remote, upload(remote, root, source, "code", stager.pins)[0]["tree"]
+
+    def to_all() -> str:
+        return agree_on_name(dict(on_enough(to, stager.remotes(), stager.needed)), root, stager.pins)
+
+    return until_reachable(to_all, STAGING_SECONDS)

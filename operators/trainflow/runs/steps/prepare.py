@@ -7,7 +7,7 @@ from typing import Any
 from trainflow.agent import files
 from trainflow.agent.protocol.documents import RunMarker
 from trainflow.agent.protocol.layout import FORMAT
-from trainflow.agent.serve import storage
+from trainflow.agent.serve import cleanup, storage
 from trainflow.errors import TrainflowError
 from trainflow.events import log
 from trainflow.runs.attempts.plan import rehearsal, unused_settings
@@ -28,6 +28,7 @@ def open_run(config: Config, credentials: Credentials, airflow: dict[str, Any], 
     job may be alive, once the run has succeeded, or if its checkpoints are on another cluster.
     """
     run = Run(PatientStore(config.store, credentials), config.name, config.run.id, credentials)
+    run.read_again = lambda: config
 
     def freeze(record: Record) -> None:
         last = record.attempts[-1] if record.attempts else None
@@ -59,10 +60,12 @@ def open_child(parent: Run, name: str, resolve: Callable[[RunStamp], Config]) ->
 
 
 @contextlib.contextmanager
-def recording_failure(run: Run) -> Iterator[None]:
+def recording_failure(run: Run, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     """Leaves a step's error in the record, for `collect` and the run's page."""
     try:
         yield
+    except unless:
+        raise
     except TrainflowError as error:
         with contextlib.suppress(TrainflowError):
             run.set(error=str(error))
@@ -87,6 +90,7 @@ def open_folder(run: Run, workspace: Workspace) -> None:
 
     def on(remote: Remote) -> None:
         remote.call(storage.open_root, path=workspace.config.cluster.root)
+        remote.call(cleanup.await_removal, workspace.folder.path)
         remote.write_json(workspace.folder.marker, marker, replace=False)
         remote.call(files.remove, workspace.folder.collected)
 

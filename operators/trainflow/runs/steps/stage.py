@@ -27,6 +27,10 @@ class Stager:
         self.pins = pins
         self.needed = 1 if config.cluster.has_one_filesystem else config.model.nodes
 
+    @classmethod
+    def of(cls, run: Run) -> "Stager":
+        return cls(run.with_credentials(run.config), run.credentials, run.workspace().folder.pins)
+
     def remotes(self) -> list[Remote]:
         remotes = Workspace(self.config, self.credentials).backend.remotes()
         if not self.pins:
@@ -69,8 +73,7 @@ class Stager:
 def stage_data(run: Run) -> dict[str, Staged]:
     if is_fixed(run):
         return run.read().data
-    stager = Stager(run.config, run.credentials, run.workspace().folder.pins)
-    data = stager.data(run.read().inputs)
+    data = Stager.of(run).data(run.read().inputs)
     stage_warm_start(run)
     return run.set(data=data).data
 
@@ -78,8 +81,7 @@ def stage_data(run: Run) -> dict[str, Staged]:
 def stage_warm_start(run: Run) -> None:
     if chosen := run.read().inputs.get(WARM_START):
         log.info("starting from run %s", chosen.run_id)
-        stager = Stager(run.config, run.credentials, run.workspace().folder.pins)
-        run.set(start_from=stager.dataset("start_from", Dataset(model=run.model), chosen))
+        run.set(start_from=Stager.of(run).dataset("start_from", Dataset(model=run.model), chosen))
 
 
 def is_fixed(run: Run) -> bool:

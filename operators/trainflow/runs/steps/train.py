@@ -10,6 +10,8 @@ from trainflow.events import log
 from trainflow.humanize import human_duration
 from trainflow.runs import retrying
 from trainflow.runs.attempts import ending
+from trainflow.runs.attempts.claims import claim_checkpoint_folders
+from trainflow.runs.attempts.restaging import restore_inputs
 from trainflow.runs.attempts.submission import submit, trees_of
 from trainflow.runs.attempts.watch import Watch
 from trainflow.runs.results import checkpoints
@@ -17,7 +19,7 @@ from trainflow.runs.results.metrics import collect_metrics
 from trainflow.runs.retrying import only_warning, until_reachable
 from trainflow.runs.state.record import AttemptRecord, Record, Waiting, now
 from trainflow.runs.state.run import Run, assign
-from trainflow.runs.steps.prepare import open_folder
+from trainflow.runs.steps.prepare import open_folder, recording_failure
 from trainflow.spec.keys.model import Model
 
 TIMED_OUT = "the task's execution_timeout has passed"
@@ -129,13 +131,18 @@ def _check_owner(record: Record, owner: str) -> None:
 
 
 def _open_attempt(run: Run, record: Record, owner: str) -> None:
+    if record.attempts:
+        log.warning("%s", ending.describe_failure(record.attempts[-1]))
+        open_folder(run, run.workspace())  # A purge may have taken it.
     # Hosts are chosen first. That waits for any that is down, whose shards would otherwise look missing.
-    needs = [Root(run.config.cluster.root).tree(tree) for tree in trees_of(record)]
-    hosts = run.workspace().backend.hosts_for(run.config, needs)
+    hosts = _choose_hosts(run, record)
+    with recording_failure(run, unless=(Unreachable,)):
+        claim_checkpoint_folders(run)
+        if restore_inputs(run, record, hosts):
+            hosts = _choose_hosts(run, record := run.read())
     resumed_from = ""
     if record.attempts:
         last = record.attempts[-1]
-        log.warning("%s", ending.describe_failure(last))
         resumed_from = checkpoints.resume_point(run, last, hosts)
         start = f"resumes from {resumed_from}" if resumed_from else "starts from the beginning"
         log.info("attempt %d %s", last.number + 1, start)
@@ -154,6 +161,11 @@ def _open_attempt(run: Run, record: Record, owner: str) -> None:
             current.attempts.append(attempt)
 
     run.update(append)
+
+
+def _choose_hosts(run: Run, record: Record) -> tuple[str, ...]:
+    needs = [Root(run.config.cluster.root).tree(tree) for tree in trees_of(record)]
+    return run.workspace().backend.hosts_for(run.config, needs)
 
 
 def _submit(run: Run, record: Record, attempt: AttemptRecord, owner: str) -> AttemptRecord | None:

@@ -5,9 +5,18 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from trainflow.plugins import BACKENDS
-from trainflow.spec.keys.fields import ClusterPath, Environment, Line, Lines, OneOrMany, Section, matching, one_of
+from trainflow.spec.keys.fields import (
+    ClusterPath,
+    Duration,
+    Environment,
+    Line,
+    Lines,
+    OneOrMany,
+    Section,
+    matching,
+    one_of,
+)
 from trainflow.spec.keys.resources import KubernetesOptions, Manifest, SlurmOptions
-from trainflow.spec.keys.units import Duration
 
 HostName = Annotated[Line, matching(r"[A-Za-z0-9_][\w.:-]*", "give a host name or address, one per list item")]
 

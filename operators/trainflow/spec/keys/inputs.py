@@ -1,26 +1,14 @@
 """What goes into a run: code, datasets and secrets."""
 
-import re
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, model_validator
 
-from trainflow.spec.keys.fields import Line, Lines, Section, Size, checked, matching
-
-
-def _refuse_password(address: str) -> None:
-    if re.match(r"https?://[^/@]*:[^/@]*@", address):
-        cure = "use a 'connection' for data, and SSH or a credential helper for git"
-        raise ValueError(f"the address holds a password; {cure}")
-
+from trainflow.spec.keys.fields import Line, Lines, Section, Size, matching
 
 Sha256 = Annotated[
     Line, matching(r"[0-9a-fA-F]{64}", "give the 64 digits that sha256sum prints"), AfterValidator(str.lower)
 ]
-
-
-# An address is stored in the run's record, where anyone who can see the run could read a password.
-Address = Annotated[Line, checked(_refuse_password)]
 
 
 class Code(Section):
@@ -28,7 +16,7 @@ class Code(Section):
 
     path: Line | None = None
     """The folder to package, relative to this file. With `git`, a folder inside the repository."""
-    git: Address | None = None
+    git: Line | None = None
     """The address or folder of a git repository to take the code from."""
     ref: Annotated[Line, matching(r"[^-\s]\S*", "give a branch, tag or commit")] | None = None
     """The branch, tag or commit to take from `git`. The default is HEAD."""
@@ -51,7 +39,7 @@ class Code(Section):
 class Dataset(Section):
     short = "source"
 
-    source: Address | None = None
+    source: Line | None = None
     """A file, folder or glob where Airflow runs, an s3:// or other fsspec address, or an HTTP address."""
     connection: Line | None = None
     """The id of the Airflow connection with the keys or the login for `source`."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from trainflow.errors import suggest
+from trainflow.spec.hiding import has_password
 from trainflow.spec.keys.cluster import Cluster
 from trainflow.spec.keys.model import Model
 from trainflow.spec.loading.validation import Problem, at
@@ -18,6 +19,7 @@ _SLURM_EQUIVALENTS = {
 
 def conflicts(model: Model) -> Iterator[Problem]:
     yield from _results(model)
+    yield from _passwords(model)
     yield from model.launcher.problems(model)
     yield from _passed_through(model)
     required = [name for name, param in model.params.items() if param.required]
@@ -30,6 +32,14 @@ def conflicts(model: Model) -> Iterator[Problem]:
     for name in model.data:
         if variables.count(name.upper()) > 1:
             yield at(("data", name), f"two datasets would both be TRAINFLOW_DATA_{name.upper()}; rename one")
+
+
+def _passwords(model: Model) -> Iterator[Problem]:
+    for name, dataset in model.data.items():
+        if has_password(dataset.source or ""):
+            yield at(("data", name), "the address holds a password; put the login in a 'connection'")
+    if model.code and has_password(model.code.git or ""):
+        yield at(("code", "git"), "the address holds a password; use SSH or a credential helper for git")
 
 
 def _results(model: Model) -> Iterator[Problem]:
