@@ -1,19 +1,19 @@
 """The fault campaign: real DDP training on three back ends, hit at random moments, must end as if nothing happened.
 
-    python -m benchmarks.faults [--faults 21] [--seed 1]
+    python -m benchmarks.faults [--faults 24] [--seed 1] [--cache SECONDS]
 
-The run's controller is a process that takes the operators' steps, so that it too can be killed at any moment.
+The run's controller is a process that takes the operators' steps, so that it too can be killed at any moment. The store
+is on S3. With --cache, Slurm and the SSH hosts have their root on a network file system that caches for that long.
 """
 
 import argparse
 import collections
 import contextlib
 import hashlib
+import io
 import multiprocessing
-import os
 import random
 import re
-import signal
 import statistics
 import sys
 import threading
@@ -22,17 +22,27 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.measure import laboratory
+from benchmarks.mishaps import (
+    FAULTS,
+    HANGING_SETUP,
+    ON_A_NETWORK_FILE_SYSTEM,
+    SAVE_EVERY,
+    WHILE_TRAINING_GOES_ON,
+    Mishaps,
+    step_of,
+)
 from tests.beds import REPOSITORY, WITH_THIS_PYTHON, eventually
 from tests.beds.kubernetes import KubernetesBed
 from tests.beds.slurm import SlurmBed
-from tests.lab import Lab, agent_processes, processes_of, rank_processes, variables_of
+from tests.lab import Lab, processes_of, rank_processes, variables_of
+from tests.servers import s3_server
 from trainflow.agent import processes
 from trainflow.runs.state.run import Run
 
-FAULTS_PER_RUN = 7
+FAULTS_PER_RUN = 8
 STALL_SECONDS = 40
-SAVE_EVERY = 25
 STEPS_PER_FAULT = 150
+STEPS_PER_OUTAGE = 450
 
 
 def model(steps, pause):
@@ -43,93 +53,33 @@ def model(steps, pause):
         "command": f"python train.py --data {{{{ data.digits }}}} --output {{{{ output_dir }}}} {options} "
         "{% if resume_from %}--resume {{ resume_from }}{% endif %}",
         "checkpoints": {"format": "torch", "collect_every": "5s"},
-        "recovery": {"stall_timeout": f"{STALL_SECONDS}s", "lease": "15s", "grace": "10s"},
+        "recovery": {"stall_timeout": f"{STALL_SECONDS}s", "lease": "15s", "grace": "10s", "setup_timeout": "20s"},
+        "setup": HANGING_SETUP,
     }
 
 
-def control(lab, reference):
+def control(lab, reference, connection):
+    lab.credentials.connections["s3"] = connection
     lab.drive(Run.at(reference, lab.credentials))
 
 
-class Trial:
-    """One run, and the faults that it suffers. Each fault is a method that returns whether it ends the attempt."""
+class Trial(Mishaps):
+    """One run, and the faults that it suffers. Only its controller reaches the store through `proxy`."""
 
-    def __init__(self, lab, place, rng, steps):
+    def __init__(self, lab, place, rng, steps, store, proxy, connection):
         self.lab, self.place, self.rng, self.steps = lab, place, rng, steps
+        self.proxy, self.connection = proxy, connection
         slurm = {"partition": "low", "nodelist": "n2,n3"}
-        self.run = lab.stage(resources={"nodes": 2}, slurm=slurm, **model(steps, 0.04))
+        self.run = lab.stage(resources={"nodes": 2}, slurm=slurm, store=store, **model(steps, 0.04))
         self.tally = collections.Counter()
         self.delays = []
         self.restart_controller()
 
     def restart_controller(self):
         self.controller = multiprocessing.get_context("spawn").Process(
-            target=control, args=(self.lab, self.run.reference), daemon=True
+            target=control, args=(self.lab, self.run.reference, self.connection), daemon=True
         )
         self.controller.start()
-
-    def kill_controller(self):
-        self.controller.kill()
-        self.controller.join()
-        self.restart_controller()
-        return False
-
-    def drop_connections(self):
-        if self.run.config.cluster.type == "kubernetes":
-            with self.place.cut_off():
-                time.sleep(2)
-        else:
-            clients = eventually(lambda: processes.named("ssh", processes.descendants(self.controller.pid)))
-            self.hit(clients, signal.SIGKILL)
-        return False
-
-    def kill_rank(self):
-        return self.hit(rank_processes(self.run.id, self.rng.randrange(2)), signal.SIGKILL)
-
-    def freeze_rank(self):
-        return self.hit(rank_processes(self.run.id, self.rng.randrange(2)), signal.SIGSTOP)
-
-    def kill_agent(self):
-        return self.hit(agent_processes(self.run.id, self.rng.randrange(2))[-1:], signal.SIGKILL)
-
-    def kill_node(self):
-        node = self.rng.randrange(2)
-        return self.hit(agent_processes(self.run.id, node) + rank_processes(self.run.id, node), signal.SIGKILL)
-
-    def kill_while_saving(self):
-        ranks = rank_processes(self.run.id, 0)
-        output = Path(f"/proc/{ranks[0]}/root{self.run.workspace().folder.output}")
-        self.hit(ranks, signal.SIGSTOP)
-        newest = max(output.glob("step-*.pt"), key=step_of)
-        torn = output / f"step-{step_of(newest) + SAVE_EVERY}.pt"
-        torn.write_bytes(newest.read_bytes()[: self.rng.randrange(70_000)])
-        os.chown(torn, newest.stat().st_uid, -1)
-        return self.hit(ranks, signal.SIGKILL)
-
-    def kill_both(self):
-        """A rank, and then the controller in the middle of recovering from that."""
-        self.kill_rank()
-        time.sleep(self.rng.uniform(0, 4))
-        self.kill_controller()
-        return True
-
-    def preempt(self):
-        kind = self.run.config.cluster.type
-        if kind == "slurm":
-            self.place.ssh("sbatch -w n3 --exclusive -o /dev/null --wrap true")
-        elif kind == "kubernetes":
-            pods = [
-                pod["metadata"]["name"] for pod in self.place.objects("pods") if self.run.id in pod["metadata"]["name"]
-            ]
-            self.place.evict(self.rng.choice(pods))
-        else:
-            self.hit(agent_processes(self.run.id, self.rng.randrange(2))[:1], signal.SIGTERM)
-        return True
-
-    def hit(self, pids, number):
-        assert pids, "the fault found nothing to hit"
-        processes.send(pids, number)
-        return True
 
     def announced(self):
         """The steps that the live attempt has announced, each just before saving it."""
@@ -145,22 +95,25 @@ class Trial:
         return []
 
     def suffer(self, fault):
-        saved = eventually(lambda: time.sleep(0.3) or self.announced()[:-1], 300, "training")[-1]
+        saved = eventually(lambda: time.sleep(0.3) or self.announced()[:-1], 600, "training")[-1]
         time.sleep(self.rng.uniform(0, 1.5))
         attempts, struck = len(self.run.read().attempts), time.time()
         self.tally[fault] += 1
-        if getattr(self, fault)():
-            self.tally["expected attempts"] += 1
+        if ended := getattr(self, fault)():
+            self.tally["expected attempts"] += ended
             following = eventually(
                 lambda: [a for a in self.run.read().attempts[attempts:] if a.job_id],
-                300,
+                600,
                 f"a relaunch of {self.run.id} after {fault}",
             )[0]
-            self.delays.append(following.submitted_at.timestamp() - struck - STALL_SECONDS * (fault == "freeze_rank"))
+            if fault not in ("leave_no_room", "spoil_the_relaunch"):
+                self.delays.append(
+                    following.submitted_at.timestamp() - struck - STALL_SECONDS * (fault == "freeze_rank")
+                )
             self.tally["lost checkpoints"] += not following.resumed_from or step_of(following.resumed_from) < saved
 
     def watch_for_duplicates(self):
-        while not self.run.read().collected:
+        while not self.tally["runs"]:
             trainers = [variables_of(pid) for pid in processes.named("python", processes_of(self.run.id))]
             jobs = {(seen.get("TRAINFLOW_ATTEMPT"), seen.get("MASTER_PORT")) for seen in trainers if "RANK" in seen}
             self.tally["duplicate jobs"] |= len(jobs) > 1
@@ -181,10 +134,10 @@ class Trial:
             names = self.place.ssh("squeue -h -t all -o %j").split()
             tally["duplicate jobs"] += sum(names.count(name) > 1 for name in set(names) if record.run_id in name)
         if record.state == "succeeded":
-            path = Path(record.checkpoint.path)
-            whole = record.checkpoint.files[path.name] == hashlib.sha256(path.read_bytes()).hexdigest()
+            saved = self.run.store.read(f"{self.run.checkpoints}/{record.checkpoint.label}/{record.checkpoint.name}")
+            whole = record.checkpoint.files[record.checkpoint.name] == hashlib.sha256(saved).hexdigest()
             tally["false successes"] = not whole or record.checkpoint.step != self.steps
-            tally["runs with other weights"] = weights_of(path) != weights
+            tally["runs with other weights"] = weights_of(io.BytesIO(saved)) != weights
         print(
             record.cluster, record.state, [attempt.cause for attempt in record.attempts], record.error or "", flush=True
         )
@@ -200,17 +153,6 @@ class Trial:
         )
 
 
-FAULTS = (
-    "kill_rank",
-    "freeze_rank",
-    "kill_agent",
-    "kill_node",
-    "kill_while_saving",
-    "preempt",
-    "kill_controller",
-    "drop_connections",
-    "kill_both",
-)
 BACK_ENDS = ("slurm", "ssh", "kubernetes")
 VIOLATIONS = (
     "duplicate jobs",
@@ -218,12 +160,9 @@ VIOLATIONS = (
     "lost checkpoints",
     "false successes",
     "failed runs",
+    "unexplained relaunches",
     "runs with other weights",
 )
-
-
-def step_of(path):
-    return int(re.search(r"step-(\d+)\.pt$", str(path))[1])
 
 
 def weights_of(path):
@@ -232,41 +171,68 @@ def weights_of(path):
     return {name: tensor.numpy().tobytes() for name, tensor in torch.load(path)["network"].items()}
 
 
-def faults_for(back_end, count, seed):
+def faults_for(back_end, count, seed, back_ends=BACK_ENDS, kinds=FAULTS):
     """All kinds in a shuffled order, again and again.
 
-    Each back end starts a third further into the order, so that three faults on each already cover every kind.
+    Each back end starts further into the order, so that together they cover every kind as soon as they can.
     """
-    rng, start, faults = random.Random(seed), BACK_ENDS.index(back_end) * len(FAULTS) // len(BACK_ENDS), []
+    rng, start, faults = random.Random(seed), back_ends.index(back_end) * len(kinds) // len(back_ends), []
     while len(faults) < count:
-        order = rng.sample(FAULTS, len(FAULTS))
+        order = rng.sample(kinds, len(kinds))
         faults += order[start:] + order[:start]
     return faults[:count]
 
 
-def campaign(count, seed):
-    """`count` faults on each back end. Returns the tally and the delays from fault to resubmission."""
-    per_run = min(count, FAULTS_PER_RUN)
-    steps, bed = STEPS_PER_FAULT * (per_run + 1), SlurmBed()
-    with laboratory() as base, KubernetesBed().namespace() as namespace:
-        weights = weights_of(base.train(resources={"processes_per_node": 2}, **model(steps, 0)).checkpoint.path)
-        places = {
+@contextlib.contextmanager
+def clusters(cache):
+    """By back end: its bed or namespace, and the keys of its cluster file."""
+    if cache:
+        with SlurmBed.temporary("campaign") as bed:
+            bed.mount_network_file_system(cache)
+            keys = {"slurm": bed.slurm(setup=WITH_THIS_PYTHON), "ssh": bed.hosts(shared=True, setup=WITH_THIS_PYTHON)}
+            yield {name: (bed, each) for name, each in keys.items()}
+        return
+    bed = SlurmBed()
+    hosts = bed.hosts(setup=WITH_THIS_PYTHON, hosts=list(bed.NODES))
+    bed.on("n3", "touch", hosts["root"])  # A spare host that is broken throughout.
+    with KubernetesBed().namespace() as namespace:
+        yield {
             "slurm": (bed, bed.slurm(setup=WITH_THIS_PYTHON)),
-            "ssh": (bed, bed.hosts(setup=WITH_THIS_PYTHON)),
+            "ssh": (bed, hosts),
             "kubernetes": (namespace, namespace.cluster_with_this_machine()),
         }
+
+
+def campaign(count, seed, cache):
+    """`count` faults on each back end. Returns the tally and the delays from fault to resubmission."""
+    with laboratory() as base, clusters(cache) as places, s3_server(base.write("s3/log", "").parent) as s3:
+        kinds, runs = ON_A_NETWORK_FILE_SYSTEM if cache else FAULTS, {}
+        for name in places:
+            faults = faults_for(name, count, seed, tuple(places), kinds)
+            runs[name] = [faults[start : start + FAULTS_PER_RUN] for start in range(0, count, FAULTS_PER_RUN)]
+        steps = STEPS_PER_FAULT + max(
+            sum(STEPS_PER_OUTAGE if fault in WHILE_TRAINING_GOES_ON else STEPS_PER_FAULT for fault in faults)
+            for some in runs.values()
+            for faults in some
+        )
+        weights = weights_of(base.train(resources={"processes_per_node": 2}, **model(steps, 0)).checkpoint.path)
 
         def on(name):
             rng, (place, keys), lab = random.Random(f"{seed} {name}"), places[name], Lab(base.folder / name)
             lab.cluster(keys, place.connection, name)
-            faults, trials = faults_for(name, count, seed), []
-            for start in range(0, count, per_run):
-                trials.append(trial := Trial(lab, place, rng, steps))
-                trial.play(faults[start : start + per_run], weights)
+            lab.credentials.connections["s3"], store, trials = (
+                s3.connection,
+                {"url": s3.bucket(), "connection": "s3"},
+                [],
+            )
+            with s3.behind_proxy() as (proxy, connection):
+                for faults in runs[name]:
+                    trials.append(trial := Trial(lab, place, rng, steps, store, proxy, connection))
+                    trial.play(faults, weights)
             return trials
 
         with ThreadPoolExecutor(3) as pool:
-            trials = [trial for found in pool.map(on, BACK_ENDS) for trial in found]
+            trials = [trial for found in pool.map(on, places) for trial in found]
     tally = collections.Counter()
     for trial in trials:
         tally.update({name: int(number) for name, number in trial.tally.items()})
@@ -275,10 +241,11 @@ def campaign(count, seed):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--faults", type=int, default=21, help="on each back end")
+    parser.add_argument("--faults", type=int, default=24, help="on each back end")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--cache", type=int, default=0, metavar="SECONDS")
     arguments = parser.parse_args()
-    tally, delays = campaign(arguments.faults, arguments.seed)
+    tally, delays = campaign(arguments.faults, arguments.seed, arguments.cache)
     for name, number in sorted(tally.items()):
         print(f"{name}: {number}")
     print(f"to resubmission: median {statistics.median(delays):.1f} s, longest {max(delays):.1f} s, of {len(delays)}")

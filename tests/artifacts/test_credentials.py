@@ -65,7 +65,7 @@ def test_tokens_and_signatures_are_used_and_not_stored(airflow_lab):
     with web(seen) as server:
         address = server.url.replace("//", "//{{ params.token }}@")
         lab.model(
-            params={"token": "", "url": ""},
+            params={"token": "none", "url": "https://example.org"},
             data={"a": f"{address}/a", "b": "{{ params.url }}"},
             env={"TRACKING": "https://me:hunter4@example.org"},
             command='echo "$TRACKING" | md5sum; [ $TRAINFLOW_ATTEMPT = 2 ] || kill -9 $$; [[ $TRACKING = *ter4@* ]]',
@@ -95,7 +95,10 @@ def test_a_renewed_token_is_taken_and_another_address_is_not(lab):
 
 
 def test_an_error_of_git_does_not_show_the_token(lab):
-    with web([]) as server, pytest.raises(TrainflowError, match="cannot fetch") as caught:
+    with (
+        serving(http.server.BaseHTTPRequestHandler) as server,
+        pytest.raises(TrainflowError, match="cannot fetch") as caught,
+    ):
         lab.stage(command="true", code={"git": server.url.replace("//", "//hunter2@")})
 
     assert "hunter2" not in str(caught.value) + next(lab.store.rglob("run.json")).read_text()

@@ -1,6 +1,7 @@
 """Slurm as sites run it: what srun gives a task, limits, several partitions and clusters, and users' variables."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -16,8 +17,10 @@ from trainflow.runs.steps import train
 
 SHOW = """
     import json, os
-    names = "PROCID LOCALID NODEID NTASKS NPROCS NNODES NTASKS_PER_NODE TASKS_PER_NODE CPUS_PER_TASK GTIDS STEP_NUM_TASKS"
-    print(json.dumps({name: os.environ.get(name) for name in ["CUDA_VISIBLE_DEVICES", *("SLURM_" + n for n in names.split())]}))
+    names = "PROCID LOCALID NODEID GTIDS NTASKS NPROCS NNODES CPUS_PER_TASK"
+    names += " NTASKS_PER_NODE TASKS_PER_NODE STEP_NUM_TASKS"
+    wanted = ["CUDA_VISIBLE_DEVICES", *("SLURM_" + name for name in names.split())]
+    print(json.dumps({name: os.environ.get(name) for name in wanted}))
 """
 
 
@@ -42,6 +45,7 @@ def test_a_rank_gets_what_srun_would_have_given_it(lab, bed, options):
 
     bed.ssh(f"sbatch --wait -N2 --ntasks-per-node=2 -c3 {flags} -o {out} --wrap 'srun -c3 python3 {program}'")
 
+    assert record.error is None
     by_srun = sorted(map(json.loads, bed.path(out).read_text().splitlines()), key=lambda seen: seen["SLURM_PROCID"])
     assert [json.loads(lab.output(rank=rank)) for rank in range(4)] == by_srun
     assert by_srun[1]["CUDA_VISIBLE_DEVICES"] == ("0,1" if options == {"gres": "gpu:2"} else "1")
@@ -58,7 +62,7 @@ def test_a_job_waits_for_the_partition_that_can_take_it(lab, breakable, caplog):
     caplog.set_level("INFO", "trainflow")
     lab.cluster(breakable.slurm(), breakable.connection)
     blocker = breakable.ssh("sbatch --parsable -N3 --exclusive -o /dev/null --wrap 'sleep 600'")
-    run, result = lab.start(command="true", slurm={"partition": "low,short"}, resources={"time_limit": "2h"})
+    run, result = lab.start(command="true", slurm={"partition": "normal,short"}, resources={"time_limit": "2h"})
     ask = f"squeue -h -j {job_id(run)} -o %r"
     backend, job = run.workspace().backend, run.workspace().job(run.read().attempts[0])
 
@@ -145,7 +149,9 @@ def test_intel_mpi_spreads_its_ranks_even_with_a_newer_slurms_variables(lab, bed
         }
     """
     built = ["-o", lab.write("code/sum", ""), lab.write("sum.c", source)]
-    output_of("gcc", *built, f"-I{intel}/include", f"-L{intel}/lib", f"-Wl,-rpath,{intel}/lib", "-lmpi")
+    # The package has no headers. MPICH's serve, since the two share one binary interface.
+    (headers,) = Path("/usr/include").glob("*/mpich")
+    output_of("gcc", *built, f"-I{headers}", f"{intel}/lib/libmpi.so.12", f"-Wl,-rpath,{intel}/lib")
     newer_slurm = {
         "I_MPI_HYDRA_BOOTSTRAP": "slurm",
         "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS": "--external-launcher",

@@ -19,7 +19,7 @@ conda_environment() {
   conda_environment services seaweedfs apptainer docker-compose
   conda_environment conda conda
   conda_environment oldest-python python=3.8 # The oldest that the agent supports.
-  [ -z "${WITH_INTEL_MPI-}" ] || conda_environment intel-mpi impi-devel
+  [ -z "${WITH_INTEL_MPI-}" ] || conda_environment intel-mpi impi_rt
 } &
 conda=$!
 

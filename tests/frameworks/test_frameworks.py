@@ -86,3 +86,25 @@ def test_an_orbax_save_counts_only_once_it_is_committed(tmp_path, inspector):
     assert inspector.complete(folder / "whole") == [("orbax", "9"), ("orbax", "10")]
     assert inspector.complete(folder / "interrupted") == [("orbax", "9")]
     assert [torn.step for torn in inspector.inventory(folder / "interrupted").torn] == [10]
+
+
+@pytest.mark.parametrize("launcher", ["nodes", "ranks"])
+def test_lightning_finds_all_of_its_ranks_under_slurm(lab, slurm_bed, launcher):
+    lab.cluster(slurm_bed.slurm(setup=[f'export PATH="{FRAMEWORKS}:$PATH" OMP_NUM_THREADS=1']), slurm_bed.connection)
+    program = """
+        import lightning, torch
+        from lightning.pytorch.demos.boring_classes import BoringModel
+
+        class Model(BoringModel):
+            def on_train_start(self):
+                ranks = self.all_gather(torch.tensor(self.global_rank)).tolist()
+                print("sees", ranks, "from node", self.trainer.node_rank, flush=True)
+
+        trainer = lightning.Trainer(accelerator="cpu", devices=2, num_nodes=2, strategy="ddp", max_steps=2)
+        trainer.fit(Model())
+    """
+
+    record = lab.train(program=program, launcher=launcher, resources={"nodes": 2, "processes_per_node": 2})
+
+    assert record.error is None
+    assert [lab.output().count(f"sees [0, 1, 2, 3] from node {node}") for node in (0, 1)] == [2, 2]

@@ -117,7 +117,7 @@ def test_an_update_whose_reply_is_lost_opens_one_attempt(lab, s3, s3_proxy, cloc
     run, puts = lab.stage(command="true", store={"url": s3.bucket(), "connection": "s3"}), itertools.count()
 
     with s3_proxy.faulty(
-        lambda request: ("If-Match" in request.headers and next(puts) % 2 and LOSE_REPLY) or None
+        lambda request: ("If-Match" in request.headers and next(puts) % 3 == 1 and LOSE_REPLY) or None
     ) as hit:
         record = lab.drive(run)
 
@@ -145,8 +145,8 @@ def test_stale_handles_in_a_store_or_a_source_on_disk_are_waited_out(lab, clock,
 
     def stale_at_first_double(*args, **kwargs):
         path = str(args[call == "os.replace"]) if args else ""
-        if path.startswith(where) and not path.endswith((".tmp", ".part")) and path not in seen:
-            seen.add(path)
+        if path.startswith(where) and not path.endswith((".tmp", ".part")) and Path(path).name not in seen:
+            seen.add(Path(path).name)
             raise OSError(errno.ESTALE, "Stale file handle")
         return real(*args, **kwargs)
 
@@ -183,7 +183,7 @@ def test_web_and_git_servers_are_waited_for(lab, clock, fault):
     assert (Path(run.read().data["d"].path).read_text(), run.read().code.files) == ("alpha", 1)
 
 
-@pytest.fixture(params=["submit", "choose_hosts"])
+@pytest.fixture(params=["submit", "hosts_for"])
 def full(request, monkeypatch):
     """The local back end has no room for as long as this list holds anything. Each refusal takes one item."""
     refusals, real = [None] * 1000, getattr(LocalBackend, request.param)

@@ -85,12 +85,13 @@ def test_a_job_whose_data_was_purged_while_it_waited_starts_no_rank(lab, data):
 
 
 def test_a_run_whose_whole_root_was_purged_resumes_from_the_store(lab, data):
-    command = "cat {{ data.d }}/* {{ resume_from }}; echo ' saved' >{{ output_dir }}/step-1; [ -n '{{ resume_from }}' ]"
+    command = "cat {{ data.d }}/* $TRAINFLOW_RESUME_FROM; echo ' saved' >{{ output_dir }}/step-1"
+    command += "; [ $TRAINFLOW_ATTEMPT = 2 ]"
     assert lab.train(program="code", command=command, data=data, checkpoints=STEPS, recovery={"restarts": 0}).error
 
     shutil.rmtree(lab.run.config.cluster.root)
 
-    assert lab.drive(lab.run, generation=1).state == "succeeded"
+    assert lab.drive(lab.run, generation=1).error is None
     assert "abc saved" in lab.output()
 
 

@@ -111,7 +111,8 @@ def _link_unless_taken(source: str, path: str) -> bool:
 
 
 def write_json(path: JsonFile[T], value: T, replace: bool = True) -> None:
-    write(path, json.dumps(value).encode(), replace=replace)
+    is_unreadable = not replace and exists(path) and read_json(path) is None
+    write(path, json.dumps(value).encode(), replace=replace or is_unreadable)
 
 
 def read_json(path: JsonFile[T]) -> T | None:
@@ -158,7 +159,7 @@ def remove(path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.rmdir(path)
     else:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             os.unlink(path)
 
 

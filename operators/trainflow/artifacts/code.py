@@ -162,12 +162,12 @@ def _checkout(code: Code) -> Iterator[Path]:
         git = functools.partial(_run_git, Path(temporary))
         git("init", "--quiet")
         git("remote", "add", "origin", "--", code.git)
-        # Only a branch, a tag or a full hash can be fetched alone.
-        fetched = git("fetch", "--depth=1", "origin", ref)
-        if not fetched.returncode:
-            ref = "FETCH_HEAD"
-        elif not _PASSING.search(fetched.stderr):
-            fetched = git("fetch", "--tags", "origin")
+        # Only a branch, a tag or a full hash can be fetched alone, and a plain web server cannot cut its history.
+        for what in (["--depth=1", "origin", ref], ["origin", ref], ["--tags", "origin"]):
+            fetched = git("fetch", *what)
+            if not fetched.returncode or _PASSING.search(fetched.stderr):
+                break
+        ref = "FETCH_HEAD" if what[0] != "--tags" else ref
         if fetched.returncode:
             reason = fetched.stderr.strip().partition("\n")[0]
             raise _failure(fetched, f"cannot fetch {shown}: {reason}; check the address and Airflow's access to it")

@@ -7,7 +7,7 @@ HIDDEN = "***hidden***"
 
 _URL = re.compile(r"\b([a-z][a-z0-9+.-]*)://([^\s\"'<>]+)", re.IGNORECASE)
 # A password may hold a slash, as S3's keys do. Digits before a slash are a port.
-_PASSWORD = re.compile(r"[^/:@?]*:(?!\d*/)([^?]*)(?=@)")
+_PASSWORD = re.compile(r"[^/:@?]*:([^/?]*|(?!\d*/)[^?@]*)(?=@)")
 _USER = re.compile(r"([^/:@?]+)(?=@)")
 _SIGNED = re.compile(r"(^|[&;])[\w-]*(sig|token|key|secret|credential|passw|auth|jwt|hmac)[\w-]*=", re.IGNORECASE)
 _FILLED_IN_LATER = re.compile(r"[${]")

@@ -15,25 +15,28 @@ set -euo pipefail
 unset SLURM_CLUSTERS "${!SQUEUE_@}" "${!SCANCEL_@}"
 TRAINFLOW_HOSTS=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export TRAINFLOW_HOSTS"""
-# What agent/job/tools/slurm.py reads. A step's GPUs follow from its tasks, hence the tasks that exit at once.
+# agent/job/tools/slurm.py reads the answer.
 _ASK_FOR_GPUS = """\
 unset SLURM_LABELIO SRUN_OUTPUT SLURM_STDOUTMODE
-tasks=1 gpus=
-if [[ ${{SLURM_GPUS_PER_TASK-}}${{SLURM_NTASKS_PER_GPU-}}${{SLURM_GPU_BIND-}} ||
-  ${{SLURM_TRES_BIND-}}${{SLURM_TRES_PER_TASK-}} == *gpu* ]]; then
+gpus='' whole=''
+if [[ ${SLURM_GPUS_PER_TASK-} || ${SLURM_TRES_PER_TASK-} == *gpu* ]]; then
+  whole=--gpus-per-node=$SLURM_GPUS_ON_NODE
+fi
+if [[ $whole${SLURM_NTASKS_PER_GPU-}${SLURM_GPU_BIND-} || ${SLURM_TRES_BIND-} == *gpu* ]]; then
   # Ask srun which GPUs each task would get.
-  tasks={tasks}
   gpus=$(srun --export=ALL --mpi=none sh -c "echo \\$SLURM_NODEID.\\$SLURM_LOCALID=\\$SLURM_STEP_GPUS")
 fi"""
 _HIDE_SHARES = """\
 # srun would hold an agent to one task's share, so these are hidden from it and handed on.
 kept=("TRAINFLOW_TASK_GPUS=$gpus")
-for name in SLURM_{CPUS_PER_TASK,TRES_PER_TASK,NTASKS_PER_GPU,NTASKS_PER_TRES,GPU_BIND,TRES_BIND,EXACT} \\
+for name in SLURM_{CPUS,GPUS,TRES}_PER_TASK SLURM_NTASKS_PER_{GPU,TRES} SLURM_{GPU,TRES}_BIND SLURM_EXACT \\
   SRUN_CPUS_PER_TASK; do
   [[ -z ${!name-} ]] || kept+=("$name=${!name}")
   unset "$name"
 done"""
-_FIRST_TASK = r"""bash --norc -c "[[ \$SLURM_LOCALID != 0 ]] || exec \"\$@\"" agent"""
+_ON_EACH_NODE = """\
+srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \\
+  --export=ALL --cpu-bind=none --mpi=none --kill-on-bad-exit=0 --wait=0"""
 
 
 def batch_script(attempt: Attempt) -> str:
@@ -52,15 +55,14 @@ def batch_script(attempt: Attempt) -> str:
     agent = shlex.join(folder.agent_command(attempt.config.cluster.python))
     here = shlex.quote(folder.path)
     if not model.launcher.is_batch_script:
-        srun = _srun("$((SLURM_JOB_NUM_NODES * tasks))", "$tasks")
         body = [
-            _ASK_FOR_GPUS.format(tasks=model.processes_per_node),
+            _ASK_FOR_GPUS,
             _HIDE_SHARES,
             "# One agent per node, with all of the node's share. It starts the ranks.",
-            f'{srun} ${{gpus:+--gpu-bind=none}} \\\n  env "${{kept[@]}}" {_FIRST_TASK} \\\n  {agent} node {here}',
+            f'{_ON_EACH_NODE} ${{whole:+"$whole"}} \\\n  env "${{kept[@]}}" {agent} node {here}',
         ]
     elif attempt.scratch:
-        srun = "env -u SLURM_NTASKS_PER_GPU " + _srun("$SLURM_JOB_NUM_NODES", "1")
+        srun = f"env -u SLURM_NTASKS_PER_GPU {_ON_EACH_NODE}"
         body = [
             f'scratch() {{\n  {srun} \\\n  {agent} scratch "$1" {here}\n}}',
             "trap 'scratch clear' EXIT",
@@ -77,11 +79,6 @@ def options_in(script: str) -> list[str]:
     """The directives of a script that trainflow wrote, as arguments for sbatch."""
     lines = takewhile(lambda line: line.startswith("#SBATCH "), script.split("\n")[1:])
     return [shlex.split(line)[1] for line in lines]
-
-
-def _srun(tasks: str, per_node: str) -> str:
-    counts = f'--nodes="$SLURM_JOB_NUM_NODES" --ntasks="{tasks}" --ntasks-per-node="{per_node}"'
-    return f"srun {counts} \\\n  --export=ALL --cpu-bind=none --mpi=none --kill-on-bad-exit=0 --wait=0"
 
 
 def _requests(model: Model) -> dict[str, str | bool]:
