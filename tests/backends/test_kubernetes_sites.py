@@ -140,13 +140,14 @@ def test_a_watcher_that_is_dropped_leaves_no_socket_to_its_pod(lab, namespace, s
 
 
 def test_throttling_and_full_quotas_are_waited_out_and_a_pod_that_its_node_refuses_is_relaunched(lab, namespace, said):
-    run = lab.stage(command="true", recovery={"start_timeout": "30s"})
+    run = lab.stage(command="until [ -e {{ output_dir }}/end ]; do sleep .2; done", recovery={"start_timeout": "30s"})
     with faults.refused_by_a_kubelet(namespace):
         with faults.quota_used_up(namespace, "services"):
             result = in_background(lambda: lab.drive(run))
             said("exceeded quota: full")
         eventually(lambda: run.read().attempts[0].cause)
     with faults.throttled(namespace):
+        (namespace.volume / "runs" / run.id / "output/end").touch()
         said("Too many requests")
     record = result.result(150)
     assert [attempt.cause for attempt in record.attempts] == ["node_failure", "completed"]

@@ -11,7 +11,7 @@ from trainflow.agent.protocol.replies import Polled
 from trainflow.agent.serve import attempts
 from trainflow.backends import open_backend
 from trainflow.backends.base import Backend, Job
-from trainflow.errors import TrainflowError, Unreachable
+from trainflow.errors import Busy, TrainflowError, Unreachable
 from trainflow.events import log, show_output
 from trainflow.runs.retrying import only_warning
 from trainflow.spec.keys.cluster import Cluster
@@ -68,7 +68,8 @@ class Watcher:
             pause, self.failures = self._look(), 0
         except TrainflowError as error:
             self.failures += 1
-            if self.failures > 2:  # One connection that drops, or a pod that has just ended, is not worth a warning.
+            # One connection that drops, or a pod that has just ended, is not worth a warning.
+            if self.failures > 2 or isinstance(error, Busy):
                 self._say(f"{error}; the job's state is unknown, so waiting", warn=True)
             pause = max(self._pause(15), 0.5)
         if pause is not None and self.watch.deadline and time.time() > self.watch.deadline:
