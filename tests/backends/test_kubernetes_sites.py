@@ -148,7 +148,7 @@ def test_throttling_and_full_quotas_are_waited_out_and_a_pod_that_its_node_refus
         eventually(lambda: run.read().attempts[0].cause)
     with faults.throttled(namespace):
         (namespace.volume / "runs" / run.id / "output/end").touch()
-        said("Too many requests")
+        said("429 Too Many Requests")
     record = result.result(150)
     assert [attempt.cause for attempt in record.attempts] == ["node_failure", "completed"]
     assert "OutOfcpu" in record.attempts[0].message

@@ -85,7 +85,6 @@ def test_a_request_goes_under_resources_only_where_that_says_it_exactly(imported
         ("#SBATCH --wait", "--wait is not carried over"),
         ("#SBATCH --requeue", "recovery"),
         ("#SBATCH --chdir=runs", "absolute path"),
-        ("#SBATCH --gpu.mode=shared", "--gpu.mode is not carried over"),
         ("#SBATCH --partiton=a", "did you mean --partition?"),
         ("#SBATCH -F hosts", "absolute path"),
         ("#SBATCH -i answers", "does not reach the script"),

@@ -125,7 +125,7 @@ def _full_name(typed: str, line: int, draft: Draft) -> str:
         return typed
     if typeset := TYPESET.search(typed):
         raise typeset_error(typeset[0], line, draft)
-    if not re.fullmatch(r"[a-z][\w-]*", typed) or typed.replace("_", "-") in OPTIONS:
+    if not re.fullmatch(r"[a-z][\w-]*", typed, re.ASCII) or typed.replace("_", "-") in OPTIONS:
         raise draft.error(line, f"sbatch has no option --{typed}; {suggest(typed, OPTIONS)}")
     matches = [name for name in ABBREVIABLE if name.startswith(typed)]
     if len(matches) > 1:

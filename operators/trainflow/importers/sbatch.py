@@ -6,7 +6,7 @@ import re
 
 from trainflow.importers.directives import BRACKETED, TYPESET, Directive, read_script, typeset_error
 from trainflow.importers.draft import SECRET_NAME, Draft, literal
-from trainflow.spec.keys.sbatch_options import NAME, NOT_ONE_JOB, OPTIONS, OWNED_BY_TRAINFLOW
+from trainflow.spec.keys.sbatch_options import NOT_ONE_JOB, OPTIONS, OWNED_BY_TRAINFLOW
 from trainflow.spec.keys.units import format_duration, format_size
 from trainflow.spec.templates.shell import SHELL_SHEBANG
 
@@ -86,8 +86,6 @@ def _place(directive: Directive, body: str, draft: Draft) -> None:
     elif name in (*OWNED_BY_TRAINFLOW, *NOT_ONE_JOB):
         why = _WHY_DROPPED.get(name, "trainflow submits one job and watches it")
         draft.note(line, f"--{name}{f'={value}' if value else ''} is not carried over: {why}")
-    elif not NAME.fullmatch(name):
-        draft.note(line, f"--{name} is not carried over: a name under 'slurm' has letters, digits, '-' and '_' only")
     else:
         _caution(directive, draft)
         draft.set(*_request(directive, draft), line, directive.comment)

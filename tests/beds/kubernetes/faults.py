@@ -7,7 +7,10 @@ import json
 import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPSConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
 
 from tests.beds import eventually
 
@@ -62,7 +65,7 @@ def quota_used_up(namespace, kind="pods", room=0):
 
 @contextlib.contextmanager
 def throttled(namespace):
-    """The API server answers trainflow's account with 429. Open watches and commands go on."""
+    """For up to a minute, the API server answers trainflow's account with 429. Open watches and commands go on."""
     group, name = "flowcontrol.apiserver.k8s.io/v1", namespace.name
     no_seats = {"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}}
     rule = {
@@ -71,8 +74,19 @@ def throttled(namespace):
     }
     flow = {"priorityLevelConfiguration": {"name": name}, "matchingPrecedence": 100, "rules": [rule]}
     level = _object(group, "PriorityLevelConfiguration", name, spec={"type": "Limited", "limited": no_seats})
-    with _applied(namespace, level, _object(group, "FlowSchema", name, spec=flow)):
-        eventually(lambda: namespace.bed.kubectl("get", "flowschema", name, "-o", "jsonpath={.status.conditions}"))
+    token = json.loads(namespace.kubeconfig.read_text())["users"][0]["user"]["token"]
+    path, login = f"/api/v1/namespaces/{name}/services", {"Authorization": f"Bearer {token}"}
+    tls = ssl.create_default_context(cafile=namespace.bed.state / "ca.crt")
+    with _applied(namespace, level, _object(group, "FlowSchema", name, spec=flow)), contextlib.ExitStack() as stack:
+
+        def is_refused():
+            # A level with no seats still serves one request at a time, so one is sent whose body never comes.
+            slow = HTTPSConnection(namespace.server.removeprefix("https://"), context=tls)
+            stack.callback(slow.close)
+            slow.request("POST", path, headers={**login, "Content-Length": "1"})
+            return httpx.get(namespace.server + path, headers=login, verify=tls).status_code == 429
+
+        eventually(is_refused, what="a 429")
         yield
 
 

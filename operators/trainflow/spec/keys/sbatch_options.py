@@ -26,14 +26,14 @@ OWNED_BY_TRAINFLOW = ("job-name", "output", "error", "chdir", "requeue", "no-req
 """sbatch options that trainflow sets itself."""
 NOT_ONE_JOB = ("array", "wrap", "wait", "test-only", "parsable", "quiet", "help", "usage", "version")
 """sbatch options after which there would not be exactly one job to watch."""
-NAME = re.compile(r"[a-z][\w-]+", re.ASCII)
+_NAME = re.compile(r"[a-z][\w-]+", re.ASCII)
 
 
 def option_name(key: str) -> str:
     """None of sbatch's own options has an underscore. Those of a site's plugins may, and are kept as written."""
     name = key.removeprefix("--")
     dashed = name.replace("_", "-")
-    if not NAME.fullmatch(name):
+    if not _NAME.fullmatch(name):
         raise ValueError(f"'{name}' is not a long option of sbatch; write 'partition', not 'p'")
     # sbatch accepts any unambiguous abbreviation.
     if any(option.startswith(dashed) for option in OWNED_BY_TRAINFLOW):

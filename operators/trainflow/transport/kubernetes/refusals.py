@@ -2,6 +2,7 @@
 
 import json
 import re
+from http.client import responses
 from typing import Any, NamedTuple
 
 from trainflow.errors import Busy, TrainflowError, Unreachable
@@ -22,7 +23,7 @@ def status_of(code: int, body: Any) -> Status:
         said = json.loads(body)
         return Status(said.get("reason") or _REASONS.get(code, ""), said["message"])
     except (ValueError, LookupError, TypeError, AttributeError):
-        return Status(_REASONS.get(code, ""), f"HTTP {code}")
+        return Status(_REASONS.get(code, ""), f"HTTP {code} {responses.get(code, '')}".strip())
 
 
 def refusal(code: int, body: Any) -> TrainflowError:
