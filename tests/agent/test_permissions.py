@@ -17,10 +17,11 @@ def umask_0():
 
 
 @pytest.mark.usefixtures("umask_0")
-def test_under_umask_0_only_the_programs_own_files_are_world_writable(lab):
+@pytest.mark.parametrize("setup", [[], ["umask 0"]])
+def test_under_umask_0_only_the_programs_own_files_are_world_writable(lab, setup):
     lab.write("d.txt", "data")
     program = "import os; open(os.environ['TRAINFLOW_OUTPUT_DIR'] + '/its-own', 'w')"
-    record = lab.train(program=program, data={"d": "../../d.txt"}, setup=["umask 0"])
+    record = lab.train(program=program, data={"d": "../../d.txt"}, setup=setup)
 
     root = Path(lab.run.config.cluster.root)
     paths = [path for path in (root, *root.rglob("*")) if not path.is_symlink()]

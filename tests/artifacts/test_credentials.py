@@ -13,8 +13,9 @@ from tests.proxy import serving
 from trainflow.artifacts.objects import filesystem
 from trainflow.errors import ConfigError, TrainflowError
 from trainflow.runs.state.run import Run
-from trainflow.runs.steps import stage
-from trainflow.spec.hiding import HIDDEN, hide
+from trainflow.runs.steps import stage, train
+from trainflow.runs.steps.prepare import open_run
+from trainflow.spec.hiding import FOR_LAUNCHING, FOR_STAGING, HIDDEN, hide
 from trainflow.transport.credentials import Connection
 
 
@@ -40,6 +41,11 @@ def web(seen, redirects=None):
         ("s3://KEY:SE/CR+ET@bucket/x", "s3://*@bucket/x"),
         ("https://example.org/x?X-Amz-Date=1&X-Amz-Signature=abc", "https://example.org/x?*"),
         ("wget 'https://example.org/x?sv=1&sig=abc' -O x", "wget 'https://example.org/x?*' -O x"),
+        ("s3://KEY:/SECRET@bucket/x", "s3://*@bucket/x"),
+        ("s3://KEY:12/SECRET@bucket/x", "s3://*@bucket/x"),
+        ("https://a.example/x,https://me:pw@b.example/y", "https://a.example/x,https://*@b.example/y"),
+        ("https://example.org/x?tokenizer=bpe&author=me&design=2", None),
+        ("https://example.org/x?token=$HF_TOKEN", None),
         ("https://example.org:8443/@scope/x?download=true", None),
         ("ssh://git@example.org/r.git", None),
         ("abfs://container@account.example.org/x", None),
@@ -51,12 +57,54 @@ def test_only_the_credential_of_an_address_is_hidden(text, stored):
     assert hide(text) == (stored.replace("*", HIDDEN) if stored else text)
 
 
-@pytest.mark.parametrize("address", ["sftp://me:hunter2@example.org/x", "s3://KEY:hunter2/x@bucket/x"])
-def test_a_password_in_a_source_is_refused_without_being_shown(lab, address):
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"data": {"d": "sftp://me:hunter2@example.org/x"}},
+        {"data": {"d": "s3://KEY:hunter2/x@bucket/x"}},
+        {"store": "s3://KEY:hunter2@bucket/x"},
+    ],
+)
+def test_a_password_in_a_source_or_the_store_is_refused_without_being_shown(lab, keys):
     with pytest.raises(ConfigError, match="the address holds a password") as caught:
-        lab.resolve(command="true", data={"d": address})
+        lab.resolve(command="true", **keys)
 
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"params": {"p": "https://hunter2@example.org"}},
+        {"params": {"p": "hunter2"}, "data": {"d": "https://example.org/x?v=1&sig={{ params.p }}"}},
+        {"params": {"p": "hunter2"}, "command": "curl https://{{ params.p }}@example.org"},
+        {
+            "kubernetes": {
+                "pod_template": {"containers": [{"env": [{"name": "P", "value": "http://me:hunter2@proxy"}]}]}
+            }
+        },
+    ],
+)
+def test_a_credential_is_hidden_wherever_it_is_written_and_comes_back(lab, keys):
+    config = lab.resolve(**{"command": "true", **keys})
+
+    run = open_run(config, lab.credentials, {})
+
+    assert "hunter2" not in next(lab.store.rglob("run.json")).read_text()
+    if "command" in keys or "data" in keys or "kubernetes" in keys:
+        assert run.with_credentials(run.config, (*FOR_STAGING, *FOR_LAUNCHING)) == config
+
+
+def test_editing_a_file_that_holds_a_credential_does_not_end_its_run(lab):
+    run = lab.stage(command="echo https://hunter2@example.org --lr 1 | tr h H")
+    run.read_again, owner = lambda: lab.resolve(), train.take_over(run, 0)
+
+    lab.write("configs/models/model.yaml", "command: [")
+    assert train.advance(run, owner).submit_at
+    assert "its file cannot be read" in run.read().waiting.reason
+    lab.model(command="echo https://hunter2@example.org --lr 2")
+
+    assert (lab.drive(run).error, lab.output(run, rank=0)) == (None, "Https://Hunter2@example.org --lr 1\n")
 
 
 @pytest.mark.long

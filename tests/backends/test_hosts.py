@@ -5,6 +5,7 @@ import os
 import pytest
 
 from trainflow.errors import TrainflowError
+from trainflow.runs.steps import train
 
 SHOW = 'echo "$CUDA_VISIBLE_DEVICES"'
 
@@ -64,3 +65,15 @@ def test_a_broken_spare_host_fails_no_run(lab, slurm_bed, fault):
     )
 
     assert (record.error, record.collected, record.attempts[0].hosts) == (None, True, ("n2", "n3"))
+
+
+def test_purged_data_is_staged_again_though_a_spare_host_is_broken(lab, slurm_bed):
+    keys = slurm_bed.hosts(hosts=["n1", "n2"])
+    slurm_bed.on("n2", "touch", keys["root"])
+    lab.cluster(keys, slurm_bed.connection)
+    lab.write("d.txt", "staged")
+    run = lab.stage(command="cat {{ data.d }}", data={"d": "../../d.txt"})
+    slurm_bed.on("n1", "rm", "-r", f"{keys['root']}/trees")
+
+    assert not train.advance(run, train.take_over(run, 0)).submit_at
+    assert (lab.drive(run).error, lab.output(run, rank=0)) == (None, "staged\n")

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.artifacts.test_credentials import web
 from tests.beds import eventually
 from tests.lab import in_background, targets_in_ci
 from tests.runs.test_housekeeping import gc
 from trainflow.admin import gc as gc_module
 from trainflow.errors import TrainflowError
 from trainflow.runs.attempts import ending
+from trainflow.runs.attempts.watch import Watcher
 from trainflow.runs.steps import collect, stage, train
 
 STEPS = {"pattern": "step-{step}"}
@@ -82,6 +84,51 @@ def test_a_job_whose_data_was_purged_while_it_waited_starts_no_rank(lab, data):
     Path(run.read().data["d"].path, "b").unlink()
 
     assert (causes(lab.drive(run)), lab.output(run, rank=0)) == (["data_lost", "completed"], "abc\n")
+
+
+def test_a_job_whose_code_was_purged_while_it_waited_starts_no_rank(lab, monkeypatch):
+    run = lab.stage(program="print('trained')")
+    backend, code = run.workspace().backend, run.workspace().folder.code(run.read().code.sha256)
+    submit, purges = backend.submit, [Path(code, "train.py")]
+    monkeypatch.setattr(backend, "submit", lambda *args: [purges and purges.pop().unlink(), submit(*args)][1])
+
+    assert (causes(lab.drive(run)), lab.output(run, rank=0)) == (["data_lost", "completed"], "trained\n")
+
+
+def test_code_that_was_purged_while_the_cluster_had_no_room_is_sent_again(lab):
+    run = lab.stage(program="print('trained')")
+
+    Path(run.workspace().folder.root.tree(run.read().code.tree), "model.zip").unlink()
+
+    assert causes(lab.drive(run)) == ["data_lost", "completed"]
+
+
+def test_the_source_of_purged_data_is_waited_for_without_a_worker(lab, monkeypatch):
+    with web([]) as server:
+        run = lab.stage(command="true", data={"d": f"{server.url}/a"})
+    shutil.rmtree(Path(run.read().data["d"].path).parent)
+    monkeypatch.setattr("trainflow.runs.retrying.STAGING_SECONDS", 0.1)
+
+    assert in_background(lambda: train.advance(run, train.take_over(run, 0))).result(20).submit_at
+    assert "cannot fetch" in run.read().waiting.reason
+
+
+@pytest.mark.parametrize("lost", ["the journal", "the root"])
+def test_checkpoints_outside_the_root_outlive_what_it_loses(lab, lost):
+    command = f'[ "$TRAINFLOW_RESUME_FROM" ] || {{ touch {lab.folder}/saves/step-5; kill -9 $$; }}'
+    run = lab.stage(command=command, checkpoints={**STEPS, "path": str(lab.folder / "saves")}, recovery={"restarts": 1})
+    watch = train.advance(run, owner := train.take_over(run, 0))
+    Watcher(watch, lab.credentials).wait()
+    if lost == "the journal":
+        Path(watch.job.folder.journal).write_text("")
+    else:
+        ending.conclude(run, run.read().attempts[0], owner)
+        shutil.rmtree(run.config.cluster.root)
+
+    train.advance(run, owner)
+
+    assert run.read().attempts[1].resumed_from == f"{lab.folder}/saves/step-5"
+    assert lab.drive(run).checkpoint.step == 5
 
 
 def test_a_run_whose_whole_root_was_purged_resumes_from_the_store(lab, data):

@@ -84,8 +84,9 @@ class SshBackend(Backend):
             faults = self._faults(list(self.machines) if patiently else ()) if len(self.machines) > 1 else {}
             usable = [name for name in self.machines if name not in faults]
             standings = dict(zip(usable, in_parallel(standing, usable), strict=True))
-            if not faults or sum(not any(each[:2]) for each in standings.values()) >= nodes:
-                # A host that lacks something comes last, and submitting then says what.
+            fit = sum(not short and (patiently or not unstaged) for short, unstaged, _ in standings.values())
+            if not faults or fit >= nodes:
+                # A host that lacks something comes last. Its files are staged again, or submitting says what it is.
                 chosen = sorted(usable, key=lambda name: standings[name])[:nodes]
                 return tuple(name for name in usable if name in chosen)
         raise _too_few(nodes, faults)

@@ -23,7 +23,7 @@ def main(arguments: list[str]) -> int:
     permissions.guard_umask()
     folder, *first = arguments
     attempt = AttemptFolder(folder)
-    launch = Launch.from_json(files.await_json(attempt.launch, files.patiently(lambda: caching.seconds(folder))))
+    launch = read_launch(attempt)
     cache = files.patiently(lambda: caching.seconds(folder, launch.limits.cache_timeout))
     placement = launch.placement
     index = int(first[0] if first else 0) + int(os.environ.get(placement.index_variable, "0"))
@@ -41,6 +41,10 @@ def main(arguments: list[str]) -> int:
         if not placement.shared:
             files.remove(os.path.dirname(attempt.secrets))
     return status
+
+
+def read_launch(attempt: AttemptFolder) -> Launch:
+    return Launch.from_json(files.await_json(attempt.launch, files.patiently(lambda: caching.seconds(attempt.path))))
 
 
 def _take_lock(attempt: AttemptFolder, index: int, identity: str) -> bool:

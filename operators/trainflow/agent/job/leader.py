@@ -12,6 +12,7 @@ import time
 from typing import Any, Sequence, cast
 
 from trainflow.agent import expiry, files, policy, reservations
+from trainflow.agent.job import setup
 from trainflow.agent.job.deadline import warning_time
 from trainflow.agent.job.link import Link, Message
 from trainflow.agent.observations import Event, Exit, Observed
@@ -78,6 +79,8 @@ class Leader:
         if self.launch.placement.exclusive:
             self._reserve_hosts()
             self._restart_clock()
+        if lost := files.patiently(lambda: setup.lost_code(self.attempt, self.launch, self.cache)):
+            raise _Ended(Event("data_lost", f"{lost} is gone since the code was unpacked"))
         self._broadcast("prepare")
         for node, facts in self._gather("prepared").items():
             peers[node].update(facts)

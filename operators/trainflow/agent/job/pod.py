@@ -13,7 +13,6 @@ from typing import Sequence
 from trainflow.agent import expiry, files
 from trainflow.agent.job import keeper
 from trainflow.agent.protocol import pods
-from trainflow.agent.protocol.launch import Launch
 from trainflow.agent.protocol.layout import AttemptFolder
 
 _FILES_ALONE_SECONDS = 5
@@ -24,7 +23,7 @@ def main(arguments: list[str]) -> int:
     try:
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         attempt = AttemptFolder(arguments[0])
-        placement = Launch.from_json(files.read_json(attempt.launch)).placement
+        placement = keeper.read_launch(attempt).placement
         if len(placement.hosts) > 1:
             _await_peers(attempt, int(arguments[1]) + int(os.environ[placement.index_variable]), placement.hosts)
         return keeper.main(arguments)

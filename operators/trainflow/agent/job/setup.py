@@ -8,6 +8,7 @@ import time
 from typing import Callable
 
 from trainflow.agent import trees
+from trainflow.agent.checkpoints.reading import written
 from trainflow.agent.job import environment
 from trainflow.agent.job.builder import Builder
 from trainflow.agent.job.children import Child, Start
@@ -32,6 +33,14 @@ def check_data(attempt: AttemptFolder, launch: Launch, cache: int) -> None:
         time.sleep(cache)
         if lost := trees.incomplete(root.path, lost):
             raise NotReady("data_lost", f"{root.tree(lost[0])} has lost files since it was staged")
+
+
+def lost_code(attempt: AttemptFolder, launch: Launch, cache: int) -> str | None:
+    """A file of the code that a purge has taken. Asked before any node's `setup`, which may move files itself."""
+    names = written.packed_sizes(attempt.run) if launch.code != attempt.run.code(None) else ()
+    if lost := [path for name in names if not os.path.lexists(path := os.path.join(launch.code, name))]:
+        time.sleep(cache)
+    return next((path for path in lost if not os.path.lexists(path)), None)
 
 
 def run_steps(builder: Builder, start: Callable[[Start], Child], lease: Lease) -> None:

@@ -7,7 +7,7 @@ import os
 import subprocess
 import time
 
-from trainflow.agent import caching, files, processes, reservations
+from trainflow.agent import caching, files, permissions, processes, reservations
 from trainflow.agent.protocol.documents import Diagnosis, RunMarker, StopRequest
 from trainflow.agent.protocol.layout import AttemptFolder, JsonFile, RunFolder
 from trainflow.agent.protocol.replies import Polled
@@ -78,7 +78,13 @@ def start(folder: str, node: int, argv: list[str]) -> int:
             files.make_folder(attempt.logs)
             with open(attempt.log(f"agent-{node}"), "ab") as log:
                 process = subprocess.Popen(
-                    argv, cwd=folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                    argv,
+                    cwd=folder,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                    preexec_fn=permissions.restore_umask,  # noqa: PLW1509
                 )
             started = {"pid": process.pid, "birth": processes.birth(process.pid)}
             files.write_json(attempt.keeper_process(node), started)

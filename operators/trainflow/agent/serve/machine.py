@@ -7,7 +7,7 @@ import subprocess
 import sys
 from typing import Sequence
 
-from trainflow.agent import devices
+from trainflow.agent import devices, permissions
 from trainflow.agent.protocol.replies import Completed, Machine
 from trainflow.agent.protocol.requests import QUICK, request
 
@@ -33,7 +33,13 @@ def run(argv: Sequence[str], cwd: str | None = None) -> Completed:
     try:
         # In a session of its own, so that a dropped connection cannot end sbatch half way.
         done = subprocess.run(
-            argv, cwd=cwd, timeout=_COMMAND_SECONDS, input=b"", capture_output=True, start_new_session=True
+            argv,
+            cwd=cwd,
+            timeout=_COMMAND_SECONDS,
+            input=b"",
+            capture_output=True,
+            start_new_session=True,
+            preexec_fn=permissions.restore_umask,
         )
     except FileNotFoundError as error:
         return Completed(127, "", f"{error.filename}: not found")

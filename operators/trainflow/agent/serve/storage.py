@@ -72,6 +72,12 @@ def make_folders(paths: list[str]) -> None:
 
 
 @request()
+def date_back(path: str, seconds: float) -> None:
+    modified = os.stat(path).st_mtime - seconds
+    os.utime(path, (modified, modified))
+
+
+@request()
 def missing(paths: Sequence[str]) -> list[str]:
     return [path for path in paths if not files.exists(path)]
 

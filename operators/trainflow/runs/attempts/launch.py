@@ -35,7 +35,7 @@ def build_launch(attempt: Attempt, placement: Placement) -> Launch:
         setup=attempt.setup(),
         commands={name: attempt.command(command) for name, command in commands.items() if command},
         scratch=attempt.scratch,
-        trees=sorted({staged.tree for staged in attempt.data.values() if staged.tree}),
+        trees=_trees(attempt),
         container=_container(attempt) if uses_container(config) else None,
         shares=shares(model),
     )
@@ -44,6 +44,11 @@ def build_launch(attempt: Attempt, placement: Placement) -> Launch:
 
 def uses_container(config: Config) -> bool:
     return bool(config.cluster.container and config.model.image and not config.model.launcher.is_batch_script)
+
+
+def _trees(attempt: Attempt) -> list[str]:
+    start_from = attempt.start_from.removeprefix(f"{attempt.run.root.trees}/").partition("/")[0]
+    return sorted(filter(None, {start_from, *(staged.tree for staged in attempt.data.values())}))
 
 
 def _container(attempt: Attempt) -> Container:

@@ -17,10 +17,15 @@ from trainflow.runs.attempts.secrets import attempt_secrets
 from trainflow.runs.preflight import script_of
 from trainflow.runs.state.record import AttemptRecord, Record
 from trainflow.runs.state.run import Run
+from trainflow.spec.hiding import FOR_LAUNCHING
 from trainflow.transport import bundle
 from trainflow.transport.remote import Remote, in_parallel
 
 _TIMES_OUT = "times_out_at"
+
+
+class Purged(TrainflowError):
+    """The cluster has lost something that was staged. The next attempt stages it again."""
 
 
 def trees_of(record: Record) -> list[str]:
@@ -34,7 +39,8 @@ def remotes_of(backend: Backend, hosts: Sequence[str]) -> list[Remote]:
 
 def submit(run: Run, record: Record, entry: AttemptRecord) -> str:
     workspace = run.workspace(entry)
-    config, backend, job = run.with_credentials(workspace.config), workspace.backend, workspace.job(entry)
+    config = run.with_credentials(workspace.config, FOR_LAUNCHING)
+    backend, job = workspace.backend, workspace.job(entry)
     remotes = remotes_of(backend, job.hosts)
     attempt = Attempt(
         config,
@@ -90,10 +96,10 @@ def _lay_out(remote: Remote, attempt: Attempt, record: Record) -> None:
     remote.call(permissions.protect_run, root.path, config.run.id)
     for tree in trees_of(record):
         remote.write(posixpath.join(attempt.run.pins, tree), "")
-    if gone := remote.call(storage.missing, [root.tree(tree) for tree in trees_of(record)]):
-        raise TrainflowError(f"{gone[0]} is gone from {remote.name}; clear the tasks that stage the data and the code")
+    archive = posixpath.join(root.tree(record.code.tree), posixpath.basename(CODE_ARCHIVE)) if record.code else ""
+    if gone := remote.call(storage.missing, [*map(root.tree, trees_of(record)), *filter(None, [archive])]):
+        raise Purged(f"{gone[0]} is gone from {remote.name}")
     if record.code:
-        archive = posixpath.join(root.tree(record.code.tree), posixpath.basename(CODE_ARCHIVE))
         remote.call(archives.unpack_once, archive=archive, target=attempt.code, sha256=record.code.sha256)
         copies = [attempt.run.code_archive]
         if model.code and model.code.archive_in_output:

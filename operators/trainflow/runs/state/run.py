@@ -1,7 +1,6 @@
 """One run: its record in the store, its frozen configuration, and its workspace on each cluster that it uses."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +12,7 @@ from trainflow.artifacts.store import Store
 from trainflow.backends import open_backend
 from trainflow.backends.attempt import job_name
 from trainflow.backends.base import Backend, Job
-from trainflow.errors import TrainflowError
+from trainflow.errors import Busy, ConfigError, TrainflowError
 from trainflow.runs.state.patient_store import PatientStore
 from trainflow.runs.state.record import AttemptRecord, Record
 from trainflow.spec import hiding
@@ -100,17 +99,21 @@ class Run:
         """As resolved for the cluster that gets the next attempt."""
         return self._frozen(self.read().config)
 
-    def with_credentials(self, config: Config) -> Config:
-        """One of this run's configurations, with the credentials back in its addresses."""
-        frozen = config.model_dump(mode="json")
-        if hiding.HIDDEN not in json.dumps(frozen):
+    def with_credentials(self, config: Config, keys: Sequence[str]) -> Config:
+        """One of this run's configurations, with the credentials back in the addresses under `keys`.
+
+        Raises Busy if the model's file no longer has them, so that a relaunch waits until it is put right.
+        """
+        frozen, place = config.model_dump(mode="json"), config.places.get("", config.name)
+        if not hiding.is_hidden_in(frozen, keys):
             return config
-        if self.read_again:
-            written = self.read_again().model_dump(mode="json")
-            frozen = hiding.revealed(frozen, written, hiding.hidden(written))
-        if hiding.HIDDEN in json.dumps(frozen):
+        try:
+            frozen = hiding.revealed(frozen, self.read_again and self.read_again().model_dump(mode="json"))
+        except ConfigError as error:
+            raise Busy(f"an address with a credential is not stored, and its file cannot be read: {error}") from None
+        if hiding.is_hidden_in(frozen, keys):
             problem = "an address with a credential is not stored, and has changed since the run began"
-            raise TrainflowError(f"{config.places.get('', config.name)}: {problem}; put it back, or clear 'prepare'")
+            raise Busy(f"{place}: {problem}; put it back, or clear 'prepare'")
         return self._frozen(frozen)
 
     def workspace(self, attempt: AttemptRecord | None = None) -> Workspace:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from typing import Any
 
 from trainflow.agent import files
@@ -14,7 +15,7 @@ from trainflow.runs.attempts.plan import rehearsal, unused_settings
 from trainflow.runs.attempts.secrets import resolve_secrets
 from trainflow.runs.inputs import StoreOf, choose_datasets, choose_warm_start
 from trainflow.runs.state.patient_store import PatientStore
-from trainflow.runs.state.record import Record
+from trainflow.runs.state.record import Record, now
 from trainflow.runs.state.run import Run, Workspace, assign
 from trainflow.spec.config import Config, RunStamp
 from trainflow.transport.credentials import Credentials
@@ -83,15 +84,21 @@ def prepare(run: Run, store_of: StoreOf) -> None:
     run.workspace().backend.check_attempt(rehearsal(config))
 
 
-def open_folder(run: Run, workspace: Workspace) -> None:
-    """Make the run's folder on every file system of the cluster."""
+def open_folder(run: Run, workspace: Workspace, began: datetime | None = None) -> None:
+    """Make the run's folder on every file system of the cluster.
+
+    Files older than its marker are not the run's. So a marker that was lost is dated back to when the run `began`.
+    """
     store = run.store.address.model_dump()
     marker = RunMarker(format=FORMAT, store=store, model=run.model, run_id=run.id, store_id=run.store.identity())
 
     def on(remote: Remote) -> None:
         remote.call(storage.open_root, path=workspace.config.cluster.root)
         remote.call(cleanup.await_removal, workspace.folder.path)
+        was_lost = began and not remote.exists(workspace.folder.marker)
         remote.write_json(workspace.folder.marker, marker, replace=False)
+        if began and was_lost:
+            remote.call(storage.date_back, workspace.folder.marker, (now() - began).total_seconds())
         remote.call(files.remove, workspace.folder.collected)
 
     in_parallel(on, workspace.backend.remotes())

@@ -15,6 +15,7 @@ from trainflow.runs.inputs import WARM_START
 from trainflow.runs.state.record import InputCheckpoint
 from trainflow.runs.state.run import Run, Workspace
 from trainflow.spec.config import Config
+from trainflow.spec.hiding import FOR_STAGING
 from trainflow.spec.keys.inputs import Dataset
 from trainflow.transport.credentials import Credentials
 from trainflow.transport.remote import Remote, in_parallel
@@ -29,7 +30,7 @@ class Stager:
 
     @classmethod
     def of(cls, run: Run) -> "Stager":
-        return cls(run.with_credentials(run.config), run.credentials, run.workspace().folder.pins)
+        return cls(run.with_credentials(run.config, FOR_STAGING), run.credentials, run.workspace().folder.pins)
 
     def remotes(self) -> list[Remote]:
         remotes = Workspace(self.config, self.credentials).backend.remotes()

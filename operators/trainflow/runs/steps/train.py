@@ -12,7 +12,7 @@ from trainflow.runs import retrying
 from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.claims import claim_checkpoint_folders
 from trainflow.runs.attempts.restaging import restore_inputs
-from trainflow.runs.attempts.submission import submit, trees_of
+from trainflow.runs.attempts.submission import Purged, submit, trees_of
 from trainflow.runs.attempts.watch import Watch
 from trainflow.runs.results import checkpoints
 from trainflow.runs.results.metrics import collect_metrics
@@ -133,13 +133,16 @@ def _check_owner(record: Record, owner: str) -> None:
 def _open_attempt(run: Run, record: Record, owner: str) -> None:
     if record.attempts:
         log.warning("%s", ending.describe_failure(record.attempts[-1]))
-        open_folder(run, run.workspace())  # A purge may have taken it.
+        open_folder(run, run.workspace(), record.started_at)  # A purge may have taken it.
     # Hosts are chosen first. That waits for any that is down, whose shards would otherwise look missing.
     hosts = _choose_hosts(run, record)
     with recording_failure(run, unless=(Unreachable,)):
         claim_checkpoint_folders(run)
-        if restore_inputs(run, record, hosts):
-            hosts = _choose_hosts(run, record := run.read())
+        try:
+            if restore_inputs(run, record, hosts):
+                hosts = _choose_hosts(run, record := run.read())
+        except retrying.GaveUp as error:  # A source that is down is waited for as room is, without a worker.
+            raise Busy(str(error)) from None
     resumed_from = ""
     if record.attempts:
         last = record.attempts[-1]
@@ -176,7 +179,8 @@ def _submit(run: Run, record: Record, attempt: AttemptRecord, owner: str) -> Att
     except TrainflowError as error:
         workspace = run.workspace(attempt)
         ending.confirm_gone(workspace.backend, workspace.job(attempt), workspace.config.model.recovery.lease)
-        ending.record_end(run, attempt, owner, Observed(Event("not_started", str(error))))
+        event = Event("data_lost" if isinstance(error, Purged) else "not_started", str(error))
+        ending.record_end(run, attempt, owner, Observed(event))
         return None
     log.info("submitted job %s (attempt %d) to %s", job_id, attempt.number, attempt.cluster)
     index = attempt.number - 1

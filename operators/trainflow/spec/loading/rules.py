@@ -38,6 +38,8 @@ def _passwords(model: Model) -> Iterator[Problem]:
     for name, dataset in model.data.items():
         if has_password(dataset.source or ""):
             yield at(("data", name), "the address holds a password; put the login in a 'connection'")
+    if model.store and has_password(model.store.url):
+        yield at(("store",), "the address holds a password; put the login in a 'connection'")
     if model.code and has_password(model.code.git or ""):
         yield at(("code", "git"), "the address holds a password; use SSH or a credential helper for git")
 

@@ -69,14 +69,14 @@ def survey(run_folder: str, folder: str) -> dict[str, Stamp]:
     """The run's files under `folder`: those that an agent saw appear, and others that are newer than the run."""
     run = RunFolder(run_folder)
     began = os.stat(run.marker).st_mtime if files.exists(run.marker) else float("-inf")
-    journals, packed = _journals(run), _packed(run)
+    journals, packed = _journals(run), packed_sizes(run)
     seen = {
         key: (number, seconds, journal["replaced"].get(key, 0))
         for number, journal in journals
         for key, seconds in journal["files"].items()
     }
-    # Outside the run's folder, other runs may have written since an attempt ended.
-    ends = {} if f"{folder}/".startswith(f"{run.path}/") else _ends(run)
+    # Outside the run's folder, other runs may have written between two attempts.
+    spans = [] if f"{folder}/".startswith(f"{run.path}/") else _spans(run)
     found = {}
     for name, status in walk(run, folder):
         path = os.path.join(folder, name)
@@ -85,9 +85,9 @@ def survey(run_folder: str, folder: str) -> dict[str, Stamp]:
             top, _, inside = path[len(run.path) + 1 :].partition("/")
             if status.st_mtime < began or (top.startswith("code-") and packed.get(inside) == status.st_size):
                 continue
-            place = (*_place_by_time(journals, status.st_mtime), 0)
-            if ends and (not place[0] or status.st_mtime > ends.get(place[0], float("inf"))):
+            if spans and not any(start <= status.st_mtime <= end for start, end in spans):
                 continue
+            place = (*_place_by_time(journals, status.st_mtime), 0)
         if place[0] != BY_SETUP or path.startswith(f"{run.output}/"):
             found[name] = Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode, *place)
     return found
@@ -101,12 +101,18 @@ def _journals(run: RunFolder) -> list[tuple[int, JournalFile]]:
     return journals
 
 
-def _ends(run: RunFolder) -> dict[int, float]:
-    marks = {int(name): run.attempt(int(name)).ended for name in files.names(run.attempts) if name.isdigit()}
-    return {number: os.stat(mark).st_mtime for number, mark in marks.items() if os.path.exists(mark)}
+def _spans(run: RunFolder) -> list[tuple[float, float]]:
+    """From each attempt's submission to its end. A time that was lost leaves that side open."""
+
+    def time_of(path: str, otherwise: float) -> float:
+        return os.stat(path).st_mtime if files.exists(path) else otherwise
+
+    last = max((int(name) for name in files.names(run.attempts) if name.isdigit()), default=0)
+    attempts = map(run.attempt, range(1, last + 1))
+    return [(time_of(each.launch, float("-inf")), time_of(each.ended, float("inf"))) for each in attempts]
 
 
-def _packed(run: RunFolder) -> dict[str, int]:
+def packed_sizes(run: RunFolder) -> dict[str, int]:
     """The size of each file of the code package."""
     with contextlib.suppress(FileNotFoundError), zipfile.ZipFile(run.code_archive) as archive:
         return {entry.filename: entry.file_size for entry in archive.infolist()}
