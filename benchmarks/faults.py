@@ -3,7 +3,8 @@
     python -m benchmarks.faults [--faults 24] [--seed 1] [--cache SECONDS]
 
 The run's controller is a process that takes the operators' steps, so that it too can be killed at any moment. The store
-is on S3. With --cache, Slurm and the SSH hosts have their root on a network file system that caches for that long.
+is on S3 and compares ETags as Ceph does, every pod gets a sidecar, and one spare SSH host is broken. With --cache,
+Slurm and the SSH hosts have their root on a network file system that caches for that long.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from pathlib import Path
 
 from benchmarks.measure import laboratory
 from benchmarks.mishaps import (
+    DIGITS,
     FAULTS,
     HANGING_SETUP,
     ON_A_NETWORK_FILE_SYSTEM,
@@ -33,6 +35,7 @@ from benchmarks.mishaps import (
 )
 from tests.beds import REPOSITORY, WITH_THIS_PYTHON, eventually
 from tests.beds.kubernetes import KubernetesBed
+from tests.beds.kubernetes.faults import with_sidecars
 from tests.beds.slurm import SlurmBed
 from tests.lab import Lab, processes_of, rank_processes, variables_of
 from tests.servers import s3_server
@@ -49,7 +52,7 @@ def model(steps, pause):
     options = f"--steps {steps} --save-every {SAVE_EVERY} --pause {pause}"
     return {
         "code": str(REPOSITORY / "examples/digits"),
-        "data": {"digits": str(REPOSITORY / "examples/data/digits.csv")},
+        "data": {"digits": str(DIGITS)},
         "command": f"python train.py --data {{{{ data.digits }}}} --output {{{{ output_dir }}}} {options} "
         "{% if resume_from %}--resume {{ resume_from }}{% endif %}",
         "checkpoints": {"format": "torch", "collect_every": "5s"},
@@ -124,7 +127,9 @@ class Trial(Mishaps):
         threading.Thread(target=self.watch_for_duplicates, daemon=True).start()
         for fault in faults:
             self.suffer(fault)
-        self.controller.join(600)
+        with self.uploads_cut() as cut:
+            self.controller.join(600)
+        self.tally["cut uploads"] = len(cut)
         record, tally = self.run.read(), self.tally
         tally["runs"] = 1
         tally["failed runs"] = record.state != "succeeded"
@@ -137,6 +142,8 @@ class Trial(Mishaps):
             saved = self.run.store.read(f"{self.run.checkpoints}/{record.checkpoint.label}/{record.checkpoint.name}")
             whole = record.checkpoint.files[record.checkpoint.name] == hashlib.sha256(saved).hexdigest()
             tally["false successes"] = not whole or record.checkpoint.step != self.steps
+            log = self.run.store.read(f"{self.run.path}/logs/attempt-{len(record.attempts)}/rank-0.log") or b""
+            tally["lost logs"] = f"step {self.steps}".encode() not in log
             tally["runs with other weights"] = weights_of(io.BytesIO(saved)) != weights
         print(
             record.cluster, record.state, [attempt.cause for attempt in record.attempts], record.error or "", flush=True
@@ -158,6 +165,7 @@ VIOLATIONS = (
     "duplicate jobs",
     "orphans",
     "lost checkpoints",
+    "lost logs",
     "false successes",
     "failed runs",
     "unexplained relaunches",
@@ -186,21 +194,20 @@ def faults_for(back_end, count, seed, back_ends=BACK_ENDS, kinds=FAULTS):
 @contextlib.contextmanager
 def clusters(cache):
     """By back end: its bed or namespace, and the keys of its cluster file."""
-    if cache:
-        with SlurmBed.temporary("campaign") as bed:
+    with contextlib.ExitStack() as stack:
+        bed = stack.enter_context(SlurmBed.temporary("campaign", ACCOUNTING="1", ENFORCE="limits"))
+        bed.open_account()
+        if cache:
             bed.mount_network_file_system(cache)
-            keys = {"slurm": bed.slurm(setup=WITH_THIS_PYTHON), "ssh": bed.hosts(shared=True, setup=WITH_THIS_PYTHON)}
-            yield {name: (bed, each) for name, each in keys.items()}
-        return
-    bed = SlurmBed()
-    hosts = bed.hosts(setup=WITH_THIS_PYTHON, hosts=list(bed.NODES))
-    bed.on("n3", "touch", hosts["root"])  # A spare host that is broken throughout.
-    with KubernetesBed().namespace() as namespace:
-        yield {
-            "slurm": (bed, bed.slurm(setup=WITH_THIS_PYTHON)),
-            "ssh": (bed, hosts),
-            "kubernetes": (namespace, namespace.cluster_with_this_machine()),
-        }
+        hosts = bed.hosts(shared=bool(cache), setup=WITH_THIS_PYTHON)
+        places = {"slurm": (bed, bed.slurm(setup=WITH_THIS_PYTHON)), "ssh": (bed, hosts)}
+        if not cache:
+            hosts["hosts"].append("n3")
+            bed.on("n3", "touch", hosts["root"])
+            namespace = stack.enter_context(KubernetesBed().namespace())
+            stack.enter_context(with_sidecars(namespace))
+            places["kubernetes"] = namespace, namespace.cluster_with_this_machine()
+        yield places
 
 
 def campaign(count, seed, cache):
@@ -225,7 +232,7 @@ def campaign(count, seed, cache):
                 {"url": s3.bucket(), "connection": "s3"},
                 [],
             )
-            with s3.behind_proxy() as (proxy, connection):
+            with s3.behind_proxy() as (proxy, connection), proxy.like_ceph():
                 for faults in runs[name]:
                     trials.append(trial := Trial(lab, place, rng, steps, store, proxy, connection))
                     trial.play(faults, weights)

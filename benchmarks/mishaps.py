@@ -6,13 +6,17 @@ import signal
 import time
 from pathlib import Path
 
-from tests.beds import eventually
+from tests.beds import REPOSITORY, eventually
 from tests.beds.kubernetes import faults as kubernetes
 from tests.lab import agent_processes, in_background, rank_processes
+from tests.proxy import HANG_UP
 from trainflow.admin.gc import clean_up
 from trainflow.agent import processes
+from trainflow.runs.attempts import ending
 
+DIGITS = REPOSITORY / "examples/data/digits.csv"
 SAVE_EVERY = 25
+CUT_UPLOADS = 6
 OUTAGE_SECONDS = 13
 PAUSE_SECONDS = 58
 HANGING_SETUP = 'if rm "$TRAINFLOW_OUTPUT_DIR/hang" 2>/dev/null; then sleep 600; fi'
@@ -124,11 +128,15 @@ class Mishaps:
         return 0
 
     def purge_data(self):
+        """A cached file is deleted. Another run then stages the same data while this one is relaunched."""
         self.as_seen_by(self.rng.randrange(2), self.run.read().data["digits"].path).unlink()
-        return self.kill_rank()
+        self.kill_rank()
+        data = {"digits": str(DIGITS)}
+        ending.cancel(self.lab.stage("twin", command="true", data=data, resources={"nodes": 2}))
+        return 1
 
     def leave_no_room(self):
-        """A rank dies while a quota is full, the partition is drained, or another run waits for the hosts."""
+        """A rank dies while a quota is full, a QOS allows no submission, or another run waits for the hosts."""
         kind, attempts = self.run.config.cluster.type, len(self.run.read().attempts)
 
         def kill_and_await_refusal():
@@ -139,9 +147,9 @@ class Mishaps:
             with kubernetes.quota_used_up(self.place, "services"):
                 kill_and_await_refusal()
         elif kind == "slurm":
-            self.place.on("login", "scontrol", "update", "PartitionName=low", "State=DRAIN")
+            self.place.limit_submitted_jobs(0)
             kill_and_await_refusal()
-            self.place.on("login", "scontrol", "update", "PartitionName=low", "State=UP")
+            self.place.limit_submitted_jobs(-1)
         else:
             other = self.lab.stage("other", command="sleep 5", resources={"nodes": 2})
             in_background(lambda: self.lab.drive(other))
@@ -165,6 +173,19 @@ class Mishaps:
         with self.place.file_system_paused():
             time.sleep(PAUSE_SECONDS)
         return 0
+
+    def uploads_cut(self):
+        """For the end of a run: the store hangs up on the first uploads of checkpoints, and on those of logs."""
+        left = {"/checkpoints/": CUT_UPLOADS, "/logs/": CUT_UPLOADS}
+
+        def rule(request):
+            for part, count in left.items():
+                if count and request.method == "PUT" and part in request.path:
+                    left[part] -= 1
+                    return HANG_UP
+            return None
+
+        return self.proxy.faulty(rule)
 
     def as_seen_by(self, rank, path):
         return Path(f"/proc/{rank_processes(self.run.id, rank)[0]}/root{path}")

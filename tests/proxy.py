@@ -43,18 +43,18 @@ class FaultyProxy:
     @contextlib.contextmanager
     def faulty(self, rule):
         """`rule` takes a `Request` and returns a status, HANG_UP, LOSE_REPLY or None. Yields the requests it hit."""
-        hit = []
+        hit, outer = [], self.rule
 
         def counted(request):
             if fault := rule(request):
                 hit.append(request.path)
-            return fault
+            return fault or (outer and outer(request))
 
         self.rule = counted
         try:
             yield hit
         finally:
-            self.rule = None
+            self.rule = outer
 
     def outage(self, fault=503):
         return self.faulty(lambda _: fault)

@@ -26,9 +26,12 @@ REPORT = """
     print(json.dumps(seen))
 """
 SAVE = """
-    import os, pathlib
+    import contextlib, os, pathlib, time
     folder = pathlib.Path(os.environ["TRAINFLOW_OUTPUT_DIR"], "step-7")
-    folder.mkdir(exist_ok=True)
+    while not folder.is_dir():  # The bed's file system may hide a folder that another node has just made.
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+        time.sleep(0.1)
     (folder / f"shard-{os.environ['RANK']}").write_text("weights of " + os.environ["RANK"])
 """
 FOREVER = "echo started; sleep 600"

@@ -1,6 +1,7 @@
 """A root on a real network file system, whose clients cache names and attributes and keep their locks to themselves."""
 
 import sys
+import threading
 import time
 
 import pytest
@@ -122,3 +123,19 @@ def test_doctor_says_what_a_mounted_bucket_lacks(lab, bed):
     (problem,) = [finding.text for finding in findings(lab) if finding.level == "problem"]
 
     assert "make symbolic links, as happens on a mounted bucket; move 'root'" in problem
+
+
+def test_nodes_can_make_the_same_folders_at_once(lab, bed):
+    root = lab.cluster(bed.hosts(shared=True), bed.connection)["root"]
+    hosts = open_backend(lab.resolve(command="true").cluster, lab.credentials).machines.values()
+    together = threading.Barrier(len(hosts), timeout=60)
+
+    def write(host):
+        for number in range(10):
+            together.wait()
+            host.write(f"{root}/{number}/deeper/{host.name}", "")
+
+    for writing in [in_background(lambda host=host: write(host)) for host in hosts]:
+        writing.result(200)
+
+    assert len(bed.ssh(f"find {root} -type f -name 'n?'", "n3").split()) == 20

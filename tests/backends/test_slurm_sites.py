@@ -28,9 +28,8 @@ SHOW = """
 def accounted(main_slurm_bed):
     """A bed that enforces limits. Its user may have one job at a time."""
     with SlurmBed.temporary("accounted", ACCOUNTING="1", ENFORCE="limits") as own:
-        own.on("login", "sacctmgr", "-i", "add", "account", "team")
-        own.on("login", "sacctmgr", "-i", "add", "user", "trainer", "account=team")
-        own.on("login", "sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxSubmitJobsPerUser=1")
+        own.open_account()
+        own.limit_submitted_jobs(1)
         yield own
 
 

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import os
 import re
+import time
 
 from trainflow.agent.protocol.requests import request
 
@@ -38,6 +39,15 @@ def refresh(path: str) -> None:
             refresh(folder)
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             os.listdir(folder)
+
+
+def await_name(path: str) -> None:
+    """For a name that the server has said is taken. This machine may go on remembering it as missing."""
+    deadline = time.monotonic() + seconds(os.path.dirname(path)) + 1
+    refresh(path)
+    while not os.path.lexists(path) and time.monotonic() < deadline:
+        time.sleep(0.2)
+        refresh(path)
 
 
 @functools.lru_cache(None)

@@ -72,11 +72,16 @@ def exists(path: str) -> bool:
 
 
 def make_folder(path: str, mode: int = 0o777) -> None:
+    """Like `os.makedirs`, but other nodes may be making the same folders."""
+    if os.path.isdir(path):
+        return
+    make_folder(os.path.dirname(os.path.abspath(path)))
     try:
-        os.makedirs(path, mode, exist_ok=True)
-    except (FileExistsError, FileNotFoundError):  # Another node has made it, and this one remembers it as missing.
-        caching.refresh(path)
-        os.makedirs(path, mode, exist_ok=True)
+        os.mkdir(path, mode)
+    except FileExistsError:
+        caching.await_name(path)
+        if not os.path.isdir(path):
+            raise
 
 
 @request()

@@ -21,11 +21,16 @@ restore_umask: Callable[[], object] | None = None
 
 
 def guard_umask() -> None:
-    """A umask that lets only the group write is a site's choice, and stays."""
     global restore_umask  # noqa: PLW0603
+    mask = _tighten_umask()
+    restore_umask = None if mask & stat.S_IWOTH else functools.partial(os.umask, mask)
+
+
+def _tighten_umask() -> int:
+    """Returns the old one. A umask that lets only the group write is a site's choice, and stays."""
     mask = os.umask(0o022)
     os.umask(mask if mask & stat.S_IWOTH else mask | 0o022)
-    restore_umask = None if mask & stat.S_IWOTH else functools.partial(os.umask, mask)
+    return mask
 
 
 @request()
@@ -41,7 +46,7 @@ def share_cache(root: str) -> None:
 @request(SCAN)
 def protect_cache(root: str) -> None:
     """Others can still use this user's trees and add their own, but can no longer change or replace them."""
-    guard_umask()
+    _tighten_umask()
     place = Root(root)
     for folder in (place.path, place.runs, place.trees):
         with contextlib.suppress(OSError):  # It may be another user's.

@@ -64,6 +64,15 @@ class SlurmBed:
         area, _, rest = inside.removeprefix("/srv/").partition("/")
         return self.state / ("shared" if area == "shared" else f"{node}/scratch") / rest
 
+    def open_account(self):
+        """For the user who trains, on a bed with accounting."""
+        self.on("login", "sacctmgr", "-i", "add", "account", "team")
+        self.on("login", "sacctmgr", "-i", "add", "user", "trainer", "account=team")
+
+    def limit_submitted_jobs(self, count):
+        """-1 lifts the limit."""
+        self.on("login", "sacctmgr", "-i", "modify", "qos", "normal", "set", f"MaxSubmitJobsPerUser={count}")
+
     def mount_network_file_system(self, seconds):
         """From now on, shared roots are on it. Its clients cache for `seconds`, and their locks are their own."""
         output_of(HERE / "network_fs.sh", seconds, env=self.env)

@@ -170,7 +170,7 @@ class Builder:
             names = self.addresses if len(self.addresses) == len(hosts) else hosts
             text = "".join(f"{name} slots={self.launch.slots}\n" for name in names)
         try:
-            os.makedirs(os.path.dirname(self.hostfile), exist_ok=True)
+            files.make_folder(os.path.dirname(self.hostfile))
             # Not replaced or emptied first: the path may be a mount, and other nodes may be writing the same bytes.
             with open(os.open(self.hostfile, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
                 file.write(text)

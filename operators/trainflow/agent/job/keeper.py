@@ -51,7 +51,7 @@ def _take_lock(attempt: AttemptFolder, index: int, identity: str) -> bool:
     """The first job to arrive owns the attempt, and each of its nodes runs once."""
     with contextlib.suppress(FileExistsError):
         os.symlink(f"job:{identity}", attempt.lock)
-    caching.refresh(attempt.lock)
+    caching.await_name(attempt.lock)
     if os.readlink(attempt.lock) != f"job:{identity}":
         return False
     for folder in (attempt.logs, attempt.nodes):

@@ -16,7 +16,7 @@ import struct
 import sys
 from typing import Any, Callable
 
-from trainflow.agent import files
+from trainflow.agent import caching, files
 from trainflow.agent.processes import background
 
 RANK = "trainflow-rank"
@@ -61,7 +61,8 @@ def install(folder: str, agent: str, token: str, handle: Callable[[dict[str, Any
         # Inside a container, the agent's own Python may not exist.
         text = f'#!/bin/sh\npython={shlex.quote(sys.executable)}\n[ -x "$python" ] || python=python3\n'
         text += f'exec "$python" -I -S {shlex.quote(agent)} {command} {name} "$@"\n'
-        files.write(os.path.join(folder, script), os.fsencode(text), 0o755, replace=False)
+        files.write(path := os.path.join(folder, script), os.fsencode(text), 0o755, replace=False)
+        caching.await_name(path)
 
     def receive(connection: socket.socket) -> None:
         _, user, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
