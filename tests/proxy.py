@@ -60,8 +60,10 @@ class FaultyProxy:
         return self.faulty(lambda _: fault)
 
     def like_ceph(self):
-        """Ceph's gateway compares If-Match with the bare ETag, so the quoted one that it sent never matches."""
-        return self.faulty(lambda request: 412 if '"' in request.headers.get("If-Match", "") else None)
+        """On a write, Ceph's gateway compares If-Match with the bare ETag, so a quoted one never matches."""
+        return self.faulty(
+            lambda request: 412 if request.method == "PUT" and '"' in request.headers.get("If-Match", "") else None
+        )
 
 
 @contextlib.contextmanager

@@ -126,7 +126,7 @@ def test_a_run_with_no_retries_outlives_any_number_of_workers(airflow, own_names
     training = Training(airflow, "rolled_pod", cluster="k8s", airflow={"deferrable": False, "retries": 0})
     with faults.throttled(own_namespace):  # It keeps `prepare` busy.
         run = training.start().run
-        eventually(lambda: "Too many requests" in run.log("prepare"))
+        eventually(lambda: "429 Too Many Requests" in run.log("prepare"))
         assert airflow.terminate_worker(run)
         eventually(lambda: "this worker is stopping" in run.log("prepare"))
     training.running("running")
@@ -194,7 +194,7 @@ def test_a_dag_runs_timeout_stops_the_job(airflow, waits):
     whole = Training(airflow, name, collect_every="1s", airflow=options).start()
     eventually(lambda: whole.run.record and "started from" in whole.run.log("train"))
     if waits:  # Airflow does not tell such a task of the timeout.
-        airflow.api("PATCH", f"pools/{name}?update_mask=slots", {"slots": 0})
+        airflow.api("PATCH", f"pools/{name}", {"pool": name, "slots": 0, "include_deferred": False})
         assert airflow.terminate_worker(whole.run)
         whole.run.await_task("train", "scheduled")
 

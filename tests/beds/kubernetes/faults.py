@@ -127,6 +127,9 @@ def changing_pods(namespace, additions):
             self.wfile.write(body)
             asked.set()
 
+        def log_message(self, *_):
+            pass
+
     def listen():
         with open(f"/proc/{(state / 'pid').read_text().strip()}/ns/net") as network:
             assert not ctypes.CDLL(None).setns(network.fileno(), _CLONE_NEWNET)
