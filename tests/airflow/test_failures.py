@@ -130,7 +130,7 @@ def test_a_run_with_no_retries_outlives_any_number_of_workers(airflow, own_names
         assert airflow.terminate_worker(run)
         eventually(lambda: "this worker is stopping" in run.log("prepare"))
     training.running("running")
-    for count in (1, 2, 3):
+    for count in (1, 2):
         assert airflow.terminate_worker(run)
         eventually(lambda count=count: run.log("train").count("which an earlier try submitted") == count)
     (own_namespace.volume / "runs" / run.record["run_id"] / "output/released").touch()

@@ -92,6 +92,12 @@ def test_the_second_remote_sees_the_same_root_from_another_node(lab, namespace):
     assert len(namespace.objects("pods")) == 1
 
 
+def test_a_command_that_fails_in_a_pod_is_explained_in_words(lab, namespace):
+    channel = backend_of(lab).remotes()[0].transport.open(["bash", "-c", "echo broken >&2; exit 3"])
+    channel.reader.read()
+    assert channel.close().startswith("broken\ncommand terminated with non-zero exit code")
+
+
 @pytest.mark.soak
 def test_a_second_remote_that_cannot_be_had_is_a_caveat_and_one_on_the_same_node_is_none(lab, namespace):
     pinned = {"pod_template": {"nodeName": "node1"}}

@@ -25,7 +25,8 @@ from trainflow.spec.loading.project import Project
 from trainflow.spec.loading.resolve import Resolver
 
 CREDENTIALS = AirflowCredentials()
-_HAND_BACK = timedelta(seconds=5)
+_HAND_BACK = timedelta(seconds=30)
+"""A worker reports a task's end up to 5 s late. If the task is queued again by then, the scheduler fails it."""
 
 
 def is_dags_test(context: Context) -> bool:

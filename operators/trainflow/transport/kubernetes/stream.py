@@ -1,6 +1,7 @@
 """A command's standard input and output in a pod, over the API server's websocket."""
 
 import contextlib
+import json
 import selectors
 import socket
 import ssl
@@ -13,7 +14,10 @@ _QUIET_SECONDS = 15
 
 
 class PodChannel(Channel):
-    """Presents an exec stream as a pair of pipes. Each frame starts with its channel: 0 is stdin and 1 is stdout."""
+    """Presents an exec stream as a pair of pipes. Each frame starts with its channel.
+
+    0 to 2 are stdin, stdout and stderr, and 3 has the server's Status of the command.
+    """
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -29,7 +33,10 @@ class PodChannel(Channel):
         """One thread for both directions, since a TLS connection is not safe with two."""
         import websocket
 
-        with contextlib.suppress(OSError, websocket.WebSocketException), selectors.DefaultSelector() as selector:
+        with (
+            contextlib.suppress(OSError, ValueError, websocket.WebSocketException),
+            selectors.DefaultSelector() as selector,
+        ):
             server = self._stream.sock
             selector.register(server, selectors.EVENT_READ)
             selector.register(self._theirs, selectors.EVENT_READ)
@@ -56,8 +63,10 @@ class PodChannel(Channel):
     def _deliver(self, channel: int, data: bytes) -> None:
         if channel == 1:
             self._theirs.sendall(data)
-        else:
-            self._errors = (self._errors + data)[-4000:]
+            return
+        if channel == 3 and data:
+            data = json.loads(data).get("message", "").encode()
+        self._errors = (self._errors + data)[-4000:]
 
     def interrupt(self) -> None:
         with contextlib.suppress(OSError):
