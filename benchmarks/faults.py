@@ -19,6 +19,7 @@ import statistics
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -97,6 +98,11 @@ class Trial(Mishaps):
             ]
         return []
 
+    def unfailed(self):
+        record = self.run.read()
+        assert record.state != "failed", record.error
+        return record
+
     def suffer(self, fault):
         saved = eventually(lambda: time.sleep(0.3) or self.announced()[:-1], 600, "training")[-1]
         time.sleep(self.rng.uniform(0, 1.5))
@@ -105,7 +111,7 @@ class Trial(Mishaps):
         if ended := getattr(self, fault)():
             self.tally["expected attempts"] += ended
             following = eventually(
-                lambda: [a for a in self.run.read().attempts[attempts:] if a.job_id],
+                lambda: [attempt for attempt in self.unfailed().attempts[attempts:] if attempt.job_id],
                 600,
                 f"a relaunch of {self.run.id} after {fault}",
             )[0]
@@ -235,7 +241,11 @@ def campaign(count, seed, cache):
             with s3.behind_proxy() as (proxy, connection), proxy.like_ceph():
                 for faults in runs[name]:
                     trials.append(trial := Trial(lab, place, rng, steps, store, proxy, connection))
-                    trial.play(faults, weights)
+                    try:
+                        trial.play(faults, weights)
+                    except Exception:  # Shown now, since the other back ends may go on for long.
+                        traceback.print_exc()
+                        raise
             return trials
 
         with ThreadPoolExecutor(3) as pool:

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from trainflow.admin.gc import clean_up
 from trainflow.errors import TrainflowError
 from trainflow.runs.steps import train
 
@@ -65,6 +66,8 @@ def test_a_broken_spare_host_fails_no_run(lab, slurm_bed, fault):
     )
 
     assert (record.error, record.collected, record.attempts[0].hosts) == (None, True, ("n2", "n3"))
+    cleaned = clean_up(lab.run.workspace().backend, [lab.run.store], lab.project.has_model, 0, False, False)
+    assert [each.runs for each in cleaned if each.runs] == [[record.run_id]] * 2
 
 
 def test_purged_data_is_staged_again_though_a_spare_host_is_broken(lab, slurm_bed):

@@ -11,6 +11,7 @@ from tests.beds.slurm import SlurmBed
 from tests.lab import in_background, rank_processes
 from tests.runs.test_housekeeping import findings
 from trainflow.agent import caching
+from trainflow.agent.serve import storage
 from trainflow.artifacts.sources import in_memory
 from trainflow.artifacts.upload import upload
 from trainflow.backends import open_backend
@@ -125,7 +126,7 @@ def test_doctor_says_what_a_mounted_bucket_lacks(lab, bed):
     assert "make symbolic links, as happens on a mounted bucket; move 'root'" in problem
 
 
-def test_nodes_can_make_the_same_folders_at_once(lab, bed):
+def test_nodes_can_make_the_same_folders_and_locks_at_once(lab, bed):
     root = lab.cluster(bed.hosts(shared=True), bed.connection)["root"]
     hosts = open_backend(lab.resolve(command="true").cluster, lab.credentials).machines.values()
     together = threading.Barrier(len(hosts), timeout=60)
@@ -134,6 +135,9 @@ def test_nodes_can_make_the_same_folders_at_once(lab, bed):
         for number in range(10):
             together.wait()
             host.write(f"{root}/{number}/deeper/{host.name}", "")
+            together.wait()
+            with host.open(storage.Lock, f"{root}/{number}/lock"):
+                pass
 
     for writing in [in_background(lambda host=host: write(host)) for host in hosts]:
         writing.result(200)

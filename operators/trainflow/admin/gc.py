@@ -47,12 +47,13 @@ def clean_up(
 ) -> Iterator[Cleanup]:
     ours = {identity: store for store in stores if (identity := store.identity(create=False))}
     root = Root(backend.cluster.root)
-    remotes = backend.readable_remotes()
+    readable = backend.readable_remotes()
+    remotes = [remote for remote in readable if remote.call(storage.has_root, root.path)]
+    yield from (Cleanup(remote.name, [], 0, 0, {}, {}) for remote in readable if remote not in remotes)
     # Judged once, over all hosts: a checkpoint looks torn once the first of them has been cleaned.
     findings: dict[str, _Finding] = {}
     judged: dict[str, object] = {}
     for remote in remotes:
-        remote.call(storage.open_root, path=root.path)
         losses, kept, names = {}, {}, remote.call(files.names, folder=root.runs)
         leaving = list(filter(files.is_temporary, names))  # What a `gc` that was cut had taken away.
         for run_id in sorted(set(names) - set(leaving)):

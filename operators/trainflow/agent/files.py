@@ -11,7 +11,7 @@ import os
 import re
 import stat
 import time
-from typing import Callable, Iterator, Sequence, Tuple, cast
+from typing import BinaryIO, Callable, Iterator, Sequence, Tuple, cast
 
 from trainflow.agent import caching
 from trainflow.agent.protocol.layout import JsonFile, T
@@ -147,9 +147,17 @@ def names(folder: str) -> list[str]:
         return os.listdir(folder) if os.path.isdir(folder) else []
 
 
+def _open_or_create(path: str) -> BinaryIO:
+    try:
+        return open(path, "a+b")
+    except FileExistsError:  # Another node has just created it.
+        caching.await_name(path)
+        return open(path, "a+b")
+
+
 def touch(path: str) -> float:
     """Returns the file system's own time, which may differ from this machine's."""
-    with open(path, "ab"):
+    with _open_or_create(path):
         os.utime(path)
     return os.stat(path).st_mtime
 
@@ -234,7 +242,7 @@ def locked(path: str, shared: bool = False) -> Iterator[None]:
     """Keeps out other processes on this machine. Whether it reaches other nodes depends on the mount."""
     make_folder(os.path.dirname(path))
     caching.refresh(path)
-    with open(path, "a+b") as file:
+    with _open_or_create(path) as file:
         try_lock(file.fileno(), fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
         yield
 

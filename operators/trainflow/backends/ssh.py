@@ -107,7 +107,9 @@ class SshBackend(Backend):
             argv = job.folder.agent_command(self.cluster.python, "node", job.path, str(node))
             return remote.call(attempts.start, job.path, node, argv)
 
-        return f"{job.hosts[0]}:{in_parallel(start, range(job.nodes))[0]}"
+        leader = start(0)  # Alone, so that hosts with one file system do not race to create the attempt's files.
+        in_parallel(start, range(1, job.nodes))
+        return f"{job.hosts[0]}:{leader}"
 
     def observe(self, job: Job, max_age: float = 0) -> JobState:
         def alive(node: int) -> bool | None:

@@ -171,8 +171,9 @@ class Builder:
             text = "".join(f"{name} slots={self.launch.slots}\n" for name in names)
         try:
             files.make_folder(os.path.dirname(self.hostfile))
+            files.touch(self.hostfile)
             # Not replaced or emptied first: the path may be a mount, and other nodes may be writing the same bytes.
-            with open(os.open(self.hostfile, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
+            with open(self.hostfile, "r+") as file:
                 file.write(text)
                 file.truncate()
         except OSError as error:

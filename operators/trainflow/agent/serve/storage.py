@@ -31,10 +31,19 @@ def open_root(path: str) -> int:
         error.filename = None
         problem = f"cannot write under {path}: {files.explain(error)}"
         raise files.AgentError(f"{problem}; check the cluster's 'root'") from None
-    found = files.read_json(root.format)
-    if found and found["format"] > layout.FORMAT:
-        raise files.AgentError(f"{path} was laid out by a newer trainflow; upgrade this one")
+    has_root(path)
     return shutil.disk_usage(path).free
+
+
+@request()
+def has_root(path: str) -> bool:
+    """Whether trainflow has worked under `path`. It writes nothing, so it works on a full disk."""
+    marker = layout.Root(path).format
+    if not files.exists(marker):
+        return False
+    if (found := files.read_json(marker)) and found["format"] > layout.FORMAT:
+        raise files.AgentError(f"{path} was laid out by a newer trainflow; upgrade this one")
+    return True
 
 
 @request(SCAN)
