@@ -98,7 +98,10 @@ def test_dags_test_takes_conf_and_a_reused_run_id_finds_no_old_result(airflow_la
     ]
 
 
-@pytest.mark.parametrize(("conf", "said"), [({"stpes": 2}, "unknown param 'stpes'"), ({"steps": 0}, "minimum")])
+@pytest.mark.parametrize(
+    ("conf", "said"),
+    [({"stpes": 2}, "unknown param 'stpes'"), pytest.param({"steps": 0}, "minimum", marks=pytest.mark.soak)],
+)
 def test_dags_test_refuses_a_bad_conf(airflow_lab, conf, said):
     airflow_lab.model(command="true", params={"steps": {"default": 1, "minimum": 1}})
     done = dags_test(airflow_lab, "model", "--conf", json.dumps(conf))
@@ -133,6 +136,7 @@ def test_the_hand_written_example_trains(airflow_lab):
     assert os.path.exists(f"{record['directory']}/_submitted_code/model.zip")
 
 
+@pytest.mark.soak
 def test_a_hand_written_teardown_collects_after_a_failure_and_the_dag_run_stays_failed(airflow_lab):
     dag = """
         from airflow.sdk import DAG

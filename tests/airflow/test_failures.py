@@ -160,6 +160,7 @@ def test_clearing_a_task_on_a_worker_stops_its_job_and_resumes(airflow):
     training.assert_resumes_when_cleared()
 
 
+@pytest.mark.soak
 def test_clearing_a_running_task_leaves_one_job_and_clearing_a_finished_one_trains_nothing(airflow):
     training = Training(airflow, "cleared").start()
     run = training.running()
@@ -175,6 +176,7 @@ def test_clearing_a_running_task_leaves_one_job_and_clearing_a_finished_one_trai
     assert (run.wait(), run.causes, run.tasks["promote"]) == ("success", causes, "success")
 
 
+@pytest.mark.soak
 def test_a_tasks_timeout_stops_the_job_and_the_failure_notifies(airflow):
     notifier = {
         "notifier": "tests.airflow.extensions.FileNotifier",

@@ -16,6 +16,7 @@ SCORED = {
 }
 
 
+@pytest.mark.soak
 def test_a_promotion_starts_the_model_that_builds_on_it_and_a_worse_run_does_not(airflow):
     schedule = {"assets": ["pretrain"], "only_if_changed": True}
     airflow.lab.model(

@@ -136,7 +136,7 @@ def error_of(lab, **keys):
         pytest.param(
             {"resources": {"nodes": 3, "accelerators": "gpu:4"}, "recovery": SOON},
             "Unschedulable: .*Insufficient nvidia.com/gpu.*ask for less",
-            marks=TAKES_GPUS,
+            marks=[TAKES_GPUS, pytest.mark.soak],
         ),
         (
             {
@@ -158,6 +158,7 @@ def test_a_pod_that_cannot_start_is_reported_as_what_it_is(lab, namespace, keys,
     assert not [log for log in namespace.volume.rglob("*.log") if "trained" in log.read_text()]
 
 
+@pytest.mark.soak
 def test_a_quota_is_reported(lab, namespace):
     namespace.kubectl("create", "quota", "gpus", "--hard=requests.nvidia.com/gpu=1")
     eventually(lambda: namespace.objects("quota")[0]["status"])

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.backends.test_kubernetes import namespace, pod_of  # noqa: F401
+from tests.backends.test_kubernetes import SOON, error_of, namespace, pod_of  # noqa: F401
 from tests.beds import eventually
 from tests.beds.kubernetes import faults
 from tests.lab import in_background
@@ -43,6 +43,20 @@ def said(caplog):
     return lambda words: eventually(lambda: words in caplog.text, 150, repr(words))
 
 
+@pytest.mark.soak
+def test_a_moving_pod_that_is_placed_late_and_cannot_start_is_still_given_a_cure(lab, namespace, said):
+    absent = {
+        "volumes": [{"name": "v", "configMap": {"name": "absent"}}],
+        "volume_mounts": [{"name": "v", "mountPath": "/v"}],
+    }
+    with faults.quota_used_up(namespace):
+        error = in_background(lambda: error_of(lab, kubernetes=absent, recovery=SOON))
+        said("waiting for the pod that moves files")
+
+    assert "check the cluster's 'storage'" in error.result(150)
+
+
+@pytest.mark.soak
 def test_a_sidecar_keeps_neither_a_failed_job_nor_a_finished_one_alive(lab, namespace):
     with faults.with_sidecars(namespace):
         run, result = start(lab, 2, "until [ -e fail ]; do sleep .2; done; exit 3")

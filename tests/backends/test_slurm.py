@@ -239,6 +239,7 @@ def test_ranks_run_in_the_models_image_under_apptainer(lab, bed, launcher):
     assert "--nv" in plan(rehearsal(lab.run.config)).launch.container.argv
 
 
+@pytest.mark.soak
 def test_airflow_on_the_login_node_needs_no_connection(lab, bed):
     project = f"/srv/shared/{lab.folder.name}-{os.getpid()}"
     script = f"""{WITH_THIS_PYTHON} TRAINFLOW_HOME=/tmp/home-{os.getpid()}
@@ -275,6 +276,7 @@ def test_with_slurmctld_down_the_task_waits_says_so_and_loses_no_line(lab, break
     assert_no_line_lost(caplog, result, breakable.path(run.workspace().folder.output))
 
 
+@pytest.mark.soak
 def test_ranks_on_a_node_that_slurm_gave_up_on_stop_before_the_next_attempt(lab, breakable):
     lab.cluster(breakable.slurm(), breakable.connection)
     run, result = start(lab, 1, "while true; do echo alive >>beats; sleep .1; done")

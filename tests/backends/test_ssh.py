@@ -154,6 +154,7 @@ def test_when_a_host_drops_off_its_ranks_stop_and_the_run_moves_to_a_spare(lab, 
     assert lost not in record.attempts[1].hosts
 
 
+@pytest.mark.soak
 def test_with_no_spare_a_silent_host_is_waited_for_and_its_shards_are_used(lab, breakable, caplog):
     connection = replace(breakable.connection, extra={**breakable.connection.extra, "conn_timeout": 4})
     lab.cluster(breakable.hosts(), connection)

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from tests.beds import eventually
-from tests.lab import agent_processes, processes_of, rank_processes
+from tests.lab import agent_processes, processes_of, rank_processes, targets_in_ci
 from trainflow.errors import TrainflowError
 from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.watch import Watcher
@@ -84,10 +84,12 @@ def test_a_killed_first_agent_leaves_no_rank_beside_the_next_attempt(lab, target
     assert_resumed(lab, result, target, "killed")
 
 
+@targets_in_ci("local", "ssh")
 def test_a_stalled_job_is_relaunched(lab, target):
     assert_resumed(lab, start(lab, target, recovery={"stall_timeout": "4s"})[1], target, "stalled")
 
 
+@targets_in_ci("local", "slurm")
 def test_before_the_time_limit_the_ranks_get_their_signal_and_time_to_save(lab, target):
     first = "rm step-1/done-$RANK; trap 'sleep 1; save 1; exit 0' USR1; sleep 600 & wait"
     _, result = start(lab, target, first, resources={"time_limit": "30s"}, recovery={"signal": "USR1", "grace": "10s"})

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.lab import targets_in_ci
 from tests.runs.programs import saving
 
 KILL = "os.kill(os.getpid(), 9)"
@@ -40,6 +41,7 @@ def test_a_clear_starts_the_count_of_attempts_afresh(lab):
     assert len(lab.drive(lab.run, generation=1).attempts) == 4
 
 
+@targets_in_ci("local", "ssh")
 def test_a_checkpoint_that_only_the_program_can_see_is_bad_gives_way_to_the_one_before(lab, target):
     then = f"""
         if attempt == 1:

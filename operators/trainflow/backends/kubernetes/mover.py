@@ -54,6 +54,7 @@ class Mover:
             if seen.phase == "running" and "running" in pods.state_of(found[0]):
                 return found[0]
             waited = time.monotonic() - began
+            limit = self._patience * (2 if found else 1)  # A pod has that long to get a node, and again to start.
             if seen.phase == "ended" and not created:  # There is none, or one that an earlier task left has ended.
                 remove(self._namespace, jobs, found)
                 idle = _IDLE_SECONDS_IN_A_SERIES if self._series else _IDLE_SECONDS
@@ -62,7 +63,7 @@ class Mover:
             elif seen.phase == "ended":
                 remove(self._namespace, jobs, found)
                 raise _failure(seen)
-            elif waited > self._patience + pods.SLACK:  # It keeps its place in a queue for the next call.
+            elif waited > limit + pods.SLACK:  # It keeps its place in a queue for the next call.
                 raise Busy(f"the pod that moves files has not started: {seen.detail}")
             elif waited > 10 and seen.detail != said:
                 said = seen.detail
