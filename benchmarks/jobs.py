@@ -13,7 +13,7 @@ from tests.lab import BIN
 from tests.servers import free_port
 from trainflow.backends import close_backends
 from trainflow.runs.attempts.watch import Watcher
-from trainflow.runs.steps import collect
+from trainflow.runs.steps import collect, train
 
 THROUGHPUT = """
     import time, torch, torch.distributed as dist
@@ -41,12 +41,12 @@ def no_op(lab, **keys):
     run = lab.stage(command=["true"], **keys)
     close_backends()
 
-    def train():
+    def to_the_end():
         owner = train.take_over(run, 0)
         while watch := train.advance(run, owner):
             Watcher(watch, lab.credentials).wait()
 
-    seconds = timed(train)
+    seconds = timed(to_the_end)
     assert collect.collect(run).state == "succeeded"
     close_backends()
     return seconds
