@@ -31,7 +31,7 @@ THROUGHPUT = """
         optimizer.step()
         if step % 10 == 0:
             print("loss", loss.item(), flush=True)
-    print("rate", 300 / (time.perf_counter() - started))
+    print(f"rate {300 / (time.perf_counter() - started)}")  # In one write, since both ranks share torchrun's output.
     dist.destroy_process_group()
 """
 
