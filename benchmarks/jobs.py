@@ -82,7 +82,7 @@ def main():
             "Training throughput, beside bare torchrun",
             lambda: (lab.train(), rate(lab.output()))[1],
             lambda: rate(output_of(*torchrun, lab.folder / "code/model/train.py")),
-            0.99, "steps/s", rounds=5, at_least=True,
+            0.99, "steps/s", rounds=15, at_least=True,
         )  # fmt: skip
 
         bed = SlurmBed()
