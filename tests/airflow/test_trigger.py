@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.beds import eventually
+from tests.lab import processes_of
 from trainflow.runs.steps import train
 
 
@@ -31,3 +32,29 @@ def test_jobs_are_stopped_though_airflow_does_not_wait_and_the_cluster_is_away(l
         await asyncio.to_thread(eventually, lambda: not breakable.ssh("squeue -h"), 60, "an empty queue")
 
     asyncio.run(mark_all_failed())
+
+
+def test_a_killed_trigger_stops_its_job_though_a_busy_triggerer_never_calls_on_kill(lab, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_HOME", str(lab.home))
+    from airflow.jobs.triggerer_job_runner import _USER_ACTION_CANCEL_MSG
+
+    from trainflow.airflow.trigger import TrainingTrigger
+
+    async def cancel_trigger(run, message):
+        watch = train.advance(run, train.take_over(run, 0))
+        await asyncio.to_thread(lab.await_output, "up", run)
+        task = asyncio.ensure_future(anext(TrainingTrigger(watch.model_dump_json(), {}).run()))
+        await asyncio.sleep(0)
+        task.cancel(message)
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    async def shut_down_one_and_kill_another():
+        await cancel_trigger(kept, None)
+        await cancel_trigger(killed, _USER_ACTION_CANCEL_MSG)
+        await asyncio.to_thread(eventually, lambda: not processes_of(killed.id), 30, "the job's end")
+
+    kept, killed = (lab.stage(command="echo up; sleep 300") for _ in range(2))
+    asyncio.run(shut_down_one_and_kill_another())
+
+    assert processes_of(kept.id)

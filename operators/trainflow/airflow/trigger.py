@@ -36,6 +36,7 @@ class TrainingTrigger(BaseTrigger):
         super().__init__()  # type: ignore[no-untyped-call]
         self.watch = watch
         self.resume = resume
+        self._stop_task: asyncio.Task[None] | None = None
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         return f"{__name__}.{type(self).__name__}", {"watch": self.watch, "resume": self.resume}
@@ -50,21 +51,35 @@ class TrainingTrigger(BaseTrigger):
         return await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, work)
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        try:
+            await self._wait()
+        except asyncio.CancelledError as error:
+            # Airflow cancels a killed trigger every second, so a busy triggerer may never get as far as `on_kill`.
+            # The cancellation has a message, unless the triggerer is only shutting down.
+            if error.args:
+                self._begin_stopping()
+            raise
+        yield TriggerEvent(self.resume)  # type: ignore[no-untyped-call]
+
+    async def _wait(self) -> None:
         while not interrupts.requested:
             pause = await self._in_thread(self._watcher.poll)
             if pause is None:
-                break
+                return
             again = time.monotonic() + pause
             while not interrupts.requested and time.monotonic() < again:
                 await asyncio.sleep(min(again - time.monotonic(), 0.5))
-        yield TriggerEvent(self.resume)  # type: ignore[no-untyped-call]
 
     async def on_kill(self) -> None:
-        # Airflow cancels this call too, a second later, so the work is a task that outlives it.
-        task = asyncio.create_task(self._stop_job())
-        _stopping.add(task)
-        task.add_done_callback(_stopping.discard)
-        await asyncio.shield(task)
+        await asyncio.shield(self._begin_stopping())
+
+    def _begin_stopping(self) -> asyncio.Task[None]:
+        """In a task of its own, which outlives Airflow's next cancellation."""
+        if self._stop_task is None:
+            self._stop_task = asyncio.create_task(self._stop_job())
+            _stopping.add(self._stop_task)
+            self._stop_task.add_done_callback(_stopping.discard)
+        return self._stop_task
 
     async def _stop_job(self) -> None:
         while True:
