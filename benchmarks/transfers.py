@@ -7,8 +7,9 @@ import shutil
 from benchmarks.measure import compare, laboratory, timed
 from tests.beds import output_of
 from tests.beds.slurm import SlurmBed
+from trainflow.agent.checkpoints.inventory import Inventory
 from trainflow.artifacts.checkpoints import fetch
-from trainflow.artifacts.inventory import Inventory
+from trainflow.artifacts.search import search_for
 from trainflow.backends import close_backends
 from trainflow.runs.steps.stage import Stager
 
@@ -89,7 +90,9 @@ def main():
             write_large(bed.path(f"{run.workspace().folder.output}/step-1/shard-{shard}"), 128)
 
         def collect():
-            inventory = Inventory(run.workspace().backend.remotes(), run.workspace().folder, run.config.model)
+            inventory = Inventory(
+                run.workspace().backend.remotes(), run.workspace().folder, search_for(run.config.model)
+            )
             fetch(inventory, inventory.complete[0], run.store, "collected", live=False)
 
         def our_collection():

@@ -20,7 +20,7 @@ from safetensors.torch import save as safetensors_bytes
 from trainflow.agent.checkpoints.formats import recognise
 from trainflow.agent.checkpoints.reading.probes import Probe
 from trainflow.agent.checkpoints.reading.written import Stamp
-from trainflow.artifacts.saves import superseded
+from trainflow.agent.checkpoints.saves import superseded
 from trainflow.spec.keys.results import Checkpoints
 
 

@@ -12,9 +12,10 @@ import pytest
 
 from tests.beds import eventually
 from tests.runs.programs import saving
+from trainflow.agent.checkpoints.inventory import Inventory
 from trainflow.artifacts.checkpoints import fetch
 from trainflow.artifacts.download import Vanished
-from trainflow.artifacts.inventory import Inventory
+from trainflow.artifacts.search import search_for
 from trainflow.errors import TrainflowError
 from trainflow.runs.attempts import ending
 from trainflow.runs.state.bookmarks import read_bookmark
@@ -118,7 +119,7 @@ def test_a_copy_that_the_program_spoils_is_thrown_away(lab):
     (output := Path(run.workspace().folder.output)).mkdir()
     with zipfile.ZipFile(output / "last.pt", "w") as archive:
         archive.writestr("data", "good")
-    inventory = Inventory(run.workspace().backend.remotes(), run.workspace().folder, run.config.model)
+    inventory = Inventory(run.workspace().backend.remotes(), run.workspace().folder, search_for(run.config.model))
     (output / "last.pt").write_bytes(b"PK half")
 
     with pytest.raises(Vanished):

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.runs.programs import saving
+from trainflow.agent.checkpoints.saves import Save, Score
 from trainflow.artifacts import checkpoints
-from trainflow.artifacts.saves import Save, Score
 from trainflow.runs.results.scoring import judged
 from trainflow.runs.state.bookmarks import read_bookmark
 from trainflow.runs.steps import collect, promote

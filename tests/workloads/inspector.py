@@ -4,9 +4,10 @@ import contextlib
 import os
 import sys
 
+from trainflow.agent.checkpoints.inventory import Inventory
+from trainflow.agent.checkpoints.saves import choose, oldest_first
 from trainflow.agent.protocol.layout import RunFolder
-from trainflow.artifacts.inventory import Inventory
-from trainflow.artifacts.saves import choose, oldest_first
+from trainflow.artifacts.search import goal_of, search_for
 from trainflow.spec.keys.model import Model
 from trainflow.transport.channel import LocalTransport
 from trainflow.transport.remote import Remote
@@ -21,8 +22,10 @@ class Inspector:
 
     def inventory(self, folder, world_size=1, format="auto", finished=False, **keys):
         checkpoints = {"format": format, "path": str(folder), **keys.pop("checkpoints", {})}
-        model = Model(command="true", checkpoints=checkpoints, resources={"processes_per_node": world_size}, **keys)
-        return Inventory([self.host], RunFolder(f"{folder}-no-run"), model, finished=finished)
+        self.model = Model(
+            command="true", checkpoints=checkpoints, resources={"processes_per_node": world_size}, **keys
+        )
+        return Inventory([self.host], RunFolder(f"{folder}-no-run"), search_for(self.model), finished=finished)
 
     def complete(self, folder, world_size=1, format="auto"):
         """The format and path of each complete checkpoint, oldest first."""
@@ -32,7 +35,7 @@ class Inspector:
     def choice(self, folder, world_size=1, **keys):
         """The names of the newest resume point and of the result."""
         inventory = self.inventory(folder, world_size, **keys)
-        choice = choose(inventory.saves, inventory.model.goal)
+        choice = choose(inventory.saves, goal_of(self.model))
         return choice.newest and choice.newest.name, choice.result and choice.result.name
 
     def assert_needs_every_byte(self, folder, name, world_size=1):

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from trainflow.agent import files
+from trainflow.agent.checkpoints.areas import Area, Folder
 from trainflow.agent.protocol.launch import Launch
 from trainflow.agent.protocol.layout import Root, RunFolder
 from trainflow.agent.serve import cleanup, storage
-from trainflow.artifacts.areas import Area
-from trainflow.artifacts.download import Folder
 from trainflow.artifacts.store import Store
 from trainflow.backends.base import Backend, Job
 from trainflow.humanize import counted, human_size

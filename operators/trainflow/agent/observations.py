@@ -55,6 +55,7 @@ class ResumePoint(NamedTuple):
     """Which attempt wrote it; 0 if that is not known."""
     step: int | None = None
     position: tuple[int, int] | None = None
+    written_at: float | None = None
 
 
 class Observed(NamedTuple):

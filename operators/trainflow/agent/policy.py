@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import re
 import signal
-from itertools import takewhile
+from itertools import takewhile, zip_longest
 from typing import NamedTuple, Sequence
 
 from trainflow.agent.observations import EventKind, Exit, Observed, Outcome, ResumePoint
@@ -93,6 +93,12 @@ def diagnose(observed: Observed) -> Diagnosis:
         return Diagnosis(cause="killed", message="the first node's agent died without a word", tail=job.log)
     cure = "check that the nodes have the cluster's 'python' and see its 'root'"
     return Diagnosis(cause="cannot_start", message=f"the job ended before its agent started; {cure}", tail=job.log)
+
+
+def suspects(attempts: Sequence[Outcome]) -> set[str]:
+    """The labels of checkpoints that an attempt failed to resume from. One is cleared if the one before fails too."""
+    pairs = zip_longest(attempts, attempts[1:])
+    return {each.suspect for each, then in pairs if each.suspect and not (then and then.cause == "program_error")}
 
 
 def is_consequence(failure: Exit) -> bool:

@@ -7,7 +7,11 @@ import os
 import signal
 import threading
 import time
-from typing import Callable, Iterable, Iterator
+from contextvars import copy_context
+from typing import Callable, Iterable, Iterator, TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 JOB_VARIABLE = "TRAINFLOW_JOB"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -101,3 +105,14 @@ def background(work: Callable[..., object], *arguments: object) -> threading.Thr
     thread = threading.Thread(target=work, args=arguments, daemon=True)
     thread.start()
     return thread
+
+
+def in_parallel(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    """`work` on every item, sixteen at a time."""
+    from concurrent.futures import ThreadPoolExecutor  # Here, since it is slow to import and shims never need it.
+
+    items = list(items)
+    if len(items) < 2:
+        return [work(item) for item in items]
+    with ThreadPoolExecutor(16) as pool:
+        return [future.result() for future in [pool.submit(copy_context().run, work, item) for item in items]]

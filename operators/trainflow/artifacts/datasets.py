@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
+from trainflow.agent.processes import in_parallel
 from trainflow.agent.protocol.layout import Root
 from trainflow.agent.protocol.replies import Tree
 from trainflow.agent.serve import archives, cache, in_place
@@ -13,7 +14,7 @@ from trainflow.artifacts.sources import Missing, Source
 from trainflow.artifacts.upload import agree_on_name, upload
 from trainflow.errors import TrainflowError
 from trainflow.spec.keys.inputs import Dataset
-from trainflow.transport.remote import Remote, in_parallel
+from trainflow.transport.remote import Remote
 from trainflow.transport.spares import on_enough
 
 

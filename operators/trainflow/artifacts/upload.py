@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 
 from trainflow.agent import trees
+from trainflow.agent.processes import in_parallel
 from trainflow.agent.protocol.replies import Tree
 from trainflow.agent.serve import cache
 from trainflow.agent.serve.receiving import Staging
@@ -11,7 +12,7 @@ from trainflow.artifacts.sources import Source, SourceFile
 from trainflow.errors import TrainflowError
 from trainflow.events import Progress
 from trainflow.humanize import human_size
-from trainflow.transport.remote import Remote, in_parallel
+from trainflow.transport.remote import Remote
 
 _RESUMABLE_FROM = 4 << 20
 _BATCH_BYTES = 1 << 20

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from trainflow.agent.checkpoints.areas import search_folders
 from trainflow.agent.protocol.launch import Command, Scratch, Share
 from trainflow.agent.protocol.layout import AttemptFolder, Root, RunFolder
-from trainflow.artifacts.areas import search_folders
 from trainflow.artifacts.datasets import Staged
+from trainflow.artifacts.search import search_for
 from trainflow.errors import ConfigError
 from trainflow.spec.config import Config
 from trainflow.spec.keys.model import Model
@@ -67,7 +68,7 @@ class Attempt:
     @property
     def output_folders(self) -> list[str]:
         """The folders that are made for the program before it starts."""
-        return sorted({self.run.output, search_folders(self.run, self.config.model)[0]})
+        return sorted({self.run.output, search_folders(self.run, search_for(self.config.model))[0]})
 
     @cached_property
     def scratch(self) -> Scratch | None:

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 
 from trainflow.agent import caching, files
 from trainflow.agent.observations import JobState
+from trainflow.agent.processes import in_parallel
 from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Placement
 from trainflow.agent.serve import attempts, machine, storage
@@ -17,7 +18,7 @@ from trainflow.backends.hosts import Fault, Host, faults_of, shortage
 from trainflow.errors import Busy, TrainflowError, Unreachable
 from trainflow.spec.config import Config
 from trainflow.transport.credentials import Connection
-from trainflow.transport.remote import Remote, in_parallel
+from trainflow.transport.remote import Remote
 from trainflow.transport.ssh import SshTransport
 
 

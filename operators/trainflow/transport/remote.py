@@ -4,9 +4,7 @@ import contextlib
 import json
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar, cast
 
 from trainflow.agent import files
@@ -21,7 +19,6 @@ from trainflow.transport.session import Session
 
 P = ParamSpec("P")
 T = TypeVar("T")
-U = TypeVar("U")
 
 _REMEMBER_FAILURE_SECONDS = 1
 
@@ -128,12 +125,3 @@ class Remote:
         took = time.monotonic() - started
         self._failure = (time.monotonic() + took + _REMEMBER_FAILURE_SECONDS, error)
         raise error
-
-
-def in_parallel(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
-    """`work` on every item, sixteen at a time."""
-    items = list(items)
-    if len(items) < 2:
-        return [work(item) for item in items]
-    with ThreadPoolExecutor(16) as pool:
-        return [future.result() for future in [pool.submit(copy_context().run, work, item) for item in items]]

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from trainflow.agent.processes import in_parallel
 from trainflow.errors import Busy, TrainflowError
 from trainflow.events import log
-from trainflow.transport.remote import Remote, in_parallel
+from trainflow.transport.remote import Remote
 
 T = TypeVar("T")
 

@@ -77,6 +77,16 @@ class JournalFile(Versioned):
     replaced: dict[str, float]
 
 
+class KeptSave(Versioned):
+    save: dict[str, Any]
+
+
+class StoredSaves(Versioned):
+    """What the store holds, so that the leader never resumes from an older save than the controller would."""
+
+    saves: list[dict[str, Any]]
+
+
 class _ManifestOfRelease1(TypedDict):
     files: list[str]
     bytes: int

@@ -108,6 +108,22 @@ class Share(NamedTuple):
         return {"OMP_NUM_THREADS": str(self.threads)} if self.threads else {}
 
 
+class Search(NamedTuple):
+    """Where a model's checkpoints are, and what they look like."""
+
+    format: str = ""
+    """Empty if the model has none."""
+    pattern: str | None = None
+    complete_when: Sequence[str] = ()
+    path: str | None = None
+    workdir: str = ""
+    codes: Sequence[str] = ()
+    """The folder of each version of the code that an attempt has run."""
+    ignored: Sequence[Sequence[tuple[str, bool]]] = ()
+    world_size: int | None = None
+    """None if the program starts its own ranks."""
+
+
 class Launch(NamedTuple):
     job: str
     launcher: str

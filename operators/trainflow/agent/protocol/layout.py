@@ -5,7 +5,8 @@ objects/<size>-<sha256>-<mtime>      every file ever staged, read-only
 trees/<digest>/                      a dataset version or code package: hard links to objects
 sources/  partial/                   what each source held last time; interrupted copies
 runs/<run>/
-    run.json  owner  claims.json  collected  pins/  code-<sha256>/  output/  torn/  _submitted_code/model.zip
+    run.json  owner  claims.json  stored.json  collected  pins/  code-<sha256>/  output/  torn/  kept/
+    _submitted_code/model.zip
     attempts/<n>/
         agent.pyz  launch.json  secrets/  lock  stop.json  status.json  journal.json  output.log  ended
         logs/  nodes/<i>/
@@ -20,11 +21,13 @@ from trainflow.agent.protocol.documents import (
     Diagnosis,
     ExitRecord,
     JournalFile,
+    KeptSave,
     Manifest,
     RunMarker,
     Secrets,
     Status,
     StopRequest,
+    StoredSaves,
     Versioned,
 )
 from trainflow.agent.protocol.replies import Tree
@@ -77,6 +80,8 @@ class RunFolder:
         self.collected = join(path, "collected")
         self.output = join(path, "output")
         self.torn = join(path, "torn")
+        self.kept = join(path, "kept")
+        self.stored: JsonFile[StoredSaves] = JsonFile(join(path, "stored.json"))
         self.code_archive = join(path, CODE_ARCHIVE)
         self.attempts = join(path, "attempts")
 
@@ -88,7 +93,14 @@ class RunFolder:
     def bookkeeping(self) -> set[str]:
         """What the program did not write, although it is in the run's folder or in output_dir."""
         packages = dirname(self.code_archive), dirname(join(self.output, CODE_ARCHIVE))
-        return {self.marker, self.owner, self.claims, self.pins, self.collected, self.torn, self.attempts, *packages}
+        notes = self.marker, self.owner, self.claims, self.collected, self.stored
+        return {*notes, self.pins, self.torn, self.kept, self.attempts, *packages}
+
+    def kept_copy(self, label: str) -> str:
+        return join(self.kept, label, "files")
+
+    def kept_note(self, label: str) -> JsonFile[KeptSave]:
+        return JsonFile(join(self.kept, label, "save.json"))
 
     def code(self, sha256: str | None) -> str:
         return join(self.path, f"code-{sha256[:8]}" if sha256 else "code")

@@ -11,8 +11,14 @@ A method has the class's deadline unless it is marked with its own.
 
 from __future__ import annotations
 
-from typing import Any, Callable, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Protocol, TypeVar
 
+if TYPE_CHECKING:
+    from typing import ParamSpec
+
+    P = ParamSpec("P")
+
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 QUICK = 180
@@ -25,6 +31,14 @@ IDLE_SECONDS = 60
 """An agent that is in no conversation exits after this long without a request."""
 
 DEADLINES: dict[object, float] = {}
+
+
+class Disk(Protocol):
+    """One file system, and an agent there that answers requests: the controller's, or in a job, the leader's."""
+
+    name: str
+
+    def call(self, request: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
 
 
 def request(deadline: float = QUICK) -> Callable[[F], F]:

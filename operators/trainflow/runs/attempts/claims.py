@@ -1,9 +1,10 @@
 """Keeps two runs from saving to one folder outside their own, where each would take the other's checkpoints."""
 
 from trainflow.agent import files
+from trainflow.agent.checkpoints.areas import search_folders
 from trainflow.agent.protocol.documents import RunMarker
 from trainflow.agent.serve import attempts
-from trainflow.artifacts.areas import search_folders
+from trainflow.artifacts.search import search_for
 from trainflow.errors import TrainflowError
 from trainflow.runs.state.run import Run
 
@@ -12,7 +13,8 @@ def claim_checkpoint_folders(run: Run) -> None:
     """Each run says what it claims and then looks at the others, so of two at once at least one is refused."""
     workspace = run.workspace()
     folder, model = workspace.folder, workspace.config.model
-    outside = [path for path in search_folders(folder, model, [folder.code(None)]) if not path.startswith(folder.path)]
+    searched = search_folders(folder, search_for(model, [folder.code(None)]))
+    outside = [path for path in searched if not path.startswith(folder.path)]
     for remote in workspace.backend.remotes() if outside else ():
         for path, other in remote.call(attempts.claim, folder.path, outside):
             if _may_be_training(run, other):

@@ -4,15 +4,15 @@ import posixpath
 import time
 
 from trainflow.agent import caching, files, policy
-from trainflow.agent.observations import JobState, Observed, ResumePoint
+from trainflow.agent.checkpoints.resuming import points_for_policy
+from trainflow.agent.observations import JobState, Observed
 from trainflow.agent.protocol.documents import Status, StopRequest
 from trainflow.agent.serve import attempts
-from trainflow.artifacts.saves import resume_points
 from trainflow.backends.base import Backend, Job
 from trainflow.errors import Unreachable
 from trainflow.events import log
 from trainflow.runs.attempts.watch import relay, request_cancel
-from trainflow.runs.results.checkpoints import is_offered, take_inventory, trusted
+from trainflow.runs.results.checkpoints import take_inventory, trusted
 from trainflow.runs.retrying import only_warning
 from trainflow.runs.state.record import AttemptRecord, Record, now
 from trainflow.runs.state.run import Run
@@ -129,8 +129,7 @@ def record_end(run: Run, attempt: AttemptRecord, owner: str | None, observed: Ob
     model, index = run.workspace(attempt).config.model, attempt.number - 1
     ended = attempt.model_copy(update={**policy.diagnose(observed), "ended_at": now()})
     if model.checkpoints and ended.job_id and ended.cause != "completed":
-        saves = filter(is_offered, resume_points(trusted(run.read(), take_inventory(run, ended))))
-        points = [ResumePoint(save.label, save.name, save.order[0], save.step, save.position) for save in saves]
+        points = points_for_policy(trusted(run.read(), take_inventory(run, ended)))
         observed = observed._replace(resume_points=points)
 
     def finish(record: Record) -> None:

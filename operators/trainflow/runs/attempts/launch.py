@@ -1,7 +1,8 @@
 """Builds an attempt's launch.json: the part that all launchers share, which the launcher then completes."""
 
+from trainflow.agent.checkpoints.areas import search_folders
 from trainflow.agent.protocol.launch import Container, Launch, Limits, Placement
-from trainflow.artifacts.areas import search_folders
+from trainflow.artifacts.search import search_for
 from trainflow.backends.attempt import Attempt, shares
 from trainflow.spec.config import Config
 
@@ -29,7 +30,7 @@ def build_launch(attempt: Attempt, placement: Placement) -> Launch:
         limits=Limits(resources.time_limit, cache_timeout=config.cluster.cache_seconds, **recovery),
         code=attempt.code,
         workdir=attempt.workdir,
-        outputs=sorted({attempt.run.output, *search_folders(attempt.run, model, [attempt.code])}),
+        outputs=sorted({attempt.run.output, *search_folders(attempt.run, search_for(model, [attempt.code]))}),
         hostfile=launcher.needs.hostfile_path,
         env=attempt.environment(),
         setup=attempt.setup(),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from trainflow.agent import trees
+from trainflow.agent.processes import in_parallel
 from trainflow.agent.protocol.layout import CODE_ARCHIVE
 from trainflow.agent.serve import in_place
 from trainflow.artifacts.datasets import Staged
@@ -13,7 +14,7 @@ from trainflow.runs.attempts.submission import remotes_of, trees_of
 from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
 from trainflow.runs.steps import package, stage
-from trainflow.transport.remote import Remote, in_parallel
+from trainflow.transport.remote import Remote
 
 
 def restore_inputs(run: Run, record: Record, hosts: Sequence[str]) -> bool:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 
 from trainflow.agent import expiry, files, permissions
+from trainflow.agent.processes import in_parallel
 from trainflow.agent.protocol.documents import StopRequest
 from trainflow.agent.protocol.layout import CODE_ARCHIVE, Root
 from trainflow.agent.serve import archives, storage
@@ -19,7 +20,7 @@ from trainflow.runs.state.record import AttemptRecord, Record
 from trainflow.runs.state.run import Run
 from trainflow.spec.hiding import FOR_LAUNCHING
 from trainflow.transport import bundle
-from trainflow.transport.remote import Remote, in_parallel
+from trainflow.transport.remote import Remote
 
 _TIMES_OUT = "times_out_at"
 

@@ -1,16 +1,24 @@
 """A run's checkpoints between its cluster and the store: which to store, and from which to resume."""
 
-import itertools
-import posixpath
+import json
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
 
-from trainflow.agent.protocol.layout import RunFolder
+from trainflow.agent import files, policy
+from trainflow.agent.checkpoints import resuming
+from trainflow.agent.checkpoints.inventory import Inventory
+from trainflow.agent.checkpoints.saves import Candidate, Choice, Save, Stored, choose, current, resume_points
+from trainflow.agent.processes import in_parallel
+from trainflow.agent.protocol.documents import StoredSaves
+from trainflow.agent.protocol.layout import FORMAT, RunFolder
+from trainflow.agent.protocol.requests import Disk
 from trainflow.artifacts import checkpoints
 from trainflow.artifacts.download import Vanished
-from trainflow.artifacts.inventory import Candidate, Inventory
-from trainflow.artifacts.saves import Choice, Save, Stored, choose, current, resume_points
+from trainflow.artifacts.search import goal_of, search_for
 from trainflow.events import log
 from trainflow.humanize import human_size
+from trainflow.plugins import FORMATS
+from trainflow.runs.retrying import only_warning
 from trainflow.runs.state.record import AttemptRecord, Record
 from trainflow.runs.state.run import Run
 from trainflow.transport.remote import Remote
@@ -29,15 +37,12 @@ def take_inventory(run: Run, attempt: AttemptRecord, also: Sequence[str] = ()) -
 def inventory_on(remotes: Sequence[Remote], folder: RunFolder, run: Run, attempt: AttemptRecord) -> Inventory:
     record = run.read()
     codes = list(dict.fromkeys(folder.code(each.code_sha256) for each in record.attempts))
-    return Inventory(
-        remotes, folder, run.workspace(attempt).config.model, codes, record.checkpoints, attempt.cause == "completed"
-    )
+    search, plugins = search_for(run.workspace(attempt).config.model, codes), list(FORMATS.working.values())
+    return Inventory(remotes, folder, search, record.checkpoints, attempt.cause == "completed", plugins)
 
 
 def _suspects(record: Record) -> set[str]:
-    """The labels of checkpoints that an attempt failed to resume from. One is cleared if the one before fails too."""
-    pairs = itertools.zip_longest(record.attempts, record.attempts[1:])
-    return {each.suspect for each, then in pairs if each.suspect and not (then and then.cause == "program_error")}
+    return policy.suspects([attempt.outcome for attempt in record.attempts])
 
 
 def trusted(record: Record, inventory: Inventory) -> list[Candidate | Stored]:
@@ -46,19 +51,14 @@ def trusted(record: Record, inventory: Inventory) -> list[Candidate | Stored]:
 
 
 def chosen(run: Run, inventory: Inventory) -> Choice[Candidate | Stored]:
-    return choose(trusted(run.read(), inventory), run.config.model.goal)
-
-
-def is_offered(save: Save) -> bool:
-    """Whether a program is told to resume from it. Under its working directory, plain weights may be a download."""
-    return save.role == "state" or not (save.area or "").startswith("code")
+    return choose(trusted(run.read(), inventory), goal_of(run.config.model))
 
 
 def worth_storing(run: Run, inventory: Inventory) -> list[Candidate | Stored]:
     """The newest resume point, the result, and the earlier resume points that `keep` asks for."""
     assert run.config.model.checkpoints
-    points, result = chosen(run, inventory)
-    newest_first = points[::-1][: run.config.model.checkpoints.keep]
+    choice = chosen(run, inventory)
+    result, newest_first = choice.result, choice.points[::-1][: run.config.model.checkpoints.keep]
     return list({save.label: save for save in (*newest_first[:1], result, *newest_first[1:]) if save}.values())
 
 
@@ -88,12 +88,13 @@ def settle(run: Run, inventory: Inventory, new: Sequence[Stored] = (), final: bo
     assert model.checkpoints
     keep = model.checkpoints.keep
     # The cluster knows more by now: a score, or that a file was only an export.
-    facts = {save.label: save.model_dump(include=set(Save.model_fields)) for save in inventory.saves}
+    facts = {save.label: save.facts for save in inventory.saves}
 
     def update(record: Record) -> None:
-        known = {save.label: Stored(**dict(save) | facts.get(save.label, {})) for save in (*record.checkpoints, *new)}
+        known = {save.label: replace(save, **facts.get(save.label, {})) for save in (*record.checkpoints, *new)}
         suspects = [known.pop(label) for label in _suspects(record) & known.keys()]
-        points, result = choose(list(known.values()), model.goal)
+        choice = choose(list(known.values()), goal_of(model))
+        points, result = choice.points, choice.result
         record.checkpoint = points[-1] if points else None
         record.result = known.get(overall.label, result) if overall else result
         # While the run goes on, one more is kept to fall back on, even an earlier version of the same file.
@@ -105,8 +106,17 @@ def settle(run: Run, inventory: Inventory, new: Sequence[Stored] = (), final: bo
         record.checkpoints = sorted({save.label: save for save in kept}.values(), key=lambda save: save.order)
 
     before = {save.label for save in (*run.read().checkpoints, *new)}
-    for label in before - {save.label for save in run.update(update).checkpoints}:
+    stored = run.update(update).checkpoints
+    for label in before - {save.label for save in stored}:
         run.store.remove(f"{run.checkpoints}/{label}")
+    if not final:
+        with only_warning("cannot tell the job what the store holds"):
+            in_parallel(lambda remote: tell_of_stored(remote, inventory.run, stored), inventory.remotes)
+
+
+def tell_of_stored(remote: Disk, folder: RunFolder, stored: Sequence[Stored]) -> None:
+    document = StoredSaves(format=FORMAT, saves=[asdict(save) for save in stored])
+    remote.call(files.write, folder.stored, json.dumps(document).encode())
 
 
 def resume_point(run: Run, last: AttemptRecord, next_hosts: Sequence[str]) -> str:
@@ -117,30 +127,29 @@ def resume_point(run: Run, last: AttemptRecord, next_hosts: Sequence[str]) -> st
     # If the last attempt ran on another cluster, only what is in the store can be resumed from.
     name = run.config.model.cluster
     here = last if last.cluster == name else AttemptRecord(number=0, cluster=name)
-    inventory = take_inventory(run, here, next_hosts)
+    remotes = remotes_after(run, here, next_hosts)
+    inventory = inventory_on(remotes, folder, run, here)
     suspects = [save for save in inventory.saves if save.label == last.suspect]
     for torn in inventory.torn:
         log.warning("moving %s aside: %s", torn.name, torn.flaw)
     for suspect in suspects:
         log.warning("moving %s aside: attempt %d failed on it, so the one before is tried", suspect.name, last.number)
     store(run, inventory, suspects)
-    checkpoints.set_aside(inventory, [*inventory.torn, *suspects], f"{folder.torn}/{last.number}")
-    points, result = chosen(run, inventory)
-    if not points or not is_offered(points[-1]):
+    resuming.set_aside(inventory, [*inventory.torn, *suspects], f"{folder.torn}/{last.number}")
+    if not (needed := chosen(run, inventory).for_resuming):
         return ""
-    newest = points[-1]
-    # A framework expects its best model to be there still. The newest comes last, so that pointers name it.
-    is_needed = result and result is not newest and (result.role == "best" or result.score)
-    needed = [result, newest] if result and is_needed else [newest]
-    separate = not cluster.has_one_filesystem
+
+    def is_in_place(save: Save) -> bool:
+        return isinstance(save, Candidate) and not save.is_kept and cluster.has_one_filesystem
+
     # One with no step is about to be overwritten, so it is copied to the store first.
-    store(run, inventory, [save for save in reversed(needed) if separate or save.step is None])
-    checkpoints.redirect(inventory, [*inventory.torn, *suspects], newest)
+    store(run, inventory, [save for save in reversed(needed) if not is_in_place(save) or save.step is None])
+    resuming.redirect(inventory, [*inventory.torn, *suspects], needed[-1])
     in_store = {save.label: save for save in run.read().checkpoints}
     for save in needed:
-        if isinstance(save, Candidate) and not (separate and save.label in in_store):
-            checkpoints.point_at(inventory, save)
+        if is_in_place(save) or save.label not in in_store:
+            resuming.point_at(inventory, save)
         else:
             source = checkpoints.as_source(in_store[save.label], run.store, run.checkpoints)
-            checkpoints.restore(inventory.folder_of(save), cluster.root, folder, source)
-    return posixpath.join(inventory.folder_of(newest).path, newest.name).rstrip("/")
+            checkpoints.restore(remotes, inventory.folder_of(save).path, cluster.root, folder, source)
+    return resuming.path_to_load(inventory, needed[-1])

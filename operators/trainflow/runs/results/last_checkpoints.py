@@ -1,7 +1,7 @@
 """The last collection of a run's checkpoints, and whether they let the run be called a success."""
 
-from trainflow.artifacts.inventory import Candidate, Inventory
-from trainflow.artifacts.saves import oldest_first
+from trainflow.agent.checkpoints.inventory import Inventory
+from trainflow.agent.checkpoints.saves import Candidate, oldest_first
 from trainflow.runs.results import checkpoints
 from trainflow.runs.state.record import AttemptRecord
 from trainflow.runs.state.run import Run
@@ -69,6 +69,5 @@ def _no_checkpoint(inventory: Inventory) -> str:
         return f"{start}. The program saved {where} ({other.format}), which 'checkpoints' does not describe; correct it"
     if names := sorted(name for folder in searched for name in folder.copies):
         return f"{start}. It holds {', '.join(names[:5])}; describe your layout with checkpoints.pattern"
-    settings = inventory.model.checkpoints
-    cure = "correct" if settings and settings.path else "set"
+    cure = "correct" if inventory.search.path else "set"
     return f"{start}; have the program save to {{{{ output_dir }}}}, or {cure} checkpoints.path"

@@ -6,8 +6,8 @@ import posixpath
 from collections.abc import Sequence
 
 from trainflow.agent.checkpoints.formats import names
+from trainflow.agent.checkpoints.saves import Save
 from trainflow.agent.serve.metrics import from_file, from_logs
-from trainflow.artifacts.saves import Save
 from trainflow.artifacts.store import FORMAT
 from trainflow.runs.results.scoring import best_of, judged, recorded_for
 from trainflow.runs.state.run import Run

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
-from trainflow.artifacts.saves import Save, names_metric
+from trainflow.agent.checkpoints.saves import Save, names_metric
 from trainflow.spec.keys.results import Metric
 
 
@@ -43,9 +43,9 @@ def recorded_for(name: str, metric: Metric, values: Sequence[float], result: Sav
     ranked_by = score.values.get(score.monitor or "")
     # The longest name first, so that eval_loss is tried before loss.
     for key in sorted(score.values, key=len, reverse=True):
-        figure, is_named = score.values[key], names_metric(key, name, metric)
+        figure, is_named = score.values[key], names_metric(key, name, metric.key, metric.pattern)
         same = _as_printed(figure, values)
-        if same and (is_named or names_metric(key.removeprefix("eval_"), name, metric)):
+        if same and (is_named or names_metric(key.removeprefix("eval_"), name, metric.key, metric.pattern)):
             is_exact = is_named and score.monitor and _agree(figure, same[0])
             return Recorded(figure if is_exact else same[0], key == score.monitor)
     if ranked_by is not None and metric.goal and values and _as_printed(ranked_by, [best_of(metric, values)]):

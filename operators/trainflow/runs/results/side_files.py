@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from trainflow.agent.checkpoints.areas import Area
 from trainflow.agent.checkpoints.formats.names import is_report
+from trainflow.agent.checkpoints.inventory import Inventory
 from trainflow.agent.checkpoints.reading.written import BULK
-from trainflow.artifacts.areas import Area
-from trainflow.artifacts.inventory import Candidate, Inventory
-from trainflow.artifacts.saves import Save, Stored, superseded
+from trainflow.agent.checkpoints.saves import Candidate, Save, Stored, superseded
+from trainflow.artifacts.download import fetch_as_they_are
 from trainflow.events import log
 from trainflow.humanize import counted, human_size
 from trainflow.runs.results.checkpoints import trusted
@@ -99,7 +100,7 @@ def collect_side_files(run: Run, inventory: Inventory, everything: bool = False)
             taken[item.area.folder.path].update(item.files)
     stored = dict(record.files)
     for folder, label, _ in (*inventory.areas.values(), inventory.aside):
-        hashes = folder.fetch_as_they_are(sorted(taken[folder.path]), run.store, f"{run.path}/files/{label}", label)
+        hashes = fetch_as_they_are(folder, sorted(taken[folder.path]), run.store, f"{run.path}/files/{label}", label)
         stored |= {f"{label}/{name}": sha256 for name, sha256 in hashes.items()}
     if count:
         log.info("%s in the store", counted(count, "other file"))

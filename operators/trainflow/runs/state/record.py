@@ -5,11 +5,11 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from trainflow.agent.checkpoints.saves import Stored
 from trainflow.agent.observations import Outcome
 from trainflow.agent.protocol.documents import Cause
 from trainflow.artifacts.code import Packaged
 from trainflow.artifacts.datasets import Staged
-from trainflow.artifacts.saves import Stored
 from trainflow.artifacts.store import FORMAT
 from trainflow.spec.config import Config
 from trainflow.spec.hiding import hidden

@@ -6,9 +6,10 @@ import re
 from collections.abc import Sequence
 
 from trainflow.agent import files
+from trainflow.agent.checkpoints.areas import Folder
 from trainflow.agent.protocol.layout import CODE_ARCHIVE, RunFolder
 from trainflow.agent.serve import storage
-from trainflow.artifacts.download import Folder, Vanished, download
+from trainflow.artifacts.download import Vanished, download, fetch
 from trainflow.artifacts.patterns import rules
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
@@ -67,9 +68,9 @@ def _gather(run: Run, record: Record) -> Record:
         raise
     except TrainflowError as problem:
         error, whole = f"training ended, but collecting failed: {problem}", False
-    for what, fetch in (("logs", _fetch_logs), ("metrics", collect_metrics), ("code package", _fetch_code)):
+    for what, gather in (("logs", _fetch_logs), ("metrics", collect_metrics), ("code package", _fetch_code)):
         try:
-            warnings += fetch(run, remotes) or []
+            warnings += gather(run, remotes) or []
         except Unreachable:
             raise
         except TrainflowError as problem:
@@ -143,7 +144,7 @@ def _fetch_outputs(run: Run, remotes: Sequence[Remote], place: RunFolder) -> Non
         return
     folder, selection = Folder.survey(remotes, place.output), rules(patterns)
     names = [name for name in sorted(folder.copies) if files.selected(name, selection)]
-    run.set(outputs=folder.fetch(names, run.store, f"{run.path}/outputs", "outputs"))
+    run.set(outputs=fetch(folder, names, run.store, f"{run.path}/outputs", "outputs"))
     if names:
         log.info("%s in the store", counted(len(names), "output file"))
     else:

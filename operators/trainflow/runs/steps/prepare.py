@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from trainflow.agent import files
+from trainflow.agent.processes import in_parallel
 from trainflow.agent.protocol.documents import RunMarker
 from trainflow.agent.protocol.layout import FORMAT
 from trainflow.agent.serve import cleanup, storage
@@ -19,7 +20,7 @@ from trainflow.runs.state.record import Record, now
 from trainflow.runs.state.run import Run, Workspace, assign
 from trainflow.spec.config import Config, RunStamp
 from trainflow.transport.credentials import Credentials
-from trainflow.transport.remote import Remote, in_parallel
+from trainflow.transport.remote import Remote
 
 
 def open_run(config: Config, credentials: Credentials, airflow: dict[str, Any], parent: str | None = None) -> Run:

@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Mapping
 
+from trainflow.agent.processes import in_parallel
 from trainflow.agent.serve import storage
 from trainflow.artifacts import checkpoints, datasets
 from trainflow.artifacts.datasets import Staged
@@ -18,7 +19,7 @@ from trainflow.spec.config import Config
 from trainflow.spec.hiding import FOR_STAGING
 from trainflow.spec.keys.inputs import Dataset
 from trainflow.transport.credentials import Credentials
-from trainflow.transport.remote import Remote, in_parallel
+from trainflow.transport.remote import Remote
 
 
 class Stager:

@@ -1,64 +1,60 @@
 """Everything that a run has written on a cluster, at one moment: whole saves, torn saves and other files."""
 
+from __future__ import annotations
+
 import hashlib
 import posixpath
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+import re
+from dataclasses import fields, replace
 from functools import cached_property
-from typing import TypeVar
-
-from pydantic import Field
+from typing import Callable, Iterable, Sequence, TypeVar
 
 from trainflow.agent import files
-from trainflow.agent.checkpoints.formats import Found, Wanted, names, recognise
+from trainflow.agent.checkpoints import kept
+from trainflow.agent.checkpoints.areas import Area, Folder, inside, survey_areas
+from trainflow.agent.checkpoints.formats import Finder, Found, Wanted, names, recognise
 from trainflow.agent.checkpoints.reading import probes, scores
 from trainflow.agent.checkpoints.reading.written import BULK, BY_SETUP
+from trainflow.agent.checkpoints.saves import Candidate, Save, Score, Stored, current, oldest_first
+from trainflow.agent.processes import in_parallel
+from trainflow.agent.protocol.launch import Search
 from trainflow.agent.protocol.layout import RunFolder
-from trainflow.agent.protocol.replies import Probe
-from trainflow.artifacts.areas import Area, survey_areas
-from trainflow.artifacts.download import Folder
-from trainflow.artifacts.saves import Save, Score, Stored, current, oldest_first
-from trainflow.plugins import FORMATS
-from trainflow.spec.keys.model import Model
-from trainflow.transport.remote import Remote, in_parallel
+from trainflow.agent.protocol.replies import Probe, ScoreEntry
+from trainflow.agent.protocol.requests import Disk
 
 T = TypeVar("T")
 
-
-class Candidate(Save):
-    """A save on the cluster."""
-
-    files: tuple[str, ...] = Field(repr=False)
-    is_folder: bool
-    flaw: str | None = None
+_FROM_FOUND = {each.name for each in fields(Candidate)}
 
 
 class Inventory:
     def __init__(
         self,
-        remotes: Sequence[Remote],
+        remotes: Sequence[Disk],
         run: RunFolder,
-        model: Model,
-        codes: Sequence[str] = (),
+        search: Search,
         stored: Sequence[Stored] = (),
         finished: bool = False,
+        plugins: Sequence[Finder] = (),
     ) -> None:
         """`finished` says that the program ended cleanly, so a save that only looks unusual counts as whole."""
         self.remotes = remotes
         self.run = run
-        self.model = model
-        self.areas = {self._key(area.folder.path): area for area in survey_areas(remotes, run, model, codes)}
+        self.search = search
+        self.plugins = plugins
+        self.areas = {self._key(area.folder.path): area for area in survey_areas(remotes, run, search)}
         self.first = next(iter(self.areas))
-        self.stored = [save.model_copy(update={"area": save.area or self.first}) for save in stored]
-        found = self._recognise(finished) if model.checkpoints else []
+        self.stored = [replace(save, area=save.area or self.first) for save in stored]
+        found = self._recognise(finished) if search.format else []
         self.complete = [save for save in found if not save.flaw]
         self.torn = [save for save in found if save.flaw]
+        self.kept = kept.on_all(remotes, run) if search.format else []
         self._add_scores()
 
     @property
     def saves(self) -> list[Candidate | Stored]:
-        """The whole ones. Of one that is in both places, the cluster's copy."""
-        known: list[Candidate | Stored] = [*self.stored, *self.complete]
+        """The whole ones. Of one that is in several places, the program's own copy."""
+        known: list[Candidate | Stored] = [*self.kept, *self.stored, *self.complete]
         return list({save.label: save for save in known}.values())
 
     @cached_property
@@ -71,8 +67,12 @@ class Inventory:
         area = self.areas.get(self._key(path))
         return area.folder if area else Folder(self.remotes, path, {})
 
+    def source_of(self, save: Candidate) -> Folder:
+        """Where its files can be read."""
+        return Folder.survey(self.remotes, self.run.kept_copy(save.label)) if save.is_kept else self.folder_of(save)
+
     def _key(self, path: str) -> str:
-        return "." if path == self.run.path else path.removeprefix(f"{self.run.path}/")
+        return inside(self.run.path, path).rstrip("/") or "."
 
     def _recognise(self, finished: bool) -> list[Candidate]:
         """Checkpoints under the working directory count only if there are none under output_dir."""
@@ -88,16 +88,14 @@ class Inventory:
         return candidates
 
     def _found_in(self, area: Area) -> list[Found]:
-        folder, model = area.folder, self.model
-        assert model.checkpoints
+        folder, search = area.folder, self.search
         stamps = {name: folder.stamp(name) for name in folder.copies if folder.stamp(name).attempt != BY_SETUP}
         probed: dict[str, Probe] = {}
         for name, answer in _ask(folder, probes.probe, [name for name in stamps if not BULK.search(name)]):
             if name not in probed or probed[name].whole:  # Every host's copy must be whole.
-                probed[name] = answer
-        world_size = model.world_size if model.launcher.starts_every_rank else None
-        wanted = Wanted(model.checkpoints.format, model.checkpoints.pattern, model.checkpoints.complete_when)
-        return recognise(stamps, probed, wanted, world_size, list(FORMATS.working.values()))
+                probed[name] = Probe(*answer)
+        wanted = Wanted(search.format, search.pattern, search.complete_when)
+        return recognise(stamps, probed, wanted, search.world_size, self.plugins)
 
     def _add_scores(self) -> None:
         """The newest save in a folder holds the framework's latest scores for all the saves there."""
@@ -111,7 +109,7 @@ class Inventory:
         for holder in holders:
             holding = [name for name in holder.files if scores.HOLDERS.search(name)]
             for _, entries in _ask(self.folder_of(holder), scores.read, holding):
-                for entry in entries:
+                for entry in (ScoreEntry(*each) for each in entries):
                     scored = holder if entry.path is None else _named_by(entry.path, saves, holder)
                     if scored:
                         scored.score = Score(values=entry.scores, monitor=entry.monitor, goal=entry.goal)
@@ -129,7 +127,7 @@ class Inventory:
         def sha256(save: Candidate | Stored, name: str) -> str | None:
             if isinstance(save, Stored):
                 return save.files.get(name)
-            folder, path = self.folder_of(save), posixpath.join(save.name, name)
+            folder, path = self.source_of(save), posixpath.join(save.name, name)
             remote = next(iter(folder.copies.get(path, ())), None)
             return remote.call(files.sha256_of, posixpath.join(folder.path, path)) if remote else None
 
@@ -143,7 +141,7 @@ def _ask(
 ) -> Iterable[tuple[str, T]]:
     """What each host says of those of the files that it has."""
 
-    def on(remote: Remote) -> dict[str, T]:
+    def on(remote: Disk) -> dict[str, T]:
         own = [name for name in wanted if remote in folder.copies[name]]
         return remote.call(request, folder.path, own) if own else {}
 
@@ -170,10 +168,10 @@ def _in_workdir(found: Found) -> Found:
 
 def _candidate(found: Found, area: str, folder: Folder) -> Candidate:
     stamps = [max(folder.copies[name].values(), key=lambda stamp: stamp.modified) for name in found.files]
-    versions = [(name, stamp[:2]) for name, stamp in zip(found.files, stamps, strict=True)]
+    versions = [(name, stamp[:2]) for name, stamp in zip(found.files, stamps)]
     version = hashlib.sha256(repr(versions).encode()).hexdigest()[:8]
     return Candidate(
-        **{key: value for key, value in vars(found).items() if key in Candidate.model_fields},
+        **{key: value for key, value in vars(found).items() if key in _FROM_FOUND},
         name=found.path,
         label=version if found.step is None else f"step-{found.step}-{version}",
         area=area,
@@ -184,10 +182,10 @@ def _candidate(found: Found, area: str, folder: Folder) -> Candidate:
 
 def _named_by(path: str, saves: Sequence[Candidate | Stored], holder: Candidate) -> Candidate | Stored | None:
     """The save that a path refers to. The program may have recorded a relative path, or one through a link."""
-    theirs = f"/{posixpath.normpath(path)}".removesuffix(".ckpt")
+    theirs = re.sub(r"\.ckpt$", "", f"/{posixpath.normpath(path)}")
 
     def ours(save: Save) -> str:
-        return f"/{save.name}".removesuffix(".ckpt")
+        return re.sub(r"\.ckpt$", "", f"/{save.name}")
 
     named = [save for save in saves if theirs.endswith(ours(save)) or ours(save).endswith(theirs)]
     training = names.training_folder(holder.name)

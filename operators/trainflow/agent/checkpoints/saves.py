@@ -1,18 +1,28 @@
 """A save as the record describes it, and the choice among saves: where to resume, the result, what is superseded."""
 
-import re
-from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from __future__ import annotations
 
-from pydantic import BaseModel, model_validator
+import re
+from dataclasses import dataclass, field, fields
+from typing import Any, Generic, NamedTuple, Sequence, TypeVar
 
 from trainflow.agent.checkpoints.formats import Order, Role, names
-from trainflow.spec.keys.results import Metric
 
-Goal = tuple[str, Metric] | None
+S = TypeVar("S", bound="Save")
 
 
-class Score(BaseModel):
+class Goal(NamedTuple):
+    """The metric that a model is judged by."""
+
+    name: str
+    direction: str | None
+    use: str | None
+    key: str | None
+    pattern: str | None
+
+
+@dataclass
+class Score:
     """What a framework has recorded of a checkpoint."""
 
     values: dict[str, float]
@@ -22,20 +32,21 @@ class Score(BaseModel):
     """min or max. None beside a `monitor` means that the framework called this one its best so far."""
 
 
-class Save(BaseModel):
+@dataclass
+class Save:
     """A whole checkpoint or model, on the cluster or in the store."""
 
     name: str
     """What to load, inside its area: a file, a folder or a prefix."""
     label: str
     """Identifies this version of it, and names its folder under checkpoints/ in the store."""
+    format: str
+    bytes: int
+    written_at: float
     area: str | None = None
     """The folder on the cluster, from the run's own. None for the first that is searched."""
     step: int | None = None
     epoch: int | None = None
-    format: str
-    bytes: int
-    written_at: float
     order: Order = (0, 0)
     role: Role = "state"
     series: str | None = None
@@ -45,11 +56,19 @@ class Save(BaseModel):
     pointer: tuple[str, str] | None = None
     aliases: tuple[tuple[str, str], ...] = ()
 
-    @model_validator(mode="after")
-    def _order_by_time_if_unknown(self) -> "Save":
+    def __post_init__(self) -> None:
         if self.order == (0, 0):
             self.order = (0, self.written_at)
-        return self
+
+    @classmethod
+    def from_json(cls: type[S], document: dict[str, Any]) -> S:
+        score = document["score"] and Score(**document["score"])
+        return cls(**{**document, "order": tuple(document["order"]), "score": score})
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """The fields that do not depend on where it is."""
+        return {each.name: getattr(self, each.name) for each in fields(Save)}
 
     @property
     def position(self) -> tuple[int, int] | None:
@@ -58,22 +77,32 @@ class Save(BaseModel):
         return (self.epoch or 0, self.step) if is_confirmed and self.step is not None else None
 
 
+@dataclass
+class Candidate(Save):
+    """A save on the cluster."""
+
+    files: Sequence[str] = field(default=(), repr=False)
+    is_folder: bool = False
+    flaw: str | None = None
+    is_kept: bool = False
+    """Its files are no longer where the program wrote them, but in the run's `kept` folder."""
+
+
+@dataclass
 class Stored(Save):
     """A save that is in the store, verified."""
 
-    path: str
+    path: str = ""
     """What to load."""
-    directory: str
+    directory: str = ""
     """The folder that the names in `files` start from."""
-    files: dict[str, str]
-    base: str
+    files: dict[str, str] = field(default_factory=dict)
+    base: str = ""
     """`directory`, inside the folder of its label."""
 
 
-S = TypeVar("S", bound=Save)
-
-
-class Choice(NamedTuple, Generic[S]):
+@dataclass
+class Choice(Generic[S]):
     points: list[S]
     """The resume points, oldest first."""
     result: S | None
@@ -81,6 +110,23 @@ class Choice(NamedTuple, Generic[S]):
     @property
     def newest(self) -> S | None:
         return self.points[-1] if self.points else None
+
+    @property
+    def for_resuming(self) -> list[S]:
+        """What must be in place for the next attempt. Empty if it starts from the beginning.
+
+        A framework expects its best model to be there still. The newest comes last, so that pointers name it.
+        """
+        newest, result = self.newest, self.result
+        if not newest or not is_offered(newest):
+            return []
+        is_needed = result and result is not newest and (result.role == "best" or result.score)
+        return [result, newest] if result and is_needed else [newest]
+
+
+def is_offered(save: Save) -> bool:
+    """Whether a program is told to resume from it. Under its working directory, plain weights may be a download."""
+    return save.role == "state" or not (save.area or "").startswith("code")
 
 
 def oldest_first(saves: Sequence[S]) -> list[S]:
@@ -109,14 +155,14 @@ def resume_points(saves: Sequence[S]) -> list[S]:
     return next(filter(None, by_tier), [])
 
 
-def choose(saves: Sequence[S], goal: Goal) -> Choice[S]:
+def choose(saves: Sequence[S], goal: Goal | None) -> Choice[S]:
     ordered = current(saves)
     if not (points := resume_points(ordered)):
         return Choice([], None)
     ours = [save for save in ordered if not _is_of_an_earlier_stage(save, points)]
     best, final = _named_best(ours, goal), _final(ours, points)
     # Where nothing records the best model's score, a metric's last value belongs to the final one.
-    by_name = (final or best) if goal and goal[1].use != "best" else (best or final)
+    by_name = (final or best) if goal and goal.use != "best" else (best or final)
     return Choice(points, _recorded_best(ours, goal) or by_name or points[-1])
 
 
@@ -133,17 +179,17 @@ def _is_of_an_earlier_stage(save: S, points: list[S]) -> bool:
     return save.role == "final" or any(names.training_folder(point.name) == here for point in points)
 
 
-def _recorded_best(ordered: list[S], goal: Goal) -> S | None:
+def _recorded_best(ordered: list[S], goal: Goal | None) -> S | None:
     def ranking(save: S) -> tuple[str, str | None] | None:
         if save.score and save.score.monitor:
             return save.score.monitor, save.score.goal
-        keys = [key for key in save.score.values if names_metric(key, *goal)] if goal and save.score else []
-        return (max(keys, key=len), goal[1].goal) if goal and keys else None
+        keys = [key for key in save.score.values if _is_goal(key, goal)] if goal and save.score else []
+        return (max(keys, key=len), goal.direction) if goal and keys else None
 
     ranked = [(save, found) for save in ordered if (found := ranking(save))]
     if not ranked:
         return None
-    last, (monitor, direction) = ([pair for pair in ranked if goal and names_metric(pair[1][0], *goal)] or ranked)[-1]
+    last, (monitor, direction) = ([pair for pair in ranked if goal and _is_goal(pair[1][0], goal)] or ranked)[-1]
     if not direction:
         return last
     rivals = [save for save, found in ranked if found == (monitor, direction)]
@@ -155,15 +201,19 @@ def _words(text: str) -> str:
     return f" {' '.join(re.findall(r'[a-z0-9]+', text.lower()))} "
 
 
-def names_metric(key: str, name: str, metric: Metric) -> bool:
+def _is_goal(key: str, goal: Goal) -> bool:
+    return names_metric(key, goal.name, goal.key, goal.pattern)
+
+
+def names_metric(key: str, *spellings: str | None) -> bool:
     """Whether a framework's name for a score appears in a metric's name, key or pattern."""
-    return any(_words(key) in _words(text or "") for text in (name, metric.key, metric.pattern))
+    return any(_words(key) in _words(text or "") for text in spellings)
 
 
-def _named_best(ordered: list[S], goal: Goal) -> S | None:
+def _named_best(ordered: list[S], goal: Goal | None) -> S | None:
     """Of best_loss.pt and best_acc.pt, the one that the goal names."""
     bests = [save for save in ordered if save.role == "best"]
-    word = _words(goal[0]).split()[-1][:3] if goal and _words(goal[0]).strip() else None
+    word = _words(goal.name).split()[-1][:3] if goal and _words(goal.name).strip() else None
     return next(reversed([save for save in bests if word and f" {word}" in _words(save.name)] or bests), None)
 
 
