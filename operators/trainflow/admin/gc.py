@@ -130,12 +130,19 @@ def _orphan(backend: Backend, remote: Remote, run_id: str, remove: bool, dry_run
     was_collected = remote.exists(folder.collected)
     if not numbers or (was_collected and not loss):
         return _Finding()
-    attempt = folder.attempt(numbers[-1])
+    submitted = (each for each in map(folder.attempt, reversed(numbers)) if remote.exists(each.launch))
+    attempt = next(submitted, folder.attempt(numbers[-1]))
     alive = False
     document = None if was_collected else remote.read_json(attempt.launch)
     if document:
         launch = Launch.from_json(document)
-        job = Job(name=launch.job, path=attempt.path, nodes=launch.agents, hosts=tuple(launch.placement.hosts))
+        job = Job(
+            name=launch.job,
+            path=attempt.path,
+            nodes=launch.agents,
+            hosts=tuple(launch.placement.hosts),
+            spares=launch.spares,
+        )
         alive = not ending.is_over(backend, job)
         if remove and not dry_run:
             request_cancel(backend, job, "its run is gone from the store")

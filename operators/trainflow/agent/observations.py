@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, Sequence
+from typing import Any, Literal, Mapping, NamedTuple, Sequence
 
-from trainflow.agent.protocol.documents import Cause, Diagnosis, Status, StopRequest
+from trainflow.agent.protocol.documents import Action, Cause, Diagnosis, Status, StopRequest
 
-EventKind = Literal["finished", "not_started", "node_lost", "signalled", "deadline", "no_activity", "data_lost"]
+EventKind = Literal[
+    "finished", "not_started", "node_lost", "signalled", "deadline", "no_activity", "data_lost", "unhealthy"
+]
 
 
 class Event(NamedTuple):
@@ -16,6 +18,36 @@ class Event(NamedTuple):
     message: str
     host: str | None = None
     tail: str | None = None
+    rank: int | None = None
+
+
+class Sign(NamedTuple):
+    """What a failed process's last lines and exit status say of the reason."""
+
+    kind: Literal["", "hardware", "network", "timeout", "rule"] = ""
+    evidence: str = ""
+    then: Action | None = None
+    host: str | None = None
+    """Where it happened; None if the process spans several hosts and does not say."""
+    peer: str | None = None
+    """What it lost its connection to: an address as the node reports it, which the leader turns into a host."""
+
+
+class Stack(NamedTuple):
+    """Where a rank was when its job hung."""
+
+    rank: int
+    host: str
+    frames: Sequence[str] = ()
+    """Those of its main thread, innermost first."""
+    line: str = ""
+    """The source line of the innermost frame."""
+    is_frozen: bool = False
+    """It had been stopped, or was stuck in the kernel."""
+    collectives: Mapping[str, int] = {}
+    """From PyTorch's flight recorder: how many it has entered, in each process group."""
+    is_waiting: bool | None = None
+    """Whether it is in a collective, where the recorder or a timeout says so."""
 
 
 class Exit(NamedTuple):
@@ -31,6 +63,7 @@ class Exit(NamedTuple):
     tail: str = ""
     oom_killed: bool = False
     ranks_started: bool = True
+    sign: Sign = Sign()
 
 
 class JobState(NamedTuple):
@@ -85,3 +118,10 @@ class Outcome(NamedTuple):
     progress: bool = False
     suspect: str | None = None
     verdict: Literal["relaunch", "stop", "reopened"] | None = None
+    then: Action | None = None
+    in_job_of: int | None = None
+    saved_at: float | None = None
+
+    @classmethod
+    def from_json(cls, document: Any) -> Outcome:
+        return cls(**{**document, "reached": document["reached"] and tuple(document["reached"])})

@@ -74,7 +74,14 @@ def admit_another_user(folder: str, code: str, outputs: list[str], rewritten: li
     inside = [path for path in outputs if path.startswith(f"{attempt.run.path}/")]
     # A folder elsewhere that holds anything was not made for this run.
     fresh = [path for path in outputs if not files.names(path)]
-    for path in (attempt.run.path, folder, *inside, *fresh, *(parent for parent, _, _ in os.walk(code))):
+    for path in (
+        attempt.run.path,
+        attempt.run.attempts,
+        folder,
+        *inside,
+        *fresh,
+        *(parent for parent, _, _ in os.walk(code)),
+    ):
         with contextlib.suppress(OSError):  # An earlier attempt's job may own it.
             os.chmod(path, _SHARED | os.stat(path).st_mode & stat.S_ISGID)
     for path in rewritten:

@@ -8,11 +8,13 @@ Three parties see an attempt end, and each sees only a part:
 - The scheduler knows why it ended a job, where the leader only saw a signal.
 
 `decide` weighs all three, and compares the checkpoints with those of earlier attempts. An attempt that saved a new
-checkpoint is followed by another. One that did not is repeated only if the cause lay outside the program.
+checkpoint is followed by another. One that did not is repeated only if the cause lay outside the program. The leader
+calls it to learn whether to start that attempt within the job, and the controller calls it when a job has ended.
 """
 
 from __future__ import annotations
 
+import collections
 import re
 import signal
 from itertools import takewhile, zip_longest
@@ -29,6 +31,7 @@ _CAUSE_OF: dict[EventKind, Cause] = {
     "deadline": "time_limit",
     "no_activity": "stalled",
     "data_lost": "data_lost",
+    "unhealthy": "node_failure",
 }
 _ERRORS = ("program_error", "out_of_memory")
 _FROM_OUTSIDE = (None, "terminated", "killed", "node_failure")
@@ -45,6 +48,8 @@ _OUT_OF_MEMORY = re.compile(
 class Rules(NamedTuple):
     restarts: int
     max_attempts: int
+    shortage: str | None = None
+    """Why the cluster has too few hosts for another attempt, if it has."""
 
 
 class Decision(NamedTuple):
@@ -57,7 +62,8 @@ class Decision(NamedTuple):
 def decide(observed: Observed, attempts: Sequence[Outcome], rules: Rules, owner: str | None = None) -> Decision:
     """For the last of `attempts`, which has just ended. `owner` is the try of the training task that is asking."""
     diagnosis, earlier = diagnose(observed), attempts[:-1]
-    ended = _with_progress(attempts[-1]._replace(cause=diagnosis["cause"]), earlier, observed.resume_points)
+    ended = attempts[-1]._replace(cause=diagnosis["cause"], then=diagnosis.get("then"))
+    ended = _with_progress(ended, earlier, observed.resume_points)
     refusal = _refusal(_since_reopened([*earlier, ended]), rules)
     # A task that was cleared cancels its job, and the task that replaces it carries on.
     if refusal is None or (owner and diagnosis.get("stopped_by") not in (None, owner)):
@@ -70,9 +76,10 @@ def diagnose(observed: Observed) -> Diagnosis:
     if observed.saved:
         return observed.saved
     if observed.failures:
-        return _first_failure(observed.failures)
+        return _of_failures(observed.failures)
     if event := observed.event:
-        return Diagnosis(cause=_CAUSE_OF[event.kind], message=event.message, failed_node=event.host, tail=event.tail)
+        where = Diagnosis(failed_node=event.host, failed_rank=event.rank)
+        return {**where, "cause": _CAUSE_OF[event.kind], "message": event.message, "tail": event.tail}
     status, stop, job = observed.status or {}, observed.stop or {}, observed.job
     if not job:  # The leader is asking, and has been told to stop.
         return Diagnosis(cause=stop["cause"], message=stop["message"])
@@ -82,13 +89,14 @@ def diagnose(observed: Observed) -> Diagnosis:
     rank, node, message = status.get("failed_rank"), status.get("failed_node"), status.get("message")
     found = Diagnosis(message=message, failed_rank=rank, failed_node=node, tail=status.get("tail"))
     may_be_a_symptom = said in ("program_error", "cannot_start") and job.reason != "cancelled"
-    if job.reason and (said in _FROM_OUTSIDE or may_be_a_symptom):
+    is_old_news = said and job.reason in status.get("survived", ())
+    if job.reason and not is_old_news and (said in _FROM_OUTSIDE or may_be_a_symptom):
         message = "; ".join(filter(None, (message if said != "cannot_start" else None, job.detail)))
         return {**found, "cause": job.reason, "message": message, "tail": found["tail"] or job.log}
     if said == "terminated":
         return {**found, "cause": "preempted" if observed.signal_means_preemption else "killed"}
     if said:
-        return {**found, "cause": said}
+        return {**found, "cause": said, "then": status.get("then")}
     if status:
         return Diagnosis(cause="killed", message="the first node's agent died without a word", tail=job.log)
     cure = "check that the nodes have the cluster's 'python' and see its 'root'"
@@ -103,11 +111,48 @@ def suspects(attempts: Sequence[Outcome]) -> set[str]:
 
 def is_consequence(failure: Exit) -> bool:
     """Whether it may have failed only because another process did."""
-    return failure.rank is None or (_signal(failure.code) != signal.SIGKILL and bool(_LOST_PEER.search(failure.tail)))
+    if failure.sign.kind == "hardware":
+        return False
+    lost_a_peer = failure.sign.kind in ("network", "timeout") or bool(_LOST_PEER.search(failure.tail))
+    return failure.rank is None or (_signal(failure.code) != signal.SIGKILL and lost_a_peer)
 
 
-def _first_failure(failures: Sequence[Exit]) -> Diagnosis:
-    first = min(failures, key=lambda failure: (is_consequence(failure), failure.rank is None, failure.at))
+def may_follow_from_a_lost_node(diagnosis: Diagnosis) -> bool:
+    """The ranks of a node that is dying may be missed before its agent is."""
+    is_explained = diagnosis.get("blamed") or diagnosis.get("then")
+    return diagnosis["cause"] in ("killed", "stalled", "node_failure") and not is_explained
+
+
+def _of_failures(failures: Sequence[Exit]) -> Diagnosis:
+    def precedence(failure: Exit) -> tuple[bool, bool, bool, bool, float]:
+        suffered, kind = is_consequence(failure), failure.sign.kind
+        return kind != "hardware", suffered, failure.rank is None, suffered and kind != "rule", failure.at
+
+    first = min(failures, key=precedence)
+    found, sign = _of_exit(first), first.sign
+    if not sign.kind or (sign.kind in ("network", "timeout") and found["cause"] != "program_error"):
+        return found
+    found["message"] = message = f"{found['message']}: {sign.evidence}"
+    if sign.then in ("restart", "stop"):
+        cause = "program_error" if found["cause"] == "cannot_start" else found["cause"]
+        return {**found, "cause": cause, "then": sign.then}
+    if sign.kind == "timeout":
+        return {**found, "cause": "stalled"}
+    culprit = _lost_by_most(failures) if sign.kind == "network" else sign.host
+    if sign.kind == "network" and culprit:
+        found.update({"failed_rank": None, "message": f"ranks on several nodes lost their connection to {culprit}"})
+    blamed = {culprit: found["message"] or message} if culprit else {}
+    return {**found, "cause": "node_failure", "failed_node": culprit or first.host, "then": sign.then, "blamed": blamed}
+
+
+def _lost_by_most(failures: Sequence[Exit]) -> str | None:
+    """The host that most others name, and at least two: between two hosts, either may be at fault."""
+    pairs = {(each.host, each.sign.peer) for each in failures if each.sign.peer not in (None, each.host)}
+    (host, count), (_, rival), *_ = *collections.Counter(peer for _, peer in pairs).most_common(), (None, 0), (None, 0)
+    return host if count > max(rival, 1) else None
+
+
+def _of_exit(first: Exit) -> Diagnosis:
     number, last_lines = _signal(first.code), "\n".join(first.tail.split("\n")[-5:])
     cause: Cause = "program_error"
     if (number == signal.SIGKILL and first.oom_killed) or _OUT_OF_MEMORY.search(last_lines):
@@ -142,8 +187,9 @@ def _with_progress(ended: Outcome, earlier: Sequence[Outcome], points: Sequence[
     failing = takewhile(lambda each: each.cause == "program_error", reversed(_since_reopened([*earlier, ended])))
     suspects = [each.suspect for each in failing]
     may_fall_back = suspects and not any(suspects) and ended.resumed_from and not progress and len(points) > 1
-    suspect = newest.label if may_fall_back and not is_its_own else None
+    suspect = newest.label if may_fall_back and not is_its_own and not ended.then else None
     reached = max(filter(None, (furthest, newest.position)), default=None)
+    ended = ended._replace(saved_at=newest.written_at if progress else None)
     return ended._replace(reached=reached, newest=newest.label, newest_name=name, progress=progress, suspect=suspect)
 
 
@@ -152,6 +198,10 @@ def _refusal(attempts: Sequence[Outcome], rules: Rules) -> str | None:
     last, newest_first = attempts[-1], attempts[::-1]
     if last.cause in ("cannot_start", "cancelled", "completed"):
         return ""
+    if last.then == "stop":
+        return "recovery.rules says to stop"
+    if rules.shortage:
+        return rules.shortage
     if rules.restarts == 0:
         return "recovery.restarts is 0"
     if len(attempts) >= rules.max_attempts:
@@ -160,12 +210,13 @@ def _refusal(attempts: Sequence[Outcome], rules: Rules) -> str | None:
         # A file that is overwritten looks like progress every time, so repeated errors are counted too.
         alike = takewhile(lambda each: (each.cause, each.newest_name) == (last.cause, last.newest_name), newest_first)
         repeats = len(list(alike))
-        if last.cause in _ERRORS and last.newest_name and repeats > rules.restarts:
+        if last.cause in _ERRORS and not last.then and last.newest_name and repeats > rules.restarts:
             return f"{repeats} attempts in a row failed after writing {last.newest_name} again"
         return None
     if last.suspect:
         return None
-    if last.cause in (*_ERRORS, "time_limit"):
+    had_a_whole_job = last.cause == "time_limit" and not last.in_job_of
+    if (last.cause in _ERRORS or had_a_whole_job) and not last.then:
         return "it saved no new checkpoint, so another attempt would end the same way"
     fruitless = sum(each.cause != "cancelled" for each in takewhile(lambda each: not each.progress, newest_first))
     return f"{fruitless} attempts in a row saved no new checkpoint" if fruitless > rules.restarts else None

@@ -47,6 +47,28 @@ def with_variable(assignment: str) -> list[int]:
     return [pid for pid in _pids() if wanted in _read(pid, "environ").split(b"\0")]
 
 
+def variables(pid: int) -> dict[str, str]:
+    """Those that it was started with."""
+    return dict(pair.partition("=")[::2] for pair in os.fsdecode(_read(pid, "environ")).split("\0"))
+
+
+def is_python(pid: int) -> bool:
+    return os.path.basename(os.path.realpath(f"/proc/{pid}/exe")).startswith(("python", "platform-python"))
+
+
+def is_frozen(pid: int) -> bool:
+    """Stopped, or in a wait that nothing can interrupt."""
+    return _status(pid)[:1] in ([b"T"], [b"t"], [b"D"])
+
+
+def catches(pid: int, number: int) -> bool:
+    return any(int(mask) >> (number - 1) & 1 for mask in _status(pid)[31:32])
+
+
+def session_of(pid: int) -> int | None:
+    return next(map(int, _status(pid)[3:4]), None)
+
+
 def named(name: str, pids: Iterable[int]) -> list[int]:
     return [pid for pid in pids if _read(pid, "comm").strip() == name.encode()]
 
@@ -88,6 +110,16 @@ def kill_all(find: Callable[[], list[int]]) -> None:
 
 def kill_descendants(*ancestors: int) -> None:
     kill_all(lambda: descendants(*ancestors))
+
+
+def prctl(option: int, value: int) -> Callable[[], object]:
+    """Prepares the call, so that it can be made between fork and exec. It does nothing in a Python without ctypes."""
+    try:
+        import ctypes
+    except ImportError:
+        return lambda: None
+    function = ctypes.CDLL(None).prctl
+    return lambda: function(option, value, 0, 0, 0)
 
 
 def oom_kills() -> int:

@@ -10,6 +10,7 @@ import random
 import socket
 
 from trainflow.agent.processes import background
+from trainflow.agent.protocol.requests import request
 
 
 class Reservation:
@@ -43,6 +44,7 @@ def holder(name: str) -> str | None:
     return None
 
 
+@request()
 def reserve_port(job: str) -> int:
     """A free port that no other job on this node will be given. It is below those that the kernel hands out."""
     while True:

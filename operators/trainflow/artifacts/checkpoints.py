@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from trainflow.agent.checkpoints.areas import Folder
 from trainflow.agent.checkpoints.inventory import Inventory
-from trainflow.agent.checkpoints.saves import Candidate, Stored
+from trainflow.agent.checkpoints.saves import SETTLE_SECONDS, Candidate, Stored
 from trainflow.agent.processes import in_parallel
 from trainflow.agent.protocol.layout import Root, RunFolder
 from trainflow.agent.protocol.requests import Disk
@@ -20,17 +20,12 @@ from trainflow.artifacts.upload import upload
 from trainflow.errors import TrainflowError
 from trainflow.transport.remote import Remote
 
-_SETTLE_SECONDS = 2
-_SHOWS_ITS_END = (".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".keras")
-
 
 def fetch(inventory: Inventory, save: Candidate, store: Store, folder: str, live: bool) -> Stored:
     """Copy a save to `folder`/its label. Raises Vanished, leaving nothing, if the program touched it."""
     source, target, names = inventory.source_of(save), f"{folder}/{save.label}", tuple(save.files)
     base = save.name if save.is_folder else posixpath.commonpath([posixpath.dirname(name) for name in names])
-    # A single file whose format shows its end is known to be whole. Any other save must stay unchanged for a moment.
-    self_evident = names == (save.name,) and save.name.endswith(_SHOWS_ITS_END)
-    settled = time.monotonic() + (_SETTLE_SECONDS if live and not (self_evident or save.is_kept) else 0)
+    settled = time.monotonic() + (SETTLE_SECONDS if live and not (save.shows_its_end or save.is_kept) else 0)
     with store.folder(target) as work:
         hashes = download.fetch(source, names, store, work, f"checkpoint {save.name}")
         time.sleep(max(0, settled - time.monotonic()))

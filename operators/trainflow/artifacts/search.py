@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from trainflow.agent.checkpoints.saves import Goal
-from trainflow.agent.protocol.launch import Search
+from trainflow.agent.protocol.recovery import Goal, Search
 from trainflow.artifacts.patterns import rules
 from trainflow.spec.keys.model import Model
 

@@ -2,13 +2,14 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from trainflow.agent.checkpoints.areas import search_folders
+from trainflow.agent.observations import Outcome
 from trainflow.agent.protocol.launch import Command, Scratch, Share
 from trainflow.agent.protocol.layout import AttemptFolder, Root, RunFolder
 from trainflow.artifacts.datasets import Staged
@@ -44,6 +45,12 @@ class Attempt:
     list_files: Callable[[Staged], list[str]] = lambda staged: [f"{staged.path}/EACH-FILE"]
     resume_from: str = ""
     start_from: str = ""
+    history: Sequence[Outcome] = ()
+    """How the run's earlier attempts ended."""
+    codes: Sequence[str | None] = ()
+    """The hashes of the code that they ran."""
+    excluded: Sequence[str] = ()
+    """The machines that they blamed."""
 
     @property
     def name(self) -> str:
@@ -102,6 +109,11 @@ class Attempt:
             "nodes": self.config.model.nodes,
             "world_size": self.config.model.world_size,
         }
+
+    def resuming(self, path: str) -> "Attempt":
+        other = replace(self, resume_from=path)
+        vars(other)["data_paths"] = self.data_paths  # So that a dataset's files are listed once.
+        return other
 
     def environment(self) -> dict[str, str]:
         with self._rendering("env"):

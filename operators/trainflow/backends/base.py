@@ -34,10 +34,19 @@ class Job(BaseModel, frozen=True):
     nodes: int = 1
     hosts: tuple[str, ...] = ()
     id: str | None = None
+    spares: int = 0
+    attempt: int | None = None
+    """The attempt that it is running, as far as the record knows."""
+    leader: str | None = None
+    """The host that leads it, if that is known."""
 
     @property
     def folder(self) -> AttemptFolder:
         return AttemptFolder(self.path)
+
+    @property
+    def current(self) -> AttemptFolder:
+        return self.folder.run.attempt(self.attempt) if self.attempt else self.folder
 
 
 class Backend(ABC):
@@ -69,8 +78,12 @@ class Backend(ABC):
         """`remotes()`, and any that it leaves out because nothing can be written there."""
         return self.remotes()
 
+    def known_hosts(self) -> Sequence[str] | None:
+        """All hosts that a job could get. None where a scheduler hands them out."""
+        return None
+
     def hosts_for(self, config: Config, needs: Sequence[str]) -> tuple[str, ...]:
-        """`choose_hosts`, for a back end that also weighs the model's resources."""
+        """`choose_hosts`, for a back end that also weighs the model. The cluster in `config` has no blamed host."""
         return self.choose_hosts(config.model.nodes, needs)
 
     def choose_hosts(self, nodes: int, needs: Sequence[str]) -> tuple[str, ...]:

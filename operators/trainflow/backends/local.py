@@ -1,13 +1,14 @@
 """This machine, as a cluster of one host that needs no SSH."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from trainflow.agent.protocol.launch import Placement
 from trainflow.backends.attempt import Attempt
 from trainflow.backends.hosts import Host
 from trainflow.backends.ssh import SshBackend
+from trainflow.spec.config import Config
 from trainflow.transport.channel import LocalTransport
 
 
@@ -23,6 +24,11 @@ class LocalBackend(SshBackend):
             assigns_devices=True,
         )
         return placement, {}
+
+    @staticmethod
+    def ignored(config: Config) -> Iterator[str]:
+        if config.model.recovery.spares:
+            yield "recovery.spares is not used: this machine is the only node"
 
     @cached_property
     def machines(self) -> dict[str, Host]:

@@ -12,6 +12,7 @@ from trainflow.agent.processes import in_parallel
 from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Placement
 from trainflow.agent.serve import attempts, machine, storage
+from trainflow.backends import ssh_jobs
 from trainflow.backends.attempt import Attempt
 from trainflow.backends.base import Backend, Caveat, Check, Job
 from trainflow.backends.hosts import Fault, Host, faults_of, shortage
@@ -25,8 +26,8 @@ from trainflow.transport.ssh import SshTransport
 class SshBackend(Backend):
     @staticmethod
     def render(attempt: Attempt, hosts: Sequence[str]) -> tuple[Placement, dict[str, str]]:
-        cluster = attempt.config.cluster
-        chosen = hosts or cluster.hosts[: attempt.config.model.nodes]
+        cluster, model = attempt.config.cluster, attempt.config.model
+        chosen = hosts or cluster.hosts[: model.nodes + model.recovery.spares]
         return Placement(chosen, shared=cluster.shared_filesystem, exclusive=True, assigns_devices=True), {}
 
     @cached_property
@@ -75,6 +76,9 @@ class SshBackend(Backend):
             raise next((error for error in errors if isinstance(error, Unreachable)), errors[0]).with_traceback(None)
         return faults
 
+    def known_hosts(self) -> Sequence[str]:
+        return list(self.machines)
+
     def hosts_for(self, config: Config, needs: Sequence[str]) -> tuple[str, ...]:
         def standing(name: str) -> tuple[bool, bool, bool]:
             host = self.machines[name]
@@ -83,13 +87,14 @@ class SshBackend(Backend):
         nodes = config.model.nodes
         for patiently in (False, True):
             faults = self._faults(list(self.machines) if patiently else ()) if len(self.machines) > 1 else {}
-            usable = [name for name in self.machines if name not in faults]
+            usable = [name for name in config.cluster.hosts or self.machines if name not in faults]
             standings = dict(zip(usable, in_parallel(standing, usable), strict=True))
             fit = sum(not short and (patiently or not unstaged) for short, unstaged, _ in standings.values())
             if not faults or fit >= nodes:
                 # A host that lacks something comes last. Its files are staged again, or submitting says what it is.
-                chosen = sorted(usable, key=lambda name: standings[name])[:nodes]
-                return tuple(name for name in usable if name in chosen)
+                ranked = sorted(usable, key=lambda name: standings[name])
+                spares = [name for name in ranked[nodes:] if not any(standings[name])]  # None is worth a wait.
+                return (*(name for name in usable if name in ranked[:nodes]), *spares[: config.model.recovery.spares])
         raise _too_few(nodes, faults)
 
     def addresses(self, hosts: Sequence[str]) -> list[str]:
@@ -109,56 +114,37 @@ class SshBackend(Backend):
             return remote.call(attempts.start, job.path, node, argv)
 
         leader = start(0)  # Alone, so that hosts with one file system do not race to create the attempt's files.
-        in_parallel(start, range(1, job.nodes))
+        in_parallel(start, range(1, len(job.hosts)))
         return f"{job.hosts[0]}:{leader}"
 
     def observe(self, job: Job, max_age: float = 0) -> JobState:
-        def alive(node: int) -> bool | None:
-            host = self.machines[job.hosts[node]]
-            try:
-                state = host.call(attempts.alive, job.path, node)
-            except TrainflowError as error:
-                errors[node] = error
-                return None
-            host.has_answered()
-            return state
-
-        errors: dict[int, TrainflowError] = {}
-        leader = alive(0)
-        if leader:
-            return JobState("running")
-        others = in_parallel(alive, range(1, job.nodes))
-        if leader is None:
-            # The host may be dead, or only unreachable from here. It counts as dead if another node has lost it too.
-            ended = [node for node, state in enumerate(others, 1) if state is False]
-            records = (self.machines[job.hosts[node]].read_json(job.folder.exit_record(node)) for node in ended)
-            if not any(record and record["gave_up"] for record in records):
-                raise Unreachable(str(errors[0]))
-            detail = f"{job.hosts[0]} answers neither Airflow nor its peers"
-            return JobState("ended", detail, "node_failure", lingers=any(others))
-        log = self.machines[job.hosts[0]].call(storage.read_tail, job.folder.log("agent-0")) or ""
-        return JobState("ended", log=log, lingers=any(others), saw_exit=None not in others)
+        return ssh_jobs.observe(self.machines, job, lambda: self.leader_remote(job))
 
     def cancel(self, job: Job, gently: bool = False) -> None:
         if gently and not self.cluster.has_one_filesystem:
             # No stop file can have reached a leader whose disk is full.
-            fault = faults_of({job.hosts[0]: self.machines[job.hosts[0]]}).get(job.hosts[0])
+            leader = job.leader or job.hosts[0]
+            fault = faults_of({leader: self.machines[leader]}).get(leader)
             gently = not (fault and fault.answers)
 
         def on(node: int) -> None:
             with contextlib.suppress(TrainflowError):
                 self.machines[job.hosts[node]].call(attempts.end, job.path, node, job.name, gently)
 
-        in_parallel(on, range(job.nodes))
+        in_parallel(on, range(len(job.hosts)))
 
     def leader_remote(self, job: Job) -> Remote | None:
         if self.cluster.has_one_filesystem:
             return self.remotes()[0]
-        fault = self._faults(job.hosts[:1]).get(job.hosts[0])
-        return None if fault and not fault.answers else self.machines[job.hosts[0]]
+        faults = self._faults([job.leader or job.hosts[0]])
+        answering = [name for name in job.hosts if name not in faults or faults[name].answers]
+        return ssh_jobs.best_informed([self.machines[name] for name in answering], job)
 
     def log_remote(self, job: Job) -> Remote | None:
-        return self.machines[job.hosts[0]]
+        leader = job.leader or job.hosts[0]
+        if len(job.hosts) == job.nodes or ssh_jobs.is_alive(self.machines, job, leader) is True:
+            return self.machines[leader]
+        return self.leader_remote(job)
 
     def check_attempt(self, attempt: Attempt) -> None:
         config, nodes = attempt.config, attempt.config.model.nodes

@@ -7,6 +7,7 @@ import jinja2
 
 from trainflow.humanize import human_duration, human_size
 from trainflow.report.chart import chart
+from trainflow.runs.results.goodput import goodput
 from trainflow.runs.results.metrics import read_curves
 from trainflow.runs.state.bookmarks import read_bookmark
 from trainflow.runs.state.record import Record, now
@@ -69,6 +70,7 @@ def run_page(run: Run, base: str | None = None, with_logs: bool = True) -> str:
         charts={name: chart(points, rival.get(name, [])) for name, points in read_curves(run).items()},
         timeline=timeline,
         span=span,
+        goodput=goodput(record.attempts),
         with_logs=with_logs,
     )
 

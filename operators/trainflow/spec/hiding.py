@@ -7,7 +7,7 @@ from typing import Any
 
 HIDDEN = "***hidden***"
 FOR_STAGING = ("data", "code")
-FOR_LAUNCHING = ("command", "setup", "env", "launcher", "kubernetes", "slurm")
+FOR_LAUNCHING = ("command", "setup", "env", "launcher", "kubernetes", "slurm", "recovery")
 _MAY_HOLD_THEM = (*FOR_STAGING, *FOR_LAUNCHING, "params", "description", "airflow")
 
 # In a list of addresses, one ends where the next begins.

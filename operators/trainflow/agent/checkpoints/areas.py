@@ -9,8 +9,8 @@ from typing import NamedTuple, Sequence
 from trainflow.agent import files
 from trainflow.agent.checkpoints.reading import written
 from trainflow.agent.processes import in_parallel
-from trainflow.agent.protocol.launch import Search
 from trainflow.agent.protocol.layout import RunFolder
+from trainflow.agent.protocol.recovery import Search
 from trainflow.agent.protocol.replies import Stamp
 from trainflow.agent.protocol.requests import Disk
 from trainflow.agent.serve import storage

@@ -17,8 +17,8 @@ from trainflow.agent.checkpoints.reading import probes, scores
 from trainflow.agent.checkpoints.reading.written import BULK, BY_SETUP
 from trainflow.agent.checkpoints.saves import Candidate, Save, Score, Stored, current, oldest_first
 from trainflow.agent.processes import in_parallel
-from trainflow.agent.protocol.launch import Search
 from trainflow.agent.protocol.layout import RunFolder
+from trainflow.agent.protocol.recovery import Search
 from trainflow.agent.protocol.replies import Probe, ScoreEntry
 from trainflow.agent.protocol.requests import Disk
 
@@ -69,7 +69,10 @@ class Inventory:
 
     def source_of(self, save: Candidate) -> Folder:
         """Where its files can be read."""
-        return Folder.survey(self.remotes, self.run.kept_copy(save.label)) if save.is_kept else self.folder_of(save)
+        return self.kept_folder(save) if save.is_kept else self.folder_of(save)
+
+    def kept_folder(self, save: Save) -> Folder:
+        return Folder.survey(self.remotes, self.run.kept_copy(save.label))
 
     def _key(self, path: str) -> str:
         return inside(self.run.path, path).rstrip("/") or "."

@@ -46,8 +46,8 @@ def set_aside(inventory: Inventory, saves: Sequence[Candidate | Stored], target:
     in_parallel(on, inventory.remotes)
 
 
-def point_at(inventory: Inventory, save: Save) -> None:
-    """Make the framework's pointers name a save that is on every host."""
+def point_at(inventory: Inventory, save: Save, remotes: Sequence[Disk]) -> None:
+    """Make the framework's pointers name a save that is on each of `remotes`."""
     folder = inventory.folder_of(save).path
 
     def on(remote: Disk) -> None:
@@ -56,7 +56,7 @@ def point_at(inventory: Inventory, save: Save) -> None:
         if save.aliases:
             remote.call(storage.copy, [(f"{folder}/{file}", f"{folder}/{alias}") for alias, file in save.aliases])
 
-    in_parallel(on, inventory.remotes)
+    in_parallel(on, remotes)
 
 
 def redirect(inventory: Inventory, moved: Sequence[Save], save: Save) -> None:

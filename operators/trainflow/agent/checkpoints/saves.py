@@ -4,21 +4,15 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field, fields
-from typing import Any, Generic, NamedTuple, Sequence, TypeVar
+from typing import Any, Generic, Sequence, TypeVar
 
 from trainflow.agent.checkpoints.formats import Order, Role, names
+from trainflow.agent.protocol.recovery import Goal
 
 S = TypeVar("S", bound="Save")
 
-
-class Goal(NamedTuple):
-    """The metric that a model is judged by."""
-
-    name: str
-    direction: str | None
-    use: str | None
-    key: str | None
-    pattern: str | None
+SETTLE_SECONDS = 2
+_WITH_AN_END = (".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".keras")
 
 
 @dataclass
@@ -86,6 +80,11 @@ class Candidate(Save):
     flaw: str | None = None
     is_kept: bool = False
     """Its files are no longer where the program wrote them, but in the run's `kept` folder."""
+
+    @property
+    def shows_its_end(self) -> bool:
+        """Then it is known to be whole. While a program runs, any other save must stay unchanged for a moment."""
+        return tuple(self.files) == (self.name,) and self.name.endswith(_WITH_AN_END)
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import os
 import socket
@@ -11,26 +12,31 @@ import time
 from typing import Any, Mapping
 
 from trainflow.agent import devices, files, processes
-from trainflow.agent.job import environment
+from trainflow.agent.job import environment, stacks
 from trainflow.agent.job.children import Start
+from trainflow.agent.job.context import Context
 from trainflow.agent.job.output import Mask
 from trainflow.agent.job.tools import ascend, mpi, slurm, sshd
 from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Launch, Process
-from trainflow.agent.protocol.layout import AttemptFolder
 
 _LOCAL_RANK_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 _SET_BY_CONTAINER = ("PATH", "LD_", "APPTAINER", "SINGULARITY", "HOME", "PS1", "PROMPT_COMMAND")
 
 
 class Builder:
-    def __init__(self, attempt: AttemptFolder, launch: Launch, index: int, secrets: Secrets) -> None:
-        self.attempt = attempt
+    def __init__(self, context: Context, secrets: Secrets) -> None:
+        """For `setup`, which leaves its shell's state in `env` and `cwd`."""
+        launch, index = context.launch, context.agent
+        self.context = context
+        self.attempt = context.folder
         self.launch = launch
         self.index = index
+        """The node's number."""
+        self.hosts: list[str] = []
         self.secrets = secrets
         self.mask = Mask(secrets["env"].values())
-        self.folder = attempt.node(index)
+        self.folder = context.folder.node(index)
         self.cwd = launch.workdir
         self.hostfile = launch.hostfile or os.path.join(self.folder, "hostfile")
         self.own = {
@@ -40,14 +46,24 @@ class Builder:
         }
         self.wanted = {**launch.env, **secrets["env"], **self.own}
         self.share = launch.share(index)
-        self.env = {**environment.inherited({**self.share.defaults, **launch.placement.defaults}), **self.wanted}
+        defaults = {**stacks.variables(context), **self.share.defaults, **launch.placement.defaults}
+        self.env = {**environment.inherited(defaults), **self.wanted}
         if path := launch.placement.path:
             self._add_to_path(path)
         self.values: dict[str, str] = {}
         self.addresses: list[str] = []
         self.by_rank = {process.rank: process for process in launch.processes}
 
-    def describe(self, hosts: list[str]) -> dict[str, Any]:
+    def for_attempt(self, launch: Launch, node: int) -> Builder:
+        """A builder that starts from what `setup` left, with the variables that differ in this attempt."""
+        other = copy.copy(self)
+        other.launch, other.index, other.attempt = launch, node, self.context.attempt(launch.attempt)
+        other.own = {**self.own, "TRAINFLOW_NODE_RANK": str(node)}
+        other.wanted = {**launch.env, **self.secrets["env"], **other.own}
+        other.env = {**self.env, **dict(other.wanted.items() - self.wanted.items())}
+        return other
+
+    def describe(self) -> dict[str, Any]:
         """Check this node, and say what the others need to know of it."""
         cores, allowed = self.launch.cores_per_rank * self.launch.slots, os.sched_getaffinity(0)
         if cores > len(allowed):
@@ -55,7 +71,7 @@ class Builder:
             raise files.AgentError(f"bind_cpus needs {cores} cores, but the job may use {len(allowed)} here; {cure}")
         if self.launch.placement.resolve_hosts:
             deadline = time.monotonic() + self.launch.limits.start_timeout
-            for host in hosts:
+            for host in self.context.hosts[: self.launch.agents]:
                 while not _resolves(host):
                     if time.monotonic() > deadline:
                         raise files.AgentError(f"the name {host} does not resolve; check the cluster's DNS")
@@ -66,7 +82,7 @@ class Builder:
 
     def arrange(self, hosts: list[str], peers: list[dict[str, Any]], port: int) -> list[tuple[Process, Start]]:
         """Write what the processes need, and return those that this agent starts itself."""
-        self.addresses = [peer["address"] for peer in peers]
+        self.hosts, self.addresses = hosts, [peer["address"] for peer in peers]
         self.values = {"MASTER_ADDR": self.addresses[0], "MASTER_PORT": str(port), "NODE_DIR": self.folder}
         self._write_hostfile(hosts)
         if self.launch.placement.assigns_devices and not self.launch.ascend:  # A rank table names its own devices.
@@ -76,7 +92,7 @@ class Builder:
             self._add_to_path(wrappers)
             sshd.start(self.secrets["ssh_key"], self.secrets["ssh_public_key"], self.env, wrappers)
         if self.launch.shims:
-            self._add_to_path(self.attempt.shims)
+            self._add_to_path(self.context.folder.shims)
         if self.launch.mpi_through_agents:
             self.env = mpi.through_agents(self.env)
         for name, command in self.launch.commands.items():
@@ -138,6 +154,8 @@ class Builder:
             env.update(slurm.for_rank(env, self.index, self.launch.agents, self.launch.slots))
         elif "SLURM_JOB_ID" in env and "NODE_RANK" in process.env:
             env.update(slurm.for_node(self.index, self.launch.agents))
+        if "SLURM_JOB_ID" in env and self.context.has_spares:
+            env.update(slurm.without_spares(self.index, self.hosts))
         cores = self.launch.cores_per_rank
         first = int(env.get("LOCAL_RANK", 0)) * cores
         assert process.command

@@ -10,9 +10,10 @@ from typing import Callable, NamedTuple, Sequence
 
 from trainflow.agent import permissions, processes
 from trainflow.agent.files import AgentError
-from trainflow.agent.job.link import Link
 from trainflow.agent.job.output import Mask, Pump
 from trainflow.agent.processes import background
+
+_PR_SET_PDEATHSIG = 1
 
 
 class Start(NamedTuple):
@@ -27,9 +28,16 @@ class Start(NamedTuple):
 
 
 class Child:
-    def __init__(self, start: Start, mask: Mask, link: Link, on_exit: Callable[[Child], None]) -> None:
+    def __init__(
+        self,
+        start: Start,
+        mask: Mask,
+        forward: Callable[[str], None] = lambda _: None,
+        on_exit: Callable[[Child], None] = lambda _: None,
+        readers: Sequence[Callable[[list[str]], object]] = (),
+    ) -> None:
         self.start = start
-        self.link = link
+        self._forward = forward
         self.code: int | None = None
         self.ended_at = 0.0
         self.stopping = False
@@ -38,15 +46,12 @@ class Child:
             self.process = _spawn(start, writer)
         finally:
             os.close(writer)
-        self.pump = Pump(reader, start.logs, start.label, mask, self._forward)
+        self.pump = Pump(reader, start.logs, start.label, mask, forward)
+        self.pump.readers += readers
         self.thread = background(self._wait, background(self.pump.run).join, on_exit)
 
     def members(self) -> list[int]:
         return processes.in_session(self.process.pid)
-
-    def _forward(self, text: str) -> None:
-        self.link.wait_for_room()
-        self.link.send("output", text=text)
 
     def _wait(self, drain: Callable[[], None], on_exit: Callable[[Child], None]) -> None:
         self.code = self.process.wait()
@@ -77,6 +82,14 @@ class Child:
 
 
 def _spawn(start: Start, output: int) -> subprocess.Popen[bytes]:
+    end_with_parent = processes.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def before_exec() -> None:
+        if permissions.restore_umask:
+            permissions.restore_umask()
+        if not start.may_daemonize:  # For when the agent and its keeper are killed together.
+            end_with_parent()
+
     # Affinity belongs to a thread and is inherited, so the child is bound to its cores before it runs any code.
     allowed = os.sched_getaffinity(0)
     if start.cpus:
@@ -91,7 +104,7 @@ def _spawn(start: Start, output: int) -> subprocess.Popen[bytes]:
             stderr=output,
             start_new_session=True,
             pass_fds=start.descriptors,
-            preexec_fn=permissions.restore_umask,  # noqa: PLW1509
+            preexec_fn=before_exec,  # noqa: PLW1509
         )
     except OSError as error:
         is_cwd = error.filename == start.cwd

@@ -26,12 +26,11 @@ _CLOCK_GRAIN = 1
 
 
 class Journal:
-    def __init__(self, attempt: AttemptFolder, node: int, outputs: Sequence[str], cache: int = 0) -> None:
-        """What another node writes may show here only after `cache` seconds."""
+    def __init__(self, attempt: AttemptFolder, clock: str, outputs: Sequence[str], cache: int = 0) -> None:
+        """`clock` is a file to touch for the file system's time. Other nodes' files may show `cache` seconds late."""
         self._attempt = attempt
         self._cache = cache
-        self._clock = attempt.heartbeat(node)
-        """A file to touch for the file system's own time."""
+        self._clock = clock
         run = attempt.run
         self._folders = [run.path, *(folder for folder in outputs if not folder.startswith(f"{run.path}/"))]
         self._lock = threading.Lock()
@@ -42,25 +41,26 @@ class Journal:
         self._replaced: dict[str, float] = {}
         self._zero: float | None = None
         self._last_look = 0.0
-        self._opened = self._started = files.patiently(lambda: files.touch(self._clock))
+        self._opened = self._started = 0.0
 
     @property
     def _seen_up_to(self) -> float:
         return max(0, self._last_look - self._cache)
 
-    def start(self) -> None:
-        """Call between `setup` and the ranks."""
+    def start(self, opened: float | None = None) -> None:
+        """Call just before the ranks start. `opened` is when `setup` began, if this attempt ran it."""
         self._before = set(map(identity, self._list().values()))
         self._started = files.touch(self._clock)
+        self._opened = opened or self._started
         self._zero = time.monotonic()
         self._save()
 
-    def watch(self) -> None:
-        while True:
+    def watch(self, over: threading.Event) -> None:
+        while not over.is_set():
             began = time.monotonic()
             self.look()
             pause = min(_SHORTEST_PAUSE + self._last_look / 100, _LONGEST_PAUSE)
-            time.sleep(max(pause, (time.monotonic() - began) * _PAUSE_PER_SECOND_OF_LOOKING))
+            over.wait(max(pause, (time.monotonic() - began) * _PAUSE_PER_SECOND_OF_LOOKING))
 
     def look(self) -> None:
         if self._zero is None:

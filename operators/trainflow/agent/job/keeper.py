@@ -9,8 +9,10 @@ import sys
 from typing import Callable
 
 from trainflow.agent import caching, files, permissions
+from trainflow.agent.job import stacks
+from trainflow.agent.job.context import Context
 from trainflow.agent.job.node import Node
-from trainflow.agent.processes import STOP_SIGNALS, kill_descendants, send
+from trainflow.agent.processes import STOP_SIGNALS, kill_descendants, prctl, send
 from trainflow.agent.protocol.launch import Launch
 from trainflow.agent.protocol.layout import AttemptFolder
 
@@ -27,17 +29,21 @@ def main(arguments: list[str]) -> int:
     cache = files.patiently(lambda: caching.seconds(folder, launch.limits.cache_timeout))
     placement = launch.placement
     index = int(first[0] if first else 0) + int(os.environ.get(placement.index_variable, "0"))
+    hosts = list(placement.hosts or os.environ["TRAINFLOW_HOSTS"].split())
+    if placement.first_host_is_vital and launch.spares and len(hosts) > launch.agents:
+        index, hosts = (index - 1) % len(hosts), [*hosts[1:], hosts[0]]
     identity = os.environ.get(placement.identity_variable, "")
     if not files.patiently(lambda: _take_lock(attempt, index, identity)):
         print(f"trainflow: {launch.job} has been started before; this duplicate exits", file=sys.stderr)
         return DUPLICATE
-    files.patiently(lambda: files.touch(attempt.heartbeat(index)))
-    hosts = list(placement.hosts or os.environ["TRAINFLOW_HOSTS"].split())
-    status = _run_and_clean_up(lambda: Node(attempt, launch, index, hosts, cache).run())
+    opened = files.patiently(lambda: files.touch(attempt.heartbeat(index)))
+    context = Context(attempt, launch, index, hosts, cache)
+    status = _run_and_clean_up(lambda: Node(context, opened).run())
     if launch.scratch and not placement.first_node_only:
         files.remove(launch.scratch.folder)
     with contextlib.suppress(OSError):  # The heartbeat also expires, and the controller removes the secrets too.
         files.remove(attempt.heartbeat(index))
+        files.remove(stacks.recorder_folder(context))
         if not placement.shared:
             files.remove(os.path.dirname(attempt.secrets))
     return status
@@ -63,20 +69,13 @@ def _take_lock(attempt: AttemptFolder, index: int, identity: str) -> bool:
     return True
 
 
-def _adopt_orphans() -> None:
-    with contextlib.suppress(ImportError):
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
 def _run_and_clean_up(work: Callable[[], int]) -> int:
     """Run `work` in a child, and kill all that descends from it when it ends, even by SIGKILL.
 
     The keeper adopts orphans, so a rank cannot escape by forking twice. `work` must unblock STOP_SIGNALS once it
     handles them, and should end if the keeper dies.
     """
-    _adopt_orphans()
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)()
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     child = os.fork()
     if child == 0:

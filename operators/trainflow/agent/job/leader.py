@@ -1,260 +1,223 @@
-"""Runs on the first node. Starts all nodes together, watches them, stops them, and reports how the job ended."""
+"""Leads a job through its attempts: starts the nodes together, and reports how each attempt ended.
+
+One agent runs it, beside its own node. `crew` holds the connections, `assembly` readies the nodes, `training` watches
+the ranks, and `restart` prepares the next attempt.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import importlib
 import os
-import queue
-import random
-import socket
 import threading
 import time
-from typing import Any, Sequence, cast
+from typing import Callable, cast
 
 from trainflow.agent import expiry, files, policy, reservations
-from trainflow.agent.job import setup
+from trainflow.agent.job import assembly, inputs, succession, training
+from trainflow.agent.job.context import Context
+from trainflow.agent.job.crew import Crew, Ended
 from trainflow.agent.job.deadline import warning_time
-from trainflow.agent.job.link import Link, Message
-from trainflow.agent.observations import Event, Exit, Observed
-from trainflow.agent.protocol.documents import Cause, Status, StopRequest
-from trainflow.agent.protocol.launch import Launch
-from trainflow.agent.protocol.layout import FORMAT, AttemptFolder
+from trainflow.agent.job.logbook import Logbook, Memory, Superseded
+from trainflow.agent.observations import Event, Observed
+from trainflow.agent.processes import background
+from trainflow.agent.protocol.documents import Diagnosis, Status, StopRequest
 
-_TICK = 0.1
-_GRACE_AFTER_FAILURE = 5
 _WARNING_HOLDS = 900
-_SETTLE = 0.3
-_SETTLE_FOR_CAUSE = 3.0
+_SIGNALS_ARRIVE = 1
+"""A scheduler that ends a job signals all of its nodes within this many seconds."""
+_NEEDS_A_NEW_JOB = ("completed", "cancelled", "cannot_start", "time_limit", "data_lost")
 
 
-class _Ended(Exception):
-    def __init__(
-        self, event: Event | None = None, failures: Sequence[Exit] = (), stop: StopRequest | None = None
-    ) -> None:
-        self.observed = Observed(event, failures, stop)
+class _HandOver(Exception):
+    """The leader's own node has to leave, and the others can go on without it."""
 
 
 class Leader:
-    def __init__(self, attempt: AttemptFolder, launch: Launch, hosts: list[str], cache: int) -> None:
-        self.attempt = attempt
-        self.launch = launch
-        self.limits = launch.limits
-        self.hosts = hosts
-        self.cache = cache
-        self.size = launch.agents
-        self.inbox: queue.SimpleQueue[tuple[Link, Message]] = queue.SimpleQueue()
-        self.accepted: list[Link] = []
-        self.nodes: dict[Link, int] = {}
-        self.links: dict[int, Link] = {}
-        self.writing = threading.Lock()
-        self.active: float | None = None
-        self.warned = float("-inf")
-        self.next_check = 0.0
-        self._restart_clock()
-
-    def accept(self, connection: socket.socket) -> None:
-        self.accepted.append(Link(connection, self._deliver))
+    def __init__(self, context: Context, memory: Memory | None = None, hung_up: bool = False) -> None:
+        """A successor is given what it remembers, and whether the leader before it hung up or fell silent."""
+        self.context = context
+        self.launch = context.launch
+        self.book = Logbook(context, memory)
+        self.crew = Crew(context, self.book, self._check)
+        self._memory, self._hung_up = memory, hung_up
+        self._is_set_up = bool(memory)
+        self._ranks_are_stopped = threading.Event()
+        self._mirror: threading.Thread | None = None
+        self._start_the_clock(memory["began"] if memory else time.time())
 
     def run(self) -> None:
         try:
             self._lead()
-        except _Ended as ended:
-            observed = ended.observed
+            self.crew.dismiss_all(int(self.book.status["cause"] != "completed"))
+        except _HandOver:
+            self.crew.dismiss(self.context.agent)
         except Exception as error:
-            observed = Observed(Event("not_started", files.explain(error)))
-        diagnosis = policy.diagnose(observed)
-        try:
-            self._stop(diagnosis["cause"], observed.stop or {})
-            with contextlib.suppress(OSError):  # The controller removes them too.
-                files.remove(os.path.dirname(self.attempt.secrets))
-            self._report(cast(Status, {"state": "ended", **diagnosis}))
-        finally:
-            for link in self.accepted:  # Even one whose hello has not been read, this node's own included.
-                link.send("leave", code=int(diagnosis["cause"] != "completed"))
+            self.crew.dismiss_all(1, str(error) if isinstance(error, Superseded) else files.explain(error))
 
     def _lead(self) -> None:
-        self._report({"state": "starting"})
-        expiry.keep_enforcing(self.attempt)
-        peers = self._join()
-        if self.launch.placement.exclusive:
-            self._reserve_hosts()
-            self._restart_clock()
-        if lost := files.patiently(lambda: setup.lost_code(self.attempt, self.launch, self.cache)):
-            raise _Ended(Event("data_lost", f"{lost} is gone since the code was unpacked"))
-        self._broadcast("prepare")
-        for node, facts in self._gather("prepared").items():
-            peers[node].update(facts)
-        self._broadcast("arrange", peers=peers, port=reservations.reserve_port(self.launch.job))
-        self._gather("arranged")
-        self._report({"state": "running"})
-        self._broadcast("start")
-        self.active = time.monotonic()
-        self._supervise()
-
-    def _join(self) -> list[dict[str, Any]]:
-        deadline = time.monotonic() + self.limits.start_timeout + self.cache
-        while len(self.links) < self.size:
-            if time.monotonic() > deadline:
-                absent = ", ".join([self.hosts[node] for node in range(self.size) if node not in self.links][:8])
-                problem = f"only {len(self.links)} of {self.size} nodes joined within {self.limits.start_timeout} s"
-                cure = "check that they can reach the first, or raise recovery.start_timeout"
-                raise _Ended(Event("not_started", f"{problem} (missing: {absent}); {cure}"))
-            self._next()
-        if self.size == 1:
-            return [{"address": "127.0.0.1"}]
-        # The addresses over which the nodes have just reached each other are known to work.
-        others = [self.links[node].connection.getpeername()[0] for node in range(1, self.size)]
-        return [{"address": address} for address in (self.links[1].connection.getsockname()[0], *others)]
-
-    def _reserve_hosts(self) -> None:
-        """All hosts or none, so that two jobs cannot each hold what the other waits for."""
-        while True:
-            self._broadcast("reserve")
-            replies = self._gather("reserved")
-            taken = sorted((node, reply["holder"]) for node, reply in replies.items() if reply["holder"])
-            if not taken:
-                self._report({"state": "starting"})
-                return
-            self._broadcast("release")
-            self._report({"state": "waiting", "detail": f"{self.hosts[taken[0][0]]} is in use by {taken[0][1]}"})
-            again = time.monotonic() + random.uniform(0.5, 1.5)
-            while time.monotonic() < again:
-                self._restart_clock()
-                self._next()
-
-    def _restart_clock(self) -> None:
-        """Waiting for hosts does not count toward the time limit."""
-        self.born = time.monotonic()
-        self.deadline = warning_time(self.launch, self.born)
-
-    def _supervise(self) -> None:
-        waiting = {(p.name, p.node if p.rank is None else None) for p in self.launch.processes}
-        failures: list[Exit] = []
-        first_failed = 0.0
-        while waiting or failures:
-            message = self._next()
-            if message and message["kind"] == "exited":
-                ended = Exit(*message["exit"])
-                waiting.discard((ended.name, ended.node if ended.rank is None else None))
-                if ended.code:
-                    failures.append(ended._replace(at=time.monotonic() + ended.at))
-                    first_failed = first_failed or time.monotonic()
-                elif self.launch.stop_workers and ended.rank == 0 and not failures:
-                    raise _Ended(Event("finished", "the first node's command exited 0, and the workers were stopped"))
-                elif ended.rank is None and not ended.ranks_started:
-                    problem = f"{ended.label} returned without starting a rank"
-                    raise _Ended(Event("not_started", problem, tail=ended.tail))
-            ranks_left = any(node is None for _, node in waiting)
-            if failures and not ranks_left and all(failure.rank is None for failure in failures):
-                break  # Every rank succeeded. A tool may still fail as it exits, as MindSpore's scheduler can.
-            # The process that caused a failure may be slower to exit than those that it brought down.
-            settle = _SETTLE_FOR_CAUSE if waiting and all(map(policy.is_consequence, failures)) else _SETTLE
-            if failures and time.monotonic() > first_failed + settle:
-                raise _Ended(failures=failures)
-        # Ranks that exit 0 just after sbatch --signal has warned them of the limit have saved, not finished.
-        if self.deadline < float("inf") and time.monotonic() - self.warned < _WARNING_HOLDS:
-            raise _Ended(Event("deadline", "the ranks ended after a warning signal"))
-        raise _Ended(Event("finished", "every rank exited 0"))
-
-    def _stop(self, cause: Cause, request: StopRequest) -> None:
-        if cause in ("time_limit", "terminated", "cancelled"):
-            name, grace = self.limits.signal, self.limits.grace
+        expiry.keep_enforcing(self.context.folder)
+        if self._memory:
+            self._note(succession.take_over(self.context, self.crew, self.book, self._memory, self._hung_up))
         else:
-            name, grace = "SIGTERM", 0 if request.get("at_once") else min(self.limits.grace, _GRACE_AFTER_FAILURE)
-        if cause != "completed" and self.active:
-            self._write(f"[trainflow] stopping the ranks ({cause}): {name}, then up to {grace} s to end\n")
-        self._broadcast("stop", signal=name, grace=grace)
-        running = set(self.nodes)
-        while running := {link for link in running if link.open and not self._expired(link)}:
-            with contextlib.suppress(queue.Empty):
-                link, message = self.inbox.get(timeout=_TICK)
-                if message["kind"] == "stopped":
-                    running.discard(link)
-            if grace and not request:
-                request = self._stop_request()
-                if request.get("at_once"):
-                    self._broadcast("stop", signal=name, grace=0)
+            self._attempt(self._set_up, self._train)
+        while self._restart():
+            self._attempt(self._train)
+        with contextlib.suppress(OSError):  # The controller removes them too.
+            files.remove(os.path.dirname(self.context.folder.secrets))
+        self.book.mark("ended")
+        self._publish({"state": "ended"})
 
-    def _gather(self, kind: str) -> dict[int, Message]:
-        replies: dict[int, Message] = {}
-        while len(replies) < self.size:
-            message = self._next()
-            if message and message.pop("kind") == kind:
-                replies[message.pop("node")] = message
-        return replies
-
-    def _next(self) -> Message | None:
-        """The next message that the current phase must handle. Raises if anything has ended the job."""
-        self._check()
+    def _attempt(self, *phases: Callable[[], None]) -> None:
+        """Returns when the ranks have been stopped."""
+        observed = Observed(Event("finished", "every rank exited 0"))
         try:
-            link, message = self.inbox.get(timeout=_TICK)
-        except queue.Empty:
-            return None
-        kind = message["kind"]
-        if kind == "hello" and message["node"] not in self.links:
-            self.nodes[link], self.links[message["node"]] = message["node"], link
-        if link not in self.nodes:
-            return None
-        node = message["node"] = self.nodes[link]
-        where = f"node {node} ({self.hosts[node]})"
-        if kind == "closed":
-            raise _Ended(Event("node_lost", f"the agent on {where} died", self.hosts[node]))
-        if kind == "signalled":
-            raise _Ended(Event("signalled", f"{where} was sent {message['signal']}"))
-        if kind == "failed":
-            raise _Ended(Event(message["event"], f"{where}: {message['message']}", self.hosts[node], message["tail"]))
-        if kind == "warned":
-            self.warned = time.monotonic()
-        if kind == "relay":
-            self.links[message["to"]].send(**message["message"])
-        return message
+            for phase in phases:
+                phase()
+        except Ended as ended:
+            observed = ended.observed
+        except Superseded:
+            raise
+        except Exception as error:
+            observed = Observed(Event("not_started", files.explain(error)))
+        self._note(diagnosis := policy.diagnose(observed))
+        self._ranks_are_stopped.set()
+        training.stop(self.context, self.crew, self.book, diagnosis["cause"], self._stop_request)
+        lost = [self.crew.lost[agent] for agent in self.crew.seated if agent in self.crew.lost]
+        self.crew.seated = []
+        if lost and policy.may_follow_from_a_lost_node(diagnosis):
+            self._note(policy.diagnose(Observed(lost[0])))
+
+    def _note(self, diagnosis: Diagnosis) -> None:
+        self.crew.blame(diagnosis.get("blamed", {}))
+        self.book.status["times"].setdefault("failed", time.time())
+        self.book.status.update(cast(Status, {"then": None, **diagnosis, "blamed": self.book.status["blamed"]}))
+
+    def _set_up(self) -> None:
+        crew = self.crew
+        self._publish({"state": "starting"})
+        assembly.join(self.context, crew)
+        if self.launch.placement.exclusive:
+            while holder := assembly.reserve(crew):
+                self._start_the_clock(time.time())  # Waiting for hosts does not count toward the time limit.
+                self._publish({"state": "waiting", "detail": holder})
+            self._start_the_clock(time.time())
+            self.book.mark("opened")
+            self._publish({"state": "starting"})
+        if problem := crew.meanwhile(lambda: inputs.lost(self.context, crew.disks, is_restart=False)):
+            raise Ended(Event("data_lost", problem))
+        crew.broadcast("prepare")
+        crew.gather("prepared")
+        assembly.check_health(self.context, crew, self.launch.attempt)
+        self._is_set_up = True
+
+    def _train(self) -> None:
+        crew, status = self.crew, self.book.status
+        status["nodes"] = assembly.seat(self.context, crew)
+        port = crew.meanwhile(lambda: crew.peers[crew.seated[0]].call(reservations.reserve_port, self.launch.job))
+        assembly.arrange(crew, status, port)
+        self.book.mark("started")
+        self._publish({"state": "running"})
+        crew.broadcast("start")
+        self._ranks_are_stopped = threading.Event()
+        if self.launch.restart:
+            self._mirror = background(self._prepare_for_failure, self._ranks_are_stopped)
+        training.Training(self.context, crew, self.book, lambda: self._publish({})).supervise()
+        if self._is_warned:  # Ranks that exit 0 just after sbatch --signal have saved, not finished.
+            raise Ended(Event("deadline", "the ranks ended after a warning signal"))
+
+    def _prepare_for_failure(self, over: threading.Event) -> None:
+        """The code that reads checkpoints is slow to import, and neither a start nor a restart should wait for it."""
+        if not over.wait(0.5):
+            restart = importlib.import_module("trainflow.agent.job.restart")
+            restart.keep_mirroring(self.context, self.crew, self.book.history, over)
+
+    def _restart(self) -> bool:
+        """Open the next attempt, if it is to run in this job. If not, the controller decides again."""
+        cause = self.book.status["cause"]
+        if not (self.launch.restart and self._is_set_up) or cause in _NEEDS_A_NEW_JOB or self._is_warned:
+            return False
+        try:
+            return self._open_the_next_attempt()
+        except Ended as ended:
+            if ended.observed.stop:
+                self._note(policy.diagnose(ended.observed))
+        except (Superseded, _HandOver):
+            raise
+        except Exception as error:
+            self.book.say(f"cannot restart in place: {files.explain(error)}")
+        return False
+
+    def _open_the_next_attempt(self) -> bool:
+        from trainflow.agent.job.restart import Restarter
+
+        crew, book, context = self.crew, self.book, self.context
+        if book.status["cause"] == "terminated":
+            crew.pause(_SIGNALS_ARRIVE * crew.may_go_on)
+        if not crew.may_go_on:
+            return False
+        if crew.peers[context.agent].is_signalled:
+            self._publish({})
+            raise _HandOver
+        succession.await_absent(context, crew, is_sitting=True)
+        if self._mirror:
+            crew.meanwhile(self._mirror.join)
+        restarter = Restarter(context, crew, book)
+        if not crew.meanwhile(restarter.decide):
+            return False
+        if context.cache and restarter.has_checkpoints:
+            book.say(f"waiting {context.cache} s, until the file system's caches have expired")
+            crew.pause(context.cache)
+            if not crew.meanwhile(restarter.decide):
+                return False
+        assembly.check_health(context, crew, book.status["attempt"])
+        if problem := crew.meanwhile(lambda: inputs.lost(context, crew.disks, is_restart=True)):
+            raise files.AgentError(problem)
+        resumed_from = crew.meanwhile(restarter.put_checkpoints_in_place)
+        self._check()
+        book.turn_the_page(restarter.outcome, resumed_from)
+        self._tell()
+        start = f"resumes from {resumed_from}" if resumed_from else "starts from the beginning"
+        book.say(f"attempt {book.status['attempt']} runs in the same job, and {start}")
+        return True
+
+    def _publish(self, news: Status) -> None:
+        self.book.save(news)
+        self._tell()
+
+    def _tell(self) -> None:
+        """Any node may have to lead, or be the only one whose disk the controller can read."""
+        if self._is_set_up and (self.context.has_spares or not self.launch.placement.shared):
+            memory = Memory(
+                status=self.book.status,
+                report=self.book.report,
+                history=[outcome._asdict() for outcome in self.book.history],
+                blamed=self.crew.blamed,
+                began=self._began,
+                leader=self.context.agent,
+                members=[(agent, peer.address) for agent, peer in self.crew.peers.items()],
+                usable=self.crew.usable,
+            )
+            self.crew.broadcast("news", memory=copy.deepcopy(memory))
+
+    def _start_the_clock(self, began: float) -> None:
+        self._began, self._born = began, time.monotonic() - (time.time() - began)
+        self._deadline = warning_time(self.launch, self._born)
+
+    @property
+    def _is_warned(self) -> bool:
+        return self._deadline < float("inf") and time.monotonic() - self.crew.warned < _WARNING_HOLDS
 
     def _check(self) -> None:
-        now = time.monotonic()
-        if now < self.next_check:
-            return
-        self.next_check = now + 2 * _TICK
         if request := self._stop_request():
-            raise _Ended(stop=request)
-        for link, node in self.nodes.items():
-            if self._expired(link):
-                message = f"node {node} ({self.hosts[node]}) was silent for {self.limits.lease} s"
-                raise _Ended(Event("node_lost", message, self.hosts[node]))
-        if now > self.deadline:
-            self.deadline = warning_time(self.launch, self.born)  # An administrator may have extended the job.
-            if now > self.deadline - 2:
-                raise _Ended(Event("deadline", "the time limit is near"))
-        stall = self.limits.stall_timeout
-        if stall and self.active and not self.writing.locked() and now - self.active > stall:
-            raise _Ended(Event("no_activity", f"no rank wrote a log line or an output file for {stall} s"))
+            raise Ended(stop=request)
+        if time.monotonic() > self._deadline:
+            self._deadline = warning_time(self.launch, self._born)  # An administrator may have extended the job.
+            if time.monotonic() > self._deadline - 2:
+                raise Ended(Event("deadline", "the time limit is near"))
 
     def _stop_request(self) -> StopRequest:
         with contextlib.suppress(OSError):  # The leases deal with a file system that stays away.
-            return files.read_json(self.attempt.stop) or {}
+            return files.read_json(self.context.folder.stop) or {}
         return {}
-
-    def _expired(self, link: Link) -> bool:
-        return link.silence > self.limits.lease
-
-    def _deliver(self, link: Link, message: Message) -> None:
-        """Runs on the link's thread, so that output does not queue up in memory while the leader is busy."""
-        if message["kind"] == "output":
-            self._write(message["text"])
-        elif message["kind"] == "active":
-            self.active = self.active and time.monotonic()
-        else:
-            self.inbox.put((link, message))
-
-    def _write(self, text: str) -> None:
-        with self.writing:
-            with contextlib.suppress(OSError), open(self.attempt.output, "a", encoding="utf-8") as file:
-                file.write(text)
-            self.active = self.active and time.monotonic()
-
-    def _broadcast(self, kind: str, **fields: Any) -> None:
-        for link in self.nodes:
-            link.send(kind, **fields)
-
-    def _report(self, status: Status) -> None:
-        status["format"], status["cache"] = FORMAT, self.cache
-        files.patiently(lambda: files.write_json(self.attempt.status, status))

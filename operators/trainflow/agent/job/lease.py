@@ -45,14 +45,12 @@ class Lease:
 
     def check(self, leader: Link) -> None:
         now = time.monotonic()
-        if leader.silence > self._seconds:
-            raise AgentError("the leader has fallen silent")
         if not self.has_keeper:
             raise AgentError("its keeper was killed")
         if self._refusal or now - self._renewed > files.PATIENCE:
             raise AgentError(f"the run directory cannot be written: {self._refusal or 'no answer for an hour'}")
         if self.is_waiting:
-            leader.send("active")  # The ranks have not stalled.
+            leader.send("waiting")  # The ranks have not stalled.
         if now - self._renewed > self._seconds - _MARGIN:
             self._lapsed = now
             self._signal(signal.SIGSTOP)

@@ -43,6 +43,10 @@ class Link:
     def send(self, kind: str, **fields: Any) -> None:
         self._outbox.put({"kind": kind, **fields})
 
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+
     def wait_for_room(self) -> None:
         """Slows a program that prints faster than the leader can write."""
         while self.open and self._outbox.qsize() > _BACKLOG:
@@ -78,7 +82,7 @@ def _banner(job: str) -> bytes:
     return hashlib.sha256(f"trainflow {job}".encode()).digest()
 
 
-def _prove(connection: socket.socket, token: str, me: bytes, other: bytes) -> bool:
+def prove(connection: socket.socket, token: str, me: bytes, other: bytes) -> bool:
     """Each side shows that it knows the job's token, without sending it."""
     mine = os.urandom(32)
     connection.sendall(mine)
@@ -99,7 +103,7 @@ def listen(job: str, token: str, interface: str, accept: Callable[[socket.socket
             connection.settimeout(30)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.sendall(_banner(job))
-            if _prove(connection, token, b"leader", b"node"):
+            if prove(connection, token, b"leader", b"node"):
                 accept(connection)
                 return
         connection.close()
@@ -112,7 +116,7 @@ def listen(job: str, token: str, interface: str, accept: Callable[[socket.socket
         with contextlib.suppress(OSError):
             background(serve, socket.create_server((interface, port), backlog=1024))
             return
-    raise AgentError(f"none of the ports {_ports(job)} is free on the first node")
+    raise AgentError(f"none of the ports {_ports(job)} is free on the leader's node")
 
 
 def connect(job: str, token: str, addresses: list[str]) -> socket.socket | None:
@@ -127,7 +131,7 @@ def connect(job: str, token: str, addresses: list[str]) -> socket.socket | None:
                 break
             with contextlib.suppress(OSError):
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                if _receive(connection) == _banner(job) and _prove(connection, token, b"node", b"leader"):
+                if _receive(connection) == _banner(job) and prove(connection, token, b"node", b"leader"):
                     return connection
             connection.close()
     return None

@@ -1,7 +1,7 @@
-"""One node of a job: obeys the leader, supervises its own processes, and holds them back if it loses its lease.
+"""One agent of a job: obeys the leader, holds its processes back if it loses its lease, and leads if its turn comes.
 
-Everything that happens arrives in one inbox: the leader's orders, signals, shims' requests and the ends of processes. A
-message of kind X is handled by the method `_on_X`.
+Everything that happens arrives in one inbox: the leader's orders, signals and shims' requests. A message of kind X is
+handled by the method `_on_X`, or else by `on_X` of the attempt's `Supervisor`.
 """
 
 from __future__ import annotations
@@ -11,92 +11,96 @@ import os
 import queue
 import signal
 import socket
-import subprocess
 import sys
-import time
 from typing import Any, Callable
 
 from trainflow.agent import files, processes, reservations
-from trainflow.agent.job import link, scratch, setup
+from trainflow.agent.job import calls, election, scratch, setup, stacks
 from trainflow.agent.job.builder import Builder
-from trainflow.agent.job.children import Child, Start
-from trainflow.agent.job.journal import Journal
+from trainflow.agent.job.context import Context
 from trainflow.agent.job.leader import Leader
 from trainflow.agent.job.lease import Lease
 from trainflow.agent.job.link import Link, Message
-from trainflow.agent.job.tools import shims
-from trainflow.agent.observations import Exit
+from trainflow.agent.job.logbook import Memory, write_down
+from trainflow.agent.job.supervisor import Supervisor
+from trainflow.agent.job.tools import shims, slurm
 from trainflow.agent.processes import background
 from trainflow.agent.protocol.documents import ExitRecord, Secrets
-from trainflow.agent.protocol.launch import Launch, Process
-from trainflow.agent.protocol.layout import FORMAT, AttemptFolder, JsonFile
+from trainflow.agent.protocol.launch import MACHINE_VARIABLE
+from trainflow.agent.protocol.layout import FORMAT, JsonFile
 
 
 class Node:
     link: Link
     builder: Builder
+    supervisor: Supervisor
 
-    def __init__(self, attempt: AttemptFolder, launch: Launch, index: int, hosts: list[str], cache: int) -> None:
-        self.attempt = attempt
-        self.launch = launch
-        self.index = index
-        self.hosts = hosts
-        self.cache = cache
-        self.lease = Lease(attempt, index, launch.limits.lease, cache)
+    def __init__(self, context: Context, opened: float) -> None:
+        """`opened` is the file system's time at which the agent started."""
+        self.context = context
+        self.launch = context.launch
+        self.opened = opened
+        self.lease = Lease(context.folder, context.agent, self.launch.limits.lease, context.cache)
         self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        watches = index == 0 or not launch.placement.shared
-        self.journal = Journal(attempt, index, launch.outputs, cache) if watches else None
         self.reservation: reservations.Reservation | None = None
-        self.planned: list[tuple[Process, Start]] = []
-        self.children: list[Child] = []
-        self.ranks: list[Child] = []
-        self.askers: dict[int, socket.socket] = {}
-        self.exits: list[dict[str, Any]] = []
-        self.stop_by: float | None = None
-        self.stopped = False
-        self.oom_kills = processes.oom_kills()
+        self.memory: Memory | None = None
+        self.facts: dict[str, Any] = {}
+        self.daemons: set[int | None] = set()
+        """The sessions that `setup` left running. They last as long as the job."""
+        self.is_stopping = False
 
     def run(self) -> int:
         for number in processes.STOP_SIGNALS:
             signal.signal(number, lambda number, _: self.inbox.put({"kind": "signal", "number": number}))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
-        if stall := self.launch.limits.stall_timeout:
-            background(self._watch_activity, stall / 4)
         try:
-            code, reason = self._serve(), None
+            code, reason = self._serve()
         except files.AgentError as error:
             code, reason = 1, str(error)
-        self._kill_all()
-        if self.journal and not self.stopped:
-            self.journal.look()
+        processes.kill_all(self._family)
+        exits = []
+        if hasattr(self, "supervisor"):
+            self.supervisor.finish()
+            exits = self.supervisor.exits
         if reason:
-            print(f"trainflow: node {self.index} stopped: {reason}", file=sys.stderr, flush=True)
-        record = ExitRecord(format=FORMAT, gave_up=reason, processes=self.exits)
+            print(f"trainflow: node {self.context.agent} stopped: {reason}", file=sys.stderr, flush=True)
+        record = ExitRecord(format=FORMAT, gave_up=reason, processes=exits)
         with contextlib.suppress(OSError):
-            files.write_json(self.attempt.exit_record(self.index), record)
+            files.write_json(self.context.folder.exit_record(self.context.agent), record)
         return code
 
-    def _serve(self) -> int:
-        secrets = files.await_json(JsonFile[Secrets](self.launch.placement.secrets or self.attempt.secrets), self.cache)
-        if not secrets:
+    @property
+    def _token(self) -> str:
+        return self.builder.secrets["token"]
+
+    def _serve(self) -> tuple[int, str | None]:
+        path = JsonFile[Secrets](self.launch.placement.secrets or self.context.folder.secrets)
+        if not (secrets := files.await_json(path, self.context.cache)):
             raise files.AgentError("the attempt is over")
-        self.builder = Builder(self.attempt, self.launch, self.index, secrets)
-        self.link = Link(self._reach_leader(secrets["token"]), lambda _, message: self.inbox.put(message))
-        self.link.send("hello", node=self.index)
+        self.builder = Builder(self.context, secrets)
+        if self.context.agent:
+            self._follow(election.reach_the_first(self.context, self._token, lambda: not self.inbox.empty()))
+        else:
+            self._follow(self._lead(Leader(self.context)))
+        self.supervisor = Supervisor(self.builder, self.link)
         while True:
             self.lease.check(self.link)
-            try:
-                message = self.inbox.get(timeout=0.02 if self.stop_by else 0.5)
-            except queue.Empty:
-                message = {"kind": "tick"}
-            kind = message.pop("kind")
-            if kind == "leave":
-                return int(message["code"])
-            if kind == "closed":
-                raise files.AgentError("the leader is gone")
-            if kind != "tick":
-                self._guarded(getattr(self, f"_on_{kind}"), message)
-            self._finish_stopping()
+            if self.link.silence > self.launch.limits.lease:
+                self._replace_the_leader(hung_up=False)
+            with contextlib.suppress(queue.Empty):
+                message = self.inbox.get(timeout=0.005 if self.is_stopping else 0.5)
+                kind = message.pop("kind")
+                if message.pop("link", self.link) is not self.link:
+                    continue
+                if kind == "leave":
+                    return message["code"], message.get("reason")
+                if kind == "closed":
+                    self._replace_the_leader(hung_up=True)
+                else:
+                    self._guarded(getattr(self, f"_on_{kind}", None) or getattr(self.supervisor, f"on_{kind}"), message)
+            if self.is_stopping and self.supervisor.has_stopped:
+                self._end_the_attempt()
+                self.link.send("stopped")
 
     def _guarded(self, step: Callable[..., None], arguments: dict[str, Any]) -> None:
         try:
@@ -106,51 +110,55 @@ class Node:
         except Exception as error:
             self.link.send("failed", event="not_started", message=files.explain(error), tail="")
 
-    def _reach_leader(self, token: str) -> socket.socket:
-        job, addresses = self.launch.job, list(self.launch.placement.leader or self.hosts[:1])
-        if self.index == 0:
-            leader = Leader(self.attempt, self.launch, self.hosts, self.cache)
-            if self.launch.agents > 1:
-                link.listen(job, token, "127.0.0.1" if addresses == ["127.0.0.1"] else "", leader.accept)
-            ours, theirs = socket.socketpair()
-            leader.accept(theirs)
-            background(leader.run)
-            return ours
-        deadline, pause = time.monotonic() + self.launch.limits.start_timeout + self.cache + 5, 0.02
-        while not (connection := link.connect(job, token, addresses)):
-            status = files.patiently(lambda: files.read_json(self.attempt.status)) or {}
-            over = status.get("cause") or os.path.exists(self.attempt.stop)
-            if over or not self.inbox.empty() or time.monotonic() > deadline:
-                raise files.AgentError(f"the leader at {' or '.join(addresses)} could not be reached")
-            pause = min(pause * 1.3, 1)
-            time.sleep(pause)
-        return connection
+    def _follow(self, connection: socket.socket) -> None:
+        self.link = Link(connection, lambda link, message: self.inbox.put({**message, "link": link}))
+        self.link.send("hello", agent=self.context.agent, machine=os.environ.get(MACHINE_VARIABLE) or self.context.host)
 
-    def _watch_activity(self, period: float) -> None:
-        """Tells the leader of work that makes no log line: a progress bar, or files being written."""
-        before = None
-        while True:
-            time.sleep(period)
-            if any(child.pump.active > time.monotonic() - period for child in self.ranks):
-                self.link.send("active")
-            elif self.ranks:
-                newest = self._newest_output()
-                if newest != before and (before is not None or newest):
-                    self.link.send("active")
-                before = newest
+    def _lead(self, leader: Leader) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        leader.crew.accept(theirs)
+        if self.context.agents > 1:
+            election.listen(self.context, self._token, leader.crew.accept)
+        background(leader.run)
+        return ours
 
-    def _newest_output(self) -> int:
-        times = (status.st_mtime_ns for folder in self.launch.outputs for _, status in files.walk(folder))
-        with contextlib.suppress(OSError):
-            return max(times, default=0)
-        return 0
+    def _replace_the_leader(self, hung_up: bool) -> None:
+        memory, self.memory = self.memory, None
+        if not (memory and election.has_a_successor(self.context, memory)):
+            raise files.AgentError("the leader is gone" if hung_up else "the leader has not been heard for too long")
+        self._end_the_attempt()
+        self.link.close()
+        connection = election.reach_the_next(self.context, self._token, memory, hung_up)
+        self._follow(connection or self._lead(Leader(self.context, memory, hung_up)))
+
+    def _family(self) -> list[int]:
+        return processes.descendants(os.getpid(), *([self.lease.keeper] if self.lease.has_keeper else []))
+
+    def _end_the_attempt(self) -> None:
+        def of_the_attempt() -> list[int]:
+            family = self._family()
+            daemons = [pid for pid in family if processes.session_of(pid) in self.daemons]
+            return list(set(family) - {*daemons, *(processes.descendants(*daemons) if daemons else ())})
+
+        processes.kill_all(of_the_attempt)
+        self.supervisor.finish()
+        self.is_stopping = False
 
     def _on_signal(self, number: int) -> None:
         if number in (signal.SIGUSR1, signal.SIGUSR2):  # Asked for with sbatch --signal, and meant for the program.
-            processes.send((child.process.pid for child in self.ranks if child.code is None), number)
+            self.supervisor.signal_ranks(number)
             self.link.send("warned")
         else:
             self.link.send("signalled", signal=signal.Signals(number).name)
+
+    def _on_news(self, memory: Memory) -> None:
+        self.memory = memory
+        if not self.launch.placement.shared and memory["leader"] != self.context.agent:
+            with contextlib.suppress(OSError):
+                write_down(self.context, memory["status"], memory["report"])
+
+    def _on_call(self, **call: Any) -> None:
+        background(lambda link: calls.answer(link, **call), self.link)
 
     def _on_reserve(self) -> None:
         try:
@@ -168,120 +176,44 @@ class Node:
         background(self._guarded, self._prepare, {})
 
     def _prepare(self) -> None:
-        facts = self.builder.describe(self.hosts)
-        if self.journal:  # One node for each file system.
-            files.patiently(lambda: setup.check_data(self.attempt, self.launch, self.cache))
+        self.facts = self.builder.describe()
+        stacks.make_recorder_folder(self.context)
         if self.launch.scratch and not self.launch.placement.first_node_only:
             scratch.fill(self.launch.scratch)
         if self.launch.setup:
-            setup.run_steps(self.builder, lambda start: self._start(start, lambda _: None), self.lease)
-        self.link.send("prepared", **facts)
-
-    def _on_arrange(self, peers: list[dict[str, Any]], port: int) -> None:
-        background(self._guarded, self._arrange, {"peers": peers, "port": port})
-
-    def _arrange(self, peers: list[dict[str, Any]], port: int) -> None:
+            setup.run_steps(self.builder, self.supervisor.start, self.lease)
+            self.daemons = set(map(processes.session_of, self._family())) - {os.getsid(0), None}
         if self.launch.shims:
-            shims.install(self.attempt.shims, self.attempt.agent, self.builder.secrets["token"], self.inbox.put)
-        self.planned = self.builder.arrange(self.hosts, peers, port)
-        if self.journal:
-            files.patiently(self.journal.start)
-            background(self.journal.watch)
-        self.link.send("arranged")
+            shims.install(self.context.folder.shims, self.context.folder.agent, self._token, self.inbox.put)
+        self.link.send("prepared")
 
-    def _on_start(self) -> None:
-        for process, start in self.planned:
-            self._supervise(process, start)
+    def _on_check(self, attempt: int) -> None:
+        def check() -> None:
+            if self.launch.placement.first_node_only and self.supervisor.ranks:
+                slurm.end_steps()
+            self.link.send(
+                "checked", failed=setup.check_health(self.builder, self.context.attempt(attempt)), facts=self.facts
+            )
 
-    def _on_rank(self, connection: socket.socket, **request: Any) -> None:
-        self._supervise(*self.builder.rank_for_tool(request), connection)
-        for descriptor in request["descriptors"]:
-            os.close(descriptor)
+        background(self._guarded, check, {})
 
-    def _on_rsh(self, connection: socket.socket, host: str, command: str, **_: Any) -> None:
-        ticket = len(self.askers)
-        self.askers[ticket] = connection
-        target = (self.builder.addresses if host in self.builder.addresses else self.hosts).index(host)
-        self.link.send("relay", to=target, message={"kind": "spawn", "command": command, "asker": [self.index, ticket]})
+    def _on_arrange(self, node: int, attempt: int, resumed_from: str | None, **places: Any) -> None:
+        def arrange() -> None:
+            supervisor.arrange(opened=self.opened if is_first else None, **places)
+            if not supervisor.stop_by:
+                supervisor.link.send("arranged")
 
-    def _on_spawn(self, command: str, asker: list[int]) -> None:
-        def answer(child: Child) -> None:
-            self.link.send("relay", to=asker[0], message={"kind": "spawned", "ticket": asker[1], "code": child.code})
+        is_first = attempt == self.launch.attempt
+        launch = self.launch if is_first else self.launch.following(attempt, resumed_from)
+        self.supervisor = supervisor = Supervisor(self.builder.for_attempt(launch, node), self.link)
+        background(self._guarded, arrange, {})
 
-        self._start(self.builder.helper(command), answer)
+    def _on_freeze(self) -> None:
+        background(self._guarded, self.supervisor.on_freeze, {})
 
-    def _on_spawned(self, ticket: int, code: int) -> None:
-        with contextlib.suppress(OSError):
-            self.askers[ticket].sendall(b"%d" % (code % 256))
+    def _on_dump(self) -> None:
+        background(self._guarded, self.supervisor.on_dump, {})
 
-    def _start(self, start: Start, on_exit: Callable[[Child], None]) -> Child:
-        if self.stop_by:
-            raise files.AgentError("the job is stopping")
-        child = Child(start, self.builder.mask, self.link, on_exit)
-        self.children.append(child)
-        return child
-
-    def _supervise(self, process: Process, start: Start, shim: socket.socket | None = None) -> None:
-        def ended(child: Child) -> None:
-            record = {"name": process.name, "rank": process.rank, "code": child.code}
-            self.exits.append(record)
-            self.inbox.put({"kind": "ended", "child": child, "record": record, "shim": shim})
-
-        child = self._start(start, ended)
-        if process.command:
-            self.ranks.append(child)
-
-    def _on_ended(self, child: Child, record: dict[str, Any], shim: socket.socket | None) -> None:
-        ended = Exit(
-            name=record["name"],
-            label=child.start.label,
-            node=self.index,
-            host=self.hosts[self.index],
-            rank=record["rank"],
-            code=record["code"],
-            at=child.ended_at - time.monotonic(),  # The leader adds its own clock.
-            tail="\n".join(child.pump.tail),
-            oom_killed=processes.oom_kills() > self.oom_kills,
-            ranks_started=bool(self.ranks),
-        )
-        self.link.send("exited", exit=ended)
-        # The tool is told only of success. After a failure it would kill the other ranks before they could save.
-        if shim and child.code == 0 and not self.stop_by:
-            with contextlib.suppress(OSError):
-                shim.sendall(b"0")
-        elif shim:
-            self.askers[len(self.askers)] = shim
-
-    def _on_stop(self, signal: str, grace: float) -> None:
-        if not self.stop_by:
-            for child in self.ranks:
-                child.stopping = True
-            background(self._warn, signal)
-        self.stop_by = time.monotonic() + grace
-
-    def _warn(self, name: str) -> None:
-        members = [pid for child in self.ranks for pid in child.members()]
-        # srun answers SIGTERM by killing its tasks, so they are signalled through Slurm instead.
-        steps, sruns = self.launch.placement.signal_steps, processes.named("srun", members)
-        if steps and sruns:
-            members = [pid for pid in members if pid not in sruns]
-            subprocess.run([os.path.expandvars(word) for word in steps], stdin=subprocess.DEVNULL)
-        processes.send(members, signal.Signals[name])
-
-    def _finish_stopping(self) -> None:
-        if not self.stop_by or self.stopped:
-            return
-        if time.monotonic() > self.stop_by or not any(child.thread.is_alive() for child in self.ranks):
-            self._kill_all()
-            for child in self.children:
-                child.thread.join(5)
-            if self.journal:
-                self.journal.look()
-            self.stopped = True
-            self.link.send("stopped")
-
-    def _kill_all(self) -> None:
-        processes.kill_descendants(os.getpid(), *([self.lease.keeper] if self.lease.has_keeper else []))
-        for child in self.children:
-            if child.thread.is_alive():
-                processes.send(child.members(), signal.SIGKILL)
+    def _on_stop(self, **how: Any) -> None:
+        self.is_stopping = True
+        self.supervisor.on_stop(**how)

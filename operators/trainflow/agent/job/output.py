@@ -14,6 +14,7 @@ _LONGEST_LINE = 1 << 16
 _SHORTEST_SECRET = 3
 _REDRAW_SECONDS = 5
 _TAIL_LINES = 20
+_RECENT_LINES = 200
 
 
 class Mask:
@@ -35,11 +36,16 @@ class Pump:
         self.prefix = f"[{label}] "
         self.mask = mask
         self.forward = forward
-        self.tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
+        self.recent: collections.deque[str] = collections.deque(maxlen=_RECENT_LINES)
+        self.readers: list[Callable[[list[str]], object]] = []
         self.active = time.monotonic()
         self.finished = False
         """Set once the process has ended, so that a daemon which inherited the pipe cannot keep the job from ending."""
         self._redrawn = 0.0
+
+    @property
+    def tail(self) -> str:
+        return "\n".join(list(self.recent)[-_TAIL_LINES:])
 
     def run(self) -> None:
         pending = b""
@@ -82,7 +88,9 @@ class Pump:
         lines = text[:-1].split("\n")
         if "\r" in text:  # Of a progress bar, keep what a terminal would end up showing.
             lines = [line.rstrip("\r").rpartition("\r")[2] for line in lines]
-        self.tail.extend(line[:1000] for line in lines[-_TAIL_LINES:])
+        self.recent.extend(line[:1000] for line in lines[-_RECENT_LINES:])
+        for read in self.readers:
+            read(lines)
         for path in self.paths:
             # A full disk must not block the program on its pipe.
             with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as log:

@@ -23,9 +23,10 @@ def main(arguments: list[str]) -> int:
     try:
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         attempt = AttemptFolder(arguments[0])
-        placement = keeper.read_launch(attempt).placement
-        if len(placement.hosts) > 1:
-            _await_peers(attempt, int(arguments[1]) + int(os.environ[placement.index_variable]), placement.hosts)
+        launch = keeper.read_launch(attempt)
+        if len(launch.placement.hosts) > 1:
+            index = int(arguments[1]) + int(os.environ[launch.placement.index_variable])
+            _await_peers(attempt, index, launch.placement.hosts[: launch.agents])
         return keeper.main(arguments)
     finally:
         with contextlib.suppress(OSError), open(pods.EXIT_FILE, "wb") as file:
@@ -33,14 +34,17 @@ def main(arguments: list[str]) -> int:
 
 
 def _await_peers(attempt: AttemptFolder, index: int, hosts: Sequence[str]) -> None:
-    """Pods get their nodes one by one. The controller limits that wait, and `start_timeout` counts from its end."""
+    """Pods get their nodes one by one. The controller limits that wait, and `start_timeout` counts from its end.
+
+    `hosts` has no spares, since the job can start without them.
+    """
     folder, began = os.path.join(attempt.path, "arrived"), time.monotonic()
     mark = os.path.join(folder, str(index))
     while (waited := time.monotonic() - began) < pods.ROOM_SECONDS:
         with contextlib.suppress(OSError):
             files.write(mark, b"", replace=False)
             expiry.enforce(attempt)
-            if sum(map(str.isdigit, files.names(folder))) >= len(hosts) or os.path.exists(attempt.stop):
+            if set(files.names(folder)) >= set(map(str, range(len(hosts)))) or os.path.exists(attempt.stop):
                 return
             # A network file system may hide new files for a minute. A pod's name resolves once it has a node.
             if waited > _FILES_ALONE_SECONDS and all(map(socket.gethostbyname, hosts)):

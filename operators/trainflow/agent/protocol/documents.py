@@ -9,6 +9,8 @@ Cause = Literal[
     "data_lost", "cannot_start", "cancelled", "terminated",
 ]  # fmt: skip
 """Why an attempt ended. Only a leader reports `terminated`: it was sent a signal, and cannot know by whom."""
+Action = Literal["restart", "replace_node", "stop"]
+"""What one of the user's rules says of a failure."""
 
 
 class Versioned(TypedDict):
@@ -47,16 +49,37 @@ class Diagnosis(TypedDict, total=False):
     failed_node: str | None
     tail: str | None
     stopped_by: str | None
+    then: Action | None
+    blamed: dict[str, str]
+    """The machines that must not be used again, each with the reason."""
 
 
 class Status(Diagnosis, total=False):
-    """The leader's report. It holds a diagnosis once the state is `ended`."""
+    """The leader's account of its job's latest attempt. It holds a diagnosis once the state is `ended`."""
 
     format: int
     state: Literal["starting", "waiting", "running", "ended"]
     detail: str
     cache: int
     """For how many seconds the leader's node may have a stale view of the run's folder."""
+    attempt: int
+    serial: int
+    """Counts the job's statuses, so that the latest of several hosts' copies can be told."""
+    leader: str
+    nodes: list[str]
+    """The hosts that train, in order."""
+    resumed_from: str | None
+    times: dict[str, float]
+    """By the cluster's clock. `AttemptRecord.times` names them."""
+    survived: list[Cause]
+    """How this job's earlier attempts ended, which a scheduler may still report when the job ends."""
+
+
+class Report(Versioned):
+    """How an attempt ended that its job followed with another."""
+
+    status: Status
+    outcome: dict[str, Any]
 
 
 class ExitRecord(Versioned):

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from trainflow.agent.protocol.layout import FORMAT
+from trainflow.agent.protocol.recovery import Restart, Rule
+
+MACHINE_VARIABLE = "TRAINFLOW_MACHINE"
+"""Names the machine where the host is only a container on it."""
+EVERY_NODE_IS_SHOWN_UP_TO = 8
+"""Of a job with more nodes, only the first and the last send their output to the leader. Every rank has its own log."""
 
 
 class Placement(NamedTuple):
@@ -39,6 +46,9 @@ class Placement(NamedTuple):
     """Variables that apply unless something else sets them."""
     assigns_devices: bool = False
     """No scheduler hands out the accelerators, so each agent picks its node's."""
+    first_host_is_vital: bool = False
+    """The scheduler ends the job if it loses the first host, so that one is the last spare to be used."""
+    signal_means_preemption: bool = False
 
 
 class Limits(NamedTuple):
@@ -53,6 +63,7 @@ class Limits(NamedTuple):
     setup_timeout: int | None = None
     cache_timeout: int | None = None
     """None if each node is to find it out from its mounts."""
+    health_timeout: int = 60
 
 
 class Command(NamedTuple):
@@ -108,26 +119,11 @@ class Share(NamedTuple):
         return {"OMP_NUM_THREADS": str(self.threads)} if self.threads else {}
 
 
-class Search(NamedTuple):
-    """Where a model's checkpoints are, and what they look like."""
-
-    format: str = ""
-    """Empty if the model has none."""
-    pattern: str | None = None
-    complete_when: Sequence[str] = ()
-    path: str | None = None
-    workdir: str = ""
-    codes: Sequence[str] = ()
-    """The folder of each version of the code that an attempt has run."""
-    ignored: Sequence[Sequence[tuple[str, bool]]] = ()
-    world_size: int | None = None
-    """None if the program starts its own ranks."""
-
-
 class Launch(NamedTuple):
     job: str
     launcher: str
     agents: int
+    """Not counting the spares."""
     slots: int
     """Ranks on each node."""
     cores_per_rank: int
@@ -148,6 +144,16 @@ class Launch(NamedTuple):
     """The staged datasets, by their names in the cache."""
     shares: Sequence[Share] = (Share(),)
     """The first node's, and that of the others if it differs."""
+    attempt: int = 1
+    resumed_from: str | None = None
+    spares: int = 0
+    """The most that the job may have."""
+    health_check: str | None = None
+    rules: Sequence[Rule] = ()
+    step_patterns: Sequence[str] = ()
+    step_files: Sequence[str] = ()
+    restart: Restart | None = None
+    """None if every attempt needs a job of its own."""
     # The launcher sets the rest.
     processes: Sequence[Process] = ()
     shims: bool = False
@@ -166,13 +172,22 @@ class Launch(NamedTuple):
     def share(self, node: int) -> Share:
         return self.shares[-1 if node else 0]
 
+    def following(self, attempt: int, resumed_from: str | None) -> Launch:
+        """For a later attempt of the same job."""
+        assert self.restart
+        text = json.dumps(self.restart.resuming if resumed_from else self.restart.fresh)
+        parts = json.loads(text.replace(self.restart.placeholder, json.dumps(resumed_from or "")[1:-1]))
+        commands = {name: Command(*command) for name, command in parts["commands"].items()}
+        env = {**parts["env"], "TRAINFLOW_ATTEMPT": str(attempt)}
+        return self._replace(attempt=attempt, resumed_from=resumed_from, env=env, commands=commands)
+
     def to_json(self) -> dict[str, Any]:
+        restart = self.restart and {name: _named(part) for name, part in self.restart._asdict().items()}
+        commands = {name: command._asdict() for name, command in self.commands.items()}
         return {
-            **self._asdict(),
-            **{name: part._asdict() for name in _PARTS if (part := getattr(self, name))},
-            "commands": {name: command._asdict() for name, command in self.commands.items()},
-            "processes": [process._asdict() for process in self.processes],
-            "shares": [share._asdict() for share in self.shares],
+            **{name: _named(part) for name, part in self._asdict().items()},
+            "commands": commands,
+            "restart": restart,
         }
 
     @classmethod
@@ -183,8 +198,17 @@ class Launch(NamedTuple):
             "commands": {name: Command(**command) for name, command in document["commands"].items()},
             "processes": [Process(**process) for process in document["processes"]],
             "shares": [Share(**share) for share in document.get("shares", [{}])],
+            "rules": [Rule(**rule) for rule in document.get("rules", ())],
+            "restart": document.get("restart") and Restart.from_json(document["restart"]),
         }
         return cls(**fields)
 
 
 _PARTS = {"placement": Placement, "limits": Limits, "scratch": Scratch, "container": Container, "ascend": AscendTable}
+
+
+def _named(value: Any) -> Any:
+    """JSON would write a named tuple as a list."""
+    if hasattr(value, "_asdict"):
+        return value._asdict()
+    return [_named(item) for item in value] if isinstance(value, (list, tuple)) else value

@@ -9,7 +9,10 @@ runs/<run>/
     _submitted_code/model.zip
     attempts/<n>/
         agent.pyz  launch.json  secrets/  lock  stop.json  status.json  journal.json  output.log  ended
-        logs/  nodes/<i>/
+        logs/  nodes/<i>/  report.json
+
+A job's folder is that of the attempt which submitted it. An attempt that the job starts itself has only logs, a journal
+and a report in its own.
 """
 
 from __future__ import annotations
@@ -23,6 +26,7 @@ from trainflow.agent.protocol.documents import (
     JournalFile,
     KeptSave,
     Manifest,
+    Report,
     RunMarker,
     Secrets,
     Status,
@@ -121,6 +125,7 @@ class AttemptFolder:
         self.lock = join(path, "lock")
         self.stop: JsonFile[StopRequest] = JsonFile(join(path, "stop.json"))
         self.status: JsonFile[Status] = JsonFile(join(path, "status.json"))
+        self.report: JsonFile[Report] = JsonFile(join(path, "report.json"))
         self.journal: JsonFile[JournalFile] = JsonFile(join(path, "journal.json"))
         self.scheduler_id: JsonFile[str] = JsonFile(join(path, "slurm-id.json"))
         self.diagnosis: JsonFile[Diagnosis] = JsonFile(join(path, "diagnosis.json"))

@@ -17,13 +17,14 @@ MAX_OUTPUT = 1 << 20
 
 
 @request()
-def poll(folder: str, offset: int | None) -> Polled:
-    """The leader's status, and whole lines of output from `offset`.
+def poll(folder: str, offset: int | None, job_folder: str | None = None) -> Polled:
+    """The leader's status, and whole lines of an attempt's output from `offset`.
 
     A new watcher gives None, and continues from what the last one passed to `mark_shown`.
     """
     attempt = AttemptFolder(folder)
-    status = files.read_json(attempt.status)  # Read first, so that if it says ended, the output is complete.
+    # Read first, so that if it says ended, the output is complete.
+    status = files.read_json(AttemptFolder(job_folder or folder).status)
     if offset is None:
         offset = files.read_json(attempt.shown) or 0
     data = b""

@@ -65,23 +65,35 @@ def _lines(path: str) -> Iterator[str]:
         yield from file
 
 
+def _by_rank(path: str) -> Iterator[tuple[int, str]]:
+    """The lines of an attempt's output, or of one rank's own log."""
+    own = re.search(r"/rank-(\d+)\.log$", path)
+    for line in _lines(path):
+        if own:
+            yield int(own[1]), line.rstrip("\n")
+        elif prefix := _PREFIX.match(line):
+            yield int(prefix[1]), line[prefix.end() :].rstrip("\n")
+
+
 @request(SCAN)
 def from_logs(paths: list[str], patterns: dict[str, str]) -> dict[str, Curve]:
     """Each pattern's points, from the lowest rank that prints it."""
     compiled = {name: re.compile(pattern) for name, pattern in patterns.items()}
     found: dict[str, dict[int, _Series]] = {name: {} for name in patterns}
-    for line in (line for path in paths for line in _lines(path)):
-        if not (prefix := _PREFIX.match(line)):
-            continue
-        text = line[prefix.end() :].rstrip("\n")
+    for rank, text in (pair for path in paths for pair in _by_rank(path)):
         for name, pattern in compiled.items():
             point = _point(pattern, _COLOUR.sub("", text)) or ("\x1b" in text and _point(pattern, text))
             if point:
-                found[name].setdefault(int(prefix[1]), _Series()).add(*point)
+                found[name].setdefault(rank, _Series()).add(*point)
     return {
         name: min(ranks.items(), key=lambda item: (not item[1].seen, item[0]), default=(0, _Series()))[1].answer()
         for name, ranks in found.items()
     }
+
+
+def step_in(pattern: re.Pattern[str], line: str) -> str | None:
+    point = _point(pattern, _COLOUR.sub("", line))
+    return point[0] if point else None
 
 
 def _point(pattern: re.Pattern[str], text: str) -> tuple[str | None, str] | None:

@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 import shutil
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 from trainflow.agent import caching, files
 from trainflow.agent.protocol import layout
@@ -116,12 +116,22 @@ def remove_empty_folders(folder: str, pattern: str) -> None:
 def copy(pairs: list[tuple[str, str]], older_than: str | None = None) -> None:
     """Never links, since the program may overwrite a target. `older_than` hides the copies from `written.survey`."""
     for source, target in pairs:
-        files.make_folder(os.path.dirname(target))
-        temporary = files.temporary_name(target)
-        shutil.copyfile(source, temporary)
+        with replacing(target, older_than) as temporary:
+            shutil.copyfile(source, temporary)
+
+
+@contextlib.contextmanager
+def replacing(target: str, older_than: str | None) -> Iterator[str]:
+    """Gives a path to write to, which then takes the place of `target`."""
+    files.make_folder(os.path.dirname(target))
+    temporary = files.temporary_name(target)
+    try:
+        yield temporary
         if older_than:
             os.utime(temporary, (os.stat(temporary).st_atime, os.stat(older_than).st_mtime - 60))
         os.replace(temporary, target)
+    finally:
+        files.remove(temporary)
 
 
 @request(SCAN)

@@ -70,6 +70,7 @@ class KubernetesBackend(Backend):
             secrets=manifests.SECRETS_FILE,
             resolve_hosts=model.nodes > 1,
             ssh=model.launcher.needs.ssh,
+            signal_means_preemption=True,
         )
         files = {_MANIFEST: yaml.dump_all(manifests.training_objects(attempt), Dumper=_PlainDumper, sort_keys=False)}
         return placement, files | ({manifests.HOSTFILE: ""} if model.launcher.needs.hostfile_path else {})
@@ -113,7 +114,7 @@ class KubernetesBackend(Backend):
     def observe(self, job: Job, max_age: float = 0) -> JobState:
         jobs, found = (self._namespace.find(kind, job.name, max_age) for kind in ("jobs", "pods"))
         warnings, relaunch = partial(self._namespace.warnings, max_age), not job.name.endswith("-1")
-        seen = pods.assess(jobs, found, job.nodes, warnings, self.start_timeout, relaunch)
+        seen = pods.assess(jobs, found, job.nodes, warnings, self.start_timeout, relaunch, job.spares)
         if seen.phase == "ended" and max_age:  # The watch may not have brought a new Job yet.
             return self.observe(job)
         if seen.phase == "queued" and "exceeded quota" in seen.detail:
@@ -128,8 +129,9 @@ class KubernetesBackend(Backend):
         """
         if time.monotonic() < self._mover_watches_until:
             return self._mover.remote
-        for pod in self._namespace.find("pods", job.name, _FIRST_POD_AGE):
-            if pod["spec"].get("hostname") == f"{job.name}-0" and "running" in pods.state_of(pod):
+        found = {pod["spec"].get("hostname"): pod for pod in self._namespace.find("pods", job.name, _FIRST_POD_AGE)}
+        for index in range(job.spares + 1):
+            if (pod := found.get(f"{job.name}-{index}")) and "running" in pods.state_of(pod):
                 name = pod["metadata"]["name"]
                 transport = PodTransport(self.api, manifests.CONTAINER, partial(str, name))
                 return self._first_pods.setdefault(name, PodRemote(transport, self.cluster.python))

@@ -3,9 +3,11 @@
 import base64
 import json
 import posixpath
+from collections.abc import Sequence
 from typing import Any
 
 from trainflow.agent.protocol.documents import Secrets
+from trainflow.agent.protocol.launch import MACHINE_VARIABLE
 from trainflow.agent.protocol.pods import EXIT_FILE, EXIT_FOLDER, EXIT_VOLUME, EXIT_VOLUME_BYTES
 from trainflow.backends.attempt import Attempt
 from trainflow.spec.keys.cluster import Cluster
@@ -54,7 +56,7 @@ def groups(attempt: Attempt) -> list[tuple[str, int, NodeResources]]:
     model = attempt.config.model
     workers = model.launcher.needs.worker_resources
     if model.nodes == 1 or not workers:
-        return [(attempt.name, model.nodes, model.resources)]
+        return [(attempt.name, model.nodes + model.recovery.spares, model.resources)]
     merged = model.resources.model_copy(update={key: value for key, value in workers if value is not None})
     return [(attempt.name, 1, model.resources), (attempt.name + WORKERS_SUFFIX, model.nodes - 1, merged)]
 
@@ -83,19 +85,34 @@ def _training_job(attempt: Attempt, first: int, name: str, size: int, resources:
     command = [cluster.python, "-I", "-S", "-c", _TRAIN, attempt.folder.agent, attempt.folder.path, str(first)]
     pod = _pod(cluster, model.image or cluster.image, command, attempt.name)
     container = {"name": CONTAINER, "volumeMounts": mounts, "resources": {"requests": amounts, "limits": dict(amounts)}}
+    container["env"] = [{"name": MACHINE_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}]
     own = {"subdomain": attempt.name, "terminationGracePeriodSeconds": model.recovery.grace + 10, "volumes": volumes}
     options = cluster.kubernetes
     pod = _overlay(pod, {"spec": {**own, "containers": [container]}})
+    template = _without_nodes(_with_template(pod, options.pod_template), attempt.excluded)
+    spares = model.recovery.spares
     job = {
         "completionMode": "Indexed",
         "completions": size,
         "parallelism": size,
-        # The first pod to fail, for any reason, fails the Job: none is ever replaced alone.
-        "backoffLimit": 0,
+        # No pod is ever replaced alone. The Job fails once it has lost more than its spares.
+        **({"backoffLimitPerIndex": 0, "maxFailedIndexes": spares} if spares else {"backoffLimit": 0}),
         "suspend": options.suspend,
-        "template": _with_template(pod, options.pod_template),
+        "template": template,
     }
     return _job(cluster, name, attempt.name, job)
+
+
+def _without_nodes(pod: Object, names: Sequence[str]) -> Object:
+    """A node need only match one of the user's terms, so the names are added to each."""
+    if not names:
+        return pod
+    key = "requiredDuringSchedulingIgnoredDuringExecution"
+    terms = pod["spec"].get("affinity", {}).get("nodeAffinity", {}).get(key, {}).get("nodeSelectorTerms") or [{}]
+    apart = {"matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": [name]} for name in names]}
+    for value in (None, {"nodeSelectorTerms": [_overlay(term, apart) for term in terms]}):
+        pod = _overlay(pod, {"spec": {"affinity": {"nodeAffinity": {key: value}}}})
+    return pod
 
 
 def has_the_movers_user(cluster: Cluster, job: Object) -> bool:

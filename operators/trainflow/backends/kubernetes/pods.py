@@ -56,25 +56,28 @@ def assess(
     events: Callable[[], list[Object]],
     patience: float,
     relaunch: bool = False,
+    spares: int = 0,
 ) -> JobState:
     """A `relaunch` asks for what an earlier attempt got, so what it lacks is expected back."""
     if not jobs:
         return JobState("ended", "the Job was deleted", "cancelled", lingers=bool(pods))
+    states = [state_of(pod) for pod in pods]
+    running = sum("running" in state and not is_abandoned(pod) for state, pod in zip(states, pods, strict=True))
+    suspended = any(job["spec"].get("suspend") for job in jobs)
+    if spares and running >= size and not suspended:
+        return JobState("running")
     for pod in pods:
         if trouble := _fatal(pod, patience if relaunch else 0):
             return JobState("ended", trouble[1], trouble[0], lingers=True)
     conditions = [{c["type"] for c in job["status"].get("conditions", ()) if c["status"] == "True"} for job in jobs]
-    states = [state_of(pod) for pod in pods]
     ends = [state["terminated"] for state in states if "terminated" in state]
-    suspended = any(job["spec"].get("suspend") for job in jobs)
     failed = any(kinds & {"Failed", "FailureTarget"} for kinds in conditions)
     complete = all(kinds & {"Complete", "SuccessCriteriaMet"} for kinds in conditions)
     if not suspended:  # Suspending a Job ends its pods too.
         failed, complete = failed or any(end["exitCode"] for end in ends), complete or len(ends) >= size
-    running = sum("running" in state and not is_abandoned(pod) for state, pod in zip(states, pods, strict=True))
     if (failed or complete) and not running:
         log = next((end["message"] for end in ends if end.get("message")), "")
-        return JobState("ended", log=log, lingers=True, saw_exit=len(ends) == size)
+        return JobState("ended", log=log, lingers=True, saw_exit=len(ends) == size + spares)
     if suspended:
         return JobState("queued", "the Job is suspended until its queue admits it")
     if failed or running + len(ends) >= size:

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from trainflow.agent.observations import JobState
 from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Placement
-from trainflow.agent.protocol.layout import AttemptFolder
 from trainflow.agent.protocol.replies import Completed
 from trainflow.agent.serve import attempts, machine, storage
 from trainflow.backends.attempt import Attempt
@@ -55,6 +54,7 @@ class SlurmBackend(Backend):
             index_variable="" if script else "SLURM_NODEID",
             identity_variable="SLURM_JOB_ID",
             first_node_only=script,
+            first_host_is_vital=True,
             time_left=["squeue", "--noheader", "--jobs=$SLURM_JOB_ID", "--format=%L"],
             signal_steps=scancel if script else (),
         )
@@ -171,13 +171,13 @@ class SlurmBackend(Backend):
         return self._sbatch(dashed, job)
 
     def _was_accepted_before(self, job: Job, script: str) -> bool:
-        """Whether Slurm took the same request for the attempt before this one."""
+        """Whether Slurm took the same request for the run's job before this one."""
 
         def request(text: str) -> list[str]:
             return [word for word in options_in(text) if not word.startswith(("--job-name=", "--chdir="))]
 
-        parent, number = posixpath.split(job.path)
-        earlier = AttemptFolder(posixpath.join(parent, str(int(number) - 1)))
+        folders = (job.folder.run.attempt(number) for number in range(int(posixpath.basename(job.path)) - 1, -1, -1))
+        earlier = next((folder for folder in folders if self.login.exists(folder.launch)), job.folder)
         return self.login.exists(earlier.scheduler_id) and request(self._read(earlier.path, _SCRIPT)) == request(script)
 
     def _is_hopeless(self, job: Job, row: Row) -> bool:

@@ -45,6 +45,12 @@ def batch_script(attempt: Attempt) -> str:
     options = requests | model.slurm
     if "gres" in requests and isinstance(model.slurm.get("gres"), str):
         options["gres"] = f"{requests['gres']},{model.slurm['gres']}"
+    if attempt.excluded:
+        options["exclude"] = ",".join(map(str, filter(None, (options.get("exclude"), *attempt.excluded))))
+    if model.recovery.spares:
+        options["no-kill"] = True
+        if attempt.excluded and "ntasks" not in options:  # The partition may have no other node to spare.
+            options["nodes"] = f"{model.nodes}-{options['nodes']}"
     options |= {
         "job-name": attempt.name,
         "chdir": folder.path,
@@ -55,11 +61,12 @@ def batch_script(attempt: Attempt) -> str:
     agent = shlex.join(folder.agent_command(attempt.config.cluster.python))
     here = shlex.quote(folder.path)
     if not model.launcher.is_batch_script:
+        no_kill = " --no-kill" if model.recovery.spares else ""
         body = [
             _ASK_FOR_GPUS,
             _HIDE_SHARES,
             "# One agent per node, with all of the node's share. It starts the ranks.",
-            f'{_ON_EACH_NODE} ${{whole:+"$whole"}} \\\n  env "${{kept[@]}}" {agent} node {here}',
+            f'{_ON_EACH_NODE}{no_kill} ${{whole:+"$whole"}} \\\n  env "${{kept[@]}}" {agent} node {here}',
         ]
     elif attempt.scratch:
         srun = f"env -u SLURM_NTASKS_PER_GPU {_ON_EACH_NODE}"
@@ -87,8 +94,9 @@ def _requests(model: Model) -> dict[str, str | bool]:
     kinds: list[NodeResources] = [resources, *filter(None, [model.launcher.needs.worker_resources])]
     devices = max(filter(None, (kind.devices for kind in kinds)), key=lambda found: found.number, default=None)
     memory = max(kind.memory or 0 for kind in kinds)
+    nodes = model.nodes + model.recovery.spares
     wanted = {
-        "nodes": model.nodes if explicit else resources.nodes,
+        "nodes": nodes if explicit else resources.nodes,
         "ntasks-per-node": model.processes_per_node if explicit else resources.processes_per_node,
         "cpus-per-task": math.ceil(max(kind.cpus_per_process or 0 for kind in kinds)),
         "gres": devices and _gres(devices),
@@ -96,7 +104,7 @@ def _requests(model: Model) -> dict[str, str | bool]:
         "time": resources.time_limit and _clock(math.ceil(resources.time_limit / 60)),
     }
     if explicit and model.slurm.get("ntasks-per-gpu"):  # sbatch refuses it beside --ntasks-per-node.
-        wanted |= {"ntasks-per-node": None, "ntasks": model.world_size}
+        wanted |= {"ntasks-per-node": None, "ntasks": nodes * model.processes_per_node}
     return {name: str(value) for name, value in wanted.items() if value}
 
 

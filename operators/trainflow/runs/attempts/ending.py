@@ -11,19 +11,16 @@ from trainflow.agent.serve import attempts
 from trainflow.backends.base import Backend, Job
 from trainflow.errors import Unreachable
 from trainflow.events import log
-from trainflow.runs.attempts.watch import relay, request_cancel
+from trainflow.runs.attempts.following import catch_up, describe_failure, status_of
+from trainflow.runs.attempts.watch import relay_all, request_cancel
 from trainflow.runs.results.checkpoints import take_inventory, trusted
+from trainflow.runs.results.goodput import goodput
 from trainflow.runs.retrying import only_warning
 from trainflow.runs.state.record import AttemptRecord, Record, now
 from trainflow.runs.state.run import Run
 
 # How long after its ranks a job may take to leave the scheduler before it is removed by force.
 _EXIT_SECONDS = 15
-
-
-def status_of(backend: Backend, job: Job) -> Status:
-    remote = backend.leader_remote(job)
-    return (remote.read_json(job.folder.status) if remote else None) or {}
 
 
 def is_over(backend: Backend, job: Job) -> bool:
@@ -89,7 +86,6 @@ def conclude(run: Run, attempt: AttemptRecord, owner: str | None) -> Record:
         _outwait(_cache_seconds(backend, status), quiet_since)
         status = status_of(backend, job)
     cache = _cache_seconds(backend, status)
-    remote = backend.leader_remote(job)
     asked = backend.remotes()[0].read_json(job.folder.stop)
     observed = Observed(stop=asked, status=status, job=seen, signal_means_preemption=backend.signal_means_preemption)
     diagnosis = policy.diagnose(observed)
@@ -105,10 +101,9 @@ def conclude(run: Run, attempt: AttemptRecord, owner: str | None) -> Record:
     _outwait(cache, quiet_since)
     for each in backend.remotes():
         each.call(attempts.mark_ended, job.path)
-    if remote:
-        answer = relay(remote, job, None)
-        while answer.more:
-            answer = relay(remote, job, answer.offset)
+    attempt = catch_up(run, attempt, status if diagnosis["cause"] == "completed" else status_of(backend, job))
+    if remote := backend.leader_remote(job):
+        relay_all(remote, workspace.job(attempt))
     return record_end(run, attempt, owner, observed)
 
 
@@ -126,7 +121,8 @@ def _outwait(cache: int, since: float) -> None:
 
 def record_end(run: Run, attempt: AttemptRecord, owner: str | None, observed: Observed) -> Record:
     """List the checkpoints that the attempt left, have the policy decide, and write its decision to the record."""
-    model, index = run.workspace(attempt).config.model, attempt.number - 1
+    workspace, index = run.workspace(attempt), attempt.number - 1
+    model, hosts = workspace.config.model, workspace.backend.known_hosts()
     ended = attempt.model_copy(update={**policy.diagnose(observed), "ended_at": now()})
     if model.checkpoints and ended.job_id and ended.cause != "completed":
         points = points_for_policy(trusted(run.read(), take_inventory(run, ended)))
@@ -136,20 +132,17 @@ def record_end(run: Run, attempt: AttemptRecord, owner: str | None, observed: Ob
         if record.attempts[index].cause:
             return
         history = [each.outcome for each in record.attempts[: attempt.number]]
-        rules = policy.Rules(model.recovery.restarts, model.recovery.max_attempts)
+        blamed = sorted({*record.excluded, *ended.blamed})
+        shortage = f"without {', '.join(blamed)}, the cluster has too few hosts; repair or add one, and clear the task"
+        is_short = blamed and hosts is not None and len(set(hosts) - set(blamed)) < model.nodes
+        rules = policy.Rules(model.recovery.restarts, model.recovery.max_attempts, shortage if is_short else None)
         decision = policy.decide(observed, history, rules, owner)
         record.attempts[index] = final = ended.model_copy(update=decision.outcome._asdict())
         if final.verdict == "stop" and final.cause != "completed":
             record.error = describe_failure(final, decision.refusal)
+        record.goodput = goodput(record.attempts)
 
     return run.update(finish)
-
-
-def describe_failure(attempt: AttemptRecord, refusal: str | None = None) -> str:
-    lines = [f"attempt {attempt.number} ended as {attempt.cause}: {attempt.message}"]
-    if attempt.tail and attempt.tail.strip():
-        lines += ["Its last lines:", *(f"  | {line}" for line in attempt.tail.strip("\n").split("\n")[-20:])]
-    return "\n".join([*lines, *([f"Not relaunched: {refusal}."] if refusal else [])])
 
 
 def confirm_gone(backend: Backend, job: Job, lease: int, saw_exit: bool = False, cache: int = 0) -> None:

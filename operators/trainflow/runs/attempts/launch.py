@@ -1,9 +1,15 @@
 """Builds an attempt's launch.json: the part that all launchers share, which the launcher then completes."""
 
+import posixpath
+import re
+import shlex
+
 from trainflow.agent.checkpoints.areas import search_folders
 from trainflow.agent.protocol.launch import Container, Launch, Limits, Placement
+from trainflow.agent.protocol.recovery import Rule
 from trainflow.artifacts.search import search_for
 from trainflow.backends.attempt import Attempt, shares
+from trainflow.runs.attempts import in_place
 from trainflow.spec.config import Config
 
 _DEVICE_FLAGS = {
@@ -16,8 +22,13 @@ _DEVICE_FLAGS = {
 
 
 def build_launch(attempt: Attempt, placement: Placement) -> Launch:
+    launch = _for_one_attempt(attempt, placement)
+    return launch._replace(restart=in_place.restart(attempt, lambda other: _for_one_attempt(other, placement)))
+
+
+def _for_one_attempt(attempt: Attempt, placement: Placement) -> Launch:
     config, model = attempt.config, attempt.config.model
-    launcher, resources = model.launcher, model.resources
+    launcher, resources, metrics = model.launcher, model.resources, model.metrics.values()
     commands = {"command": model.command, "worker_command": launcher.needs.worker_command}
     recovery = {key: value for key, value in model.recovery if key in Limits._fields}
     launch = Launch(
@@ -39,6 +50,15 @@ def build_launch(attempt: Attempt, placement: Placement) -> Launch:
         trees=_trees(attempt),
         container=_container(attempt) if uses_container(config) else None,
         shares=shares(model),
+        attempt=attempt.number,
+        resumed_from=attempt.resume_from or None,
+        spares=model.recovery.spares,
+        health_check=shlex.join(check) if isinstance(check := model.recovery.health_check, tuple) else check,
+        rules=[Rule(rule.then, rule.log, rule.exit_code) for rule in model.recovery.rules],
+        step_patterns=[
+            each.pattern for each in metrics if each.pattern and "step" in re.compile(each.pattern).groupindex
+        ],
+        step_files=sorted({posixpath.join(attempt.run.output, each.file) for each in metrics if each.file}),
     )
     return launcher.configure(launch, config, attempt.folder)
 

@@ -11,6 +11,7 @@ from trainflow.agent.protocol.layout import Root
 from trainflow.artifacts.datasets import Staged
 from trainflow.backends.attempt import Attempt
 from trainflow.plugins import BACKENDS
+from trainflow.runs.attempts import in_place
 from trainflow.runs.attempts.launch import build_launch, uses_container
 from trainflow.spec.config import Config
 
@@ -80,4 +81,6 @@ def unused_settings(config: Config) -> Iterator[str]:
             yield f"image {model.image} is not used: cluster '{model.cluster}' has no 'container'"
     if not cluster.scratch and any(dataset.scratch for dataset in model.data.values()):
         yield f"data is read from the cluster's root: cluster '{model.cluster}' names no 'scratch'"
+    if reason := in_place.obstacle(model):
+        yield f"no attempt restarts in place: {reason}"
     yield from backend.ignored(config)

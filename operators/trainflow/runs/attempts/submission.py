@@ -16,6 +16,7 @@ from trainflow.errors import TrainflowError
 from trainflow.runs.attempts.plan import plan
 from trainflow.runs.attempts.secrets import attempt_secrets
 from trainflow.runs.preflight import script_of
+from trainflow.runs.results.checkpoints import tell_of_stored
 from trainflow.runs.state.record import AttemptRecord, Record
 from trainflow.runs.state.run import Run
 from trainflow.spec.hiding import FOR_LAUNCHING
@@ -42,7 +43,7 @@ def submit(run: Run, record: Record, entry: AttemptRecord) -> str:
     workspace = run.workspace(entry)
     config = run.with_credentials(workspace.config, FOR_LAUNCHING)
     backend, job = workspace.backend, workspace.job(entry)
-    remotes = remotes_of(backend, job.hosts)
+    remotes, earlier = remotes_of(backend, job.hosts), record.attempts[: entry.number - 1]
     attempt = Attempt(
         config,
         entry.number,
@@ -51,9 +52,12 @@ def submit(run: Run, record: Record, entry: AttemptRecord) -> str:
         lambda staged: list_files(remotes[0], config.cluster.root, staged),
         entry.resumed_from or "",
         record.start_from.path if record.start_from else "",
+        [each.outcome for each in earlier],
+        [each.code_sha256 for each in earlier],
+        record.excluded,
     )
     in_parallel(lambda remote: _lay_out(remote, attempt, record), remotes)
-    planned = plan(attempt, job.hosts, backend.addresses(job.hosts) if job.nodes > 1 else ())
+    planned = plan(attempt, job.hosts, backend.addresses(job.hosts) if max(job.nodes, len(job.hosts)) > 1 else ())
     texts = planned.files
 
     def write(remote: Remote) -> None:
@@ -62,6 +66,8 @@ def submit(run: Run, record: Record, entry: AttemptRecord) -> str:
         remote.call(files.write, job.folder.agent, bundle.zipapp(), replace=False)
         for name, text in texts.items():
             remote.write(posixpath.join(job.path, name), text, replace=False)
+        if record.checkpoints:
+            tell_of_stored(remote, workspace.folder, record.checkpoints)
         if record.airflow.get(_TIMES_OUT):
             _send_expiry(remote, job.path, record)
 

@@ -105,7 +105,7 @@ class Watcher:
         status = answer.status
         if answer.more:
             return 0
-        if status.get("state") == "ended":
+        if status.get("state") == "ended" or status.get("attempt", 0) > (job.attempt or float("inf")):
             return None
         if (seen.phase == "queued" and status.get("state") != "running") or status.get("state") == "waiting":
             self._say(f"job {job.id} is waiting: {status.get('detail') or seen.detail}")
@@ -125,11 +125,17 @@ class Watcher:
 
 def relay(remote: Remote, job: Job, offset: int | None) -> Polled:
     """Show the next piece of a job's output, and return the agent's answer."""
-    answer = remote.call(attempts.poll, folder=job.path, offset=offset)
+    answer = remote.call(attempts.poll, folder=job.current.path, offset=offset, job_folder=job.path)
     show_output(answer.text)
     if answer.text:
-        remote.call(attempts.mark_shown, folder=job.path, offset=answer.offset)
+        remote.call(attempts.mark_shown, folder=job.current.path, offset=answer.offset)
     return answer
+
+
+def relay_all(remote: Remote, job: Job) -> None:
+    answer = relay(remote, job, None)
+    while answer.more:
+        answer = relay(remote, job, answer.offset)
 
 
 def request_cancel(

@@ -26,7 +26,7 @@ from trainflow.transport.remote import Remote
 
 def remotes_after(run: Run, attempt: AttemptRecord, also: Sequence[str] = ()) -> list[Remote]:
     """Waits for the attempt's hosts, so that their shards do not look missing, unless one of them may be dead."""
-    awaited = () if attempt.cause in ("node_failure", "cannot_start") else attempt.hosts
+    awaited = () if attempt.cause in ("node_failure", "cannot_start") else attempt.hosts_with_files
     return run.workspace(attempt).backend.remotes((*also, *awaited))
 
 
@@ -148,7 +148,7 @@ def resume_point(run: Run, last: AttemptRecord, next_hosts: Sequence[str]) -> st
     in_store = {save.label: save for save in run.read().checkpoints}
     for save in needed:
         if is_in_place(save) or save.label not in in_store:
-            resuming.point_at(inventory, save)
+            resuming.point_at(inventory, save, remotes)
         else:
             source = checkpoints.as_source(in_store[save.label], run.store, run.checkpoints)
             checkpoints.restore(remotes, inventory.folder_of(save).path, cluster.root, folder, source)

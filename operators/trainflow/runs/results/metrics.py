@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from trainflow.agent.checkpoints.formats import names
 from trainflow.agent.checkpoints.saves import Save
+from trainflow.agent.protocol.launch import EVERY_NODE_IS_SHOWN_UP_TO
 from trainflow.agent.serve.metrics import from_file, from_logs
 from trainflow.artifacts.store import FORMAT
 from trainflow.runs.results.scoring import best_of, judged, recorded_for
@@ -18,25 +19,34 @@ Curves = dict[str, list[tuple[float, float | None]]]
 
 def collect_metrics(run: Run, remotes: Sequence[Remote]) -> list[str]:
     """Returns warnings of matches that are no number."""
-    metrics, attempts = run.config.model.metrics, run.read().attempts
+    model, attempts = run.config.model, run.read().attempts
+    metrics = model.metrics
     if not metrics or not attempts:
         return []
     patterns = {name: metric.pattern for name, metric in metrics.items() if metric.pattern}
     folder = run.workspace(attempts[-1]).folder
-    logs = [folder.attempt(each.number).output for each in attempts if each.cluster == attempts[-1].cluster]
-    found: dict[str, list[tuple[float, float]]] = {}
+    here = [each for each in attempts if each.cluster == attempts[-1].cluster]
+    logs = [folder.attempt(each.number).output for each in here]
+    curves = read_curves(run)
     unread: dict[str, str] = {}
-    # The last attempt's first host comes last, since the final value must be its.
-    for remote in sorted(remotes, key=lambda remote: (remote.name,) == attempts[-1].hosts[:1]):
-        here = remote.call(from_logs, logs, patterns) if patterns else {}
+    # The host that led the last attempt comes last, since the final value must be its.
+    led = {host: each.number for each in here for host in (each.leader, *each.hosts[: not each.leader])}
+    for remote in sorted(remotes, key=lambda remote: led.get(remote.name, 0)):
+        found = remote.call(from_logs, logs, patterns) if patterns else {}
+        unseen = {name: pattern for name, pattern in patterns.items() if not (found[name].points or curves.get(name))}
+        if unseen and attempts[-1].cause and model.nodes > EVERY_NODE_IS_SHOWN_UP_TO:
+            own = [folder.attempt(each.number).log(f"rank-{rank}") for each in here for rank in range(model.world_size)]
+            found |= remote.call(from_logs, own, unseen)
         for name, metric in metrics.items():
             if metric.file:
-                here[name] = remote.call(from_file, posixpath.join(folder.output, metric.file), metric.key or name)
-        found |= {name: answer.points for name, answer in here.items() if answer.points}
-        unread |= {name: answer.unread for name, answer in here.items() if answer.unread}
-    curves = read_curves(run)
-    for name, points in found.items():
-        curves[name] = [(step, value if math.isfinite(value) else None) for step, value in points]
+                found[name] = remote.call(from_file, posixpath.join(folder.output, metric.file), metric.key or name)
+            if points := found[name].points:
+                # A host that leads in another's place has only the later logs.
+                is_split = metric.pattern and len(led) > 1
+                first = min(step for step, _ in points)
+                earlier = [point for point in curves.get(name, ()) if is_split and point[0] < first]
+                curves[name] = earlier + [(step, value if math.isfinite(value) else None) for step, value in points]
+        unread |= {name: answer.unread for name, answer in found.items() if answer.unread}
     lines = (_line(name, *point) for name, points in curves.items() for point in points if math.isfinite(point[0]))
     run.store.write(f"{run.path}/metrics.jsonl", "".join(lines).encode())
     run.set(metrics=judged(metrics, curves, run.read().result))

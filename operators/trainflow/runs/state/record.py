@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from trainflow.agent.checkpoints.saves import Stored
 from trainflow.agent.observations import Outcome
-from trainflow.agent.protocol.documents import Cause
+from trainflow.agent.protocol.documents import Action, Cause
 from trainflow.artifacts.code import Packaged
 from trainflow.artifacts.datasets import Staged
 from trainflow.artifacts.store import FORMAT
@@ -47,6 +47,24 @@ class AttemptRecord(BaseModel, extra="allow"):
     """The owner that cancelled it, if Airflow did."""
     verdict: Literal["relaunch", "stop", "reopened"] | None = None
     """Whether another attempt follows. `reopened` means that it was `stop` until a person asked for the run again."""
+    then: Action | None = None
+    """What one of `recovery.rules` said of its failure."""
+    in_job_of: int | None = None
+    """If it was a restart in place, the attempt that submitted the job."""
+    nodes: tuple[str, ...] = ()
+    """The hosts that trained, in order."""
+    leader: str | None = None
+    blamed: dict[str, str] = {}
+    """The machines that later attempts leave out, each with the reason."""
+    times: dict[str, float] = {}
+    """By the cluster's clock: when it `opened`, its ranks `started`, first `stepped` and `failed`, and it `ended`."""
+    saved_at: float | None = None
+    """When it wrote its newest checkpoint, if it made progress."""
+
+    @property
+    def hosts_with_files(self) -> tuple[str, ...]:
+        """`hosts`, without those that were idle or replaced."""
+        return tuple(host for host in self.hosts if host in (self.nodes or self.hosts))
 
     @property
     def outcome(self) -> Outcome:
@@ -67,6 +85,18 @@ class Waiting(BaseModel, extra="allow"):
 
     since: datetime = Field(default_factory=now)
     reason: str
+
+
+class Goodput(BaseModel, extra="allow"):
+    """Where the seconds from the first submission to the last attempt's end went."""
+
+    queue: float = 0
+    start: float = 0
+    training: float = 0
+    lost: float = 0
+    recovery: float = 0
+    ratio: float = 0
+    """The share of `training`."""
 
 
 class Record(BaseModel, extra="allow"):
@@ -101,6 +131,7 @@ class Record(BaseModel, extra="allow"):
     """Changes when a person asks for the run again."""
     attempts: list[AttemptRecord] = []
     waiting: Waiting | None = None
+    goodput: Goodput | None = None
     checkpoint: Stored | None = None
     """The newest resume point."""
     result: Stored | None = None
@@ -133,6 +164,12 @@ class Record(BaseModel, extra="allow"):
         self.earlier_configs = {cluster: self.config_on(cluster) for cluster in sorted(others)}
         self.config, self.cluster = hidden(config.model_dump(mode="json")), config.model.cluster
         self.params = self.config["params"]
+
+    @property
+    def excluded(self) -> list[str]:
+        """The blamed machines of the next attempt's cluster. A person who asks for the run again clears them."""
+        since = max((attempt.number for attempt in self.attempts if attempt.verdict == "reopened"), default=0)
+        return sorted({name for each in self.attempts[since:] if each.cluster == self.cluster for name in each.blamed})
 
     @property
     def trained(self) -> bool:

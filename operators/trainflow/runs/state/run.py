@@ -38,8 +38,17 @@ class Workspace:
         return Root(self.config.cluster.root).run(self.config.run.id)
 
     def job(self, attempt: AttemptRecord) -> Job:
-        name, path = job_name(self.config.run.id, attempt.number), self.folder.attempt(attempt.number).path
-        return Job(name=name, path=path, nodes=self.config.model.nodes, hosts=attempt.hosts, id=attempt.job_id)
+        first, model = attempt.in_job_of or attempt.number, self.config.model
+        return Job(
+            name=job_name(self.config.run.id, first),
+            path=self.folder.attempt(first).path,
+            nodes=model.nodes,
+            hosts=attempt.hosts,
+            id=attempt.job_id,
+            spares=model.recovery.spares,
+            attempt=attempt.number,
+            leader=attempt.leader,
+        )
 
 
 class Run:

@@ -15,6 +15,7 @@ from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.humanize import counted
 from trainflow.runs.attempts import ending
+from trainflow.runs.attempts.following import describe_failure
 from trainflow.runs.results.checkpoints import remotes_after, take_inventory
 from trainflow.runs.results.last_checkpoints import collect_checkpoints, unreplaced_torn
 from trainflow.runs.results.metrics import collect_metrics, divergence, mismatches
@@ -61,7 +62,8 @@ def _gather(run: Run, record: Record) -> Record:
         _fetch_outputs(run, remotes, workspace.folder)
         warnings += collect_side_files(run, inventory)
         # It can be collected again: once the model's file describes its layout, or a silent host is back.
-        everyone = workspace.config.cluster.has_one_filesystem or set(last.hosts) <= {remote.name for remote in remotes}
+        silent = set(last.hosts_with_files) - {remote.name for remote in remotes}
+        everyone = workspace.config.cluster.has_one_filesystem or not silent
         whole = everyone and not (error and last.cause == "completed")
         error = error if last.cause == "completed" else None
     except Unreachable:
@@ -80,7 +82,7 @@ def _gather(run: Run, record: Record) -> Record:
         run.store.discard_unfinished(run.path)
     state: State = "cancelled" if last.cause == "cancelled" or record.state == "cancelled" else "failed"
     if last.cause != "completed":
-        error = "\n".join(filter(None, (record.error or ending.describe_failure(last), error)))
+        error = "\n".join(filter(None, (record.error or describe_failure(last), error)))
     else:
         error = error or divergence(run)
         state = "failed" if error else "succeeded"

@@ -9,7 +9,7 @@ from trainflow.errors import Busy, TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.humanize import human_duration
 from trainflow.runs import retrying
-from trainflow.runs.attempts import ending
+from trainflow.runs.attempts import ending, following
 from trainflow.runs.attempts.claims import claim_checkpoint_folders
 from trainflow.runs.attempts.restaging import restore_inputs
 from trainflow.runs.attempts.submission import Purged, submit, trees_of
@@ -88,11 +88,11 @@ def _advance(run: Run, owner: str, deadline: float | None) -> Watch | None:
                     return _watch(run, last, owner, deadline)
             except Busy as refusal:
                 return _wait_for_room(run, str(refusal), owner, deadline)
-        elif _is_over(run, last):
-            ending.conclude(run, last, owner)
+        elif current := _if_alive(run, last):
+            _collect_meanwhile(run, current)
+            return _watch(run, current, owner, deadline).model_copy(update={"announced": True})
         else:
-            _collect_meanwhile(run, last)
-            return _watch(run, last, owner, deadline).model_copy(update={"announced": True})
+            ending.conclude(run, last, owner)
 
 
 def _wait_for_room(run: Run, reason: str, owner: str, deadline: float | None) -> Watch:
@@ -116,10 +116,15 @@ def _wait_for_room(run: Run, reason: str, owner: str, deadline: float | None) ->
     return _watch(run, attempt, owner, deadline).model_copy(update={"submit_at": time.time() + pause})
 
 
-def _is_over(run: Run, attempt: AttemptRecord) -> bool:
+def _if_alive(run: Run, attempt: AttemptRecord) -> AttemptRecord | None:
+    """The attempt that the job is running now, or None if the job is over."""
     workspace = run.workspace(attempt)
+    backend, job = workspace.backend, workspace.job(attempt)
     try:
-        return ending.is_over(workspace.backend, workspace.job(attempt))
+        status = following.status_of(backend, job)
+        if status.get("state") == "ended" or backend.observe(job).phase == "ended":
+            return None
+        return following.catch_up(run, attempt, status)
     except TrainflowError as error:
         # Even a refused login does not show that the job has ended, and must not end its task.
         raise Unreachable(str(error)) from None
@@ -132,7 +137,7 @@ def _check_owner(record: Record, owner: str) -> None:
 
 def _open_attempt(run: Run, record: Record, owner: str) -> None:
     if record.attempts:
-        log.warning("%s", ending.describe_failure(record.attempts[-1]))
+        log.warning("%s", following.describe_failure(record.attempts[-1]))
         open_folder(run, run.workspace(), record.started_at)  # A purge may have taken it.
     # Hosts are chosen first. That waits for any that is down, whose shards would otherwise look missing.
     hosts = _choose_hosts(run, record)
@@ -168,7 +173,9 @@ def _open_attempt(run: Run, record: Record, owner: str) -> None:
 
 def _choose_hosts(run: Run, record: Record) -> tuple[str, ...]:
     needs = [Root(run.config.cluster.root).tree(tree) for tree in trees_of(record)]
-    return run.workspace().backend.hosts_for(run.config, needs)
+    hosts = tuple(host for host in run.config.cluster.hosts if host not in record.excluded)
+    cluster = run.config.cluster.model_copy(update={"hosts": hosts})
+    return run.workspace().backend.hosts_for(run.config.model_copy(update={"cluster": cluster}), needs)
 
 
 def _submit(run: Run, record: Record, attempt: AttemptRecord, owner: str) -> AttemptRecord | None:
@@ -179,7 +186,8 @@ def _submit(run: Run, record: Record, attempt: AttemptRecord, owner: str) -> Att
     except TrainflowError as error:
         workspace = run.workspace(attempt)
         ending.confirm_gone(workspace.backend, workspace.job(attempt), workspace.config.model.recovery.lease)
-        event = Event("data_lost" if isinstance(error, Purged) else "not_started", str(error))
+        without = f" (the job left out {', '.join(record.excluded)}, which had failed)" if record.excluded else ""
+        event = Event("data_lost" if isinstance(error, Purged) else "not_started", f"{error}{without}")
         ending.record_end(run, attempt, owner, Observed(event))
         return None
     log.info("submitted job %s (attempt %d) to %s", job_id, attempt.number, attempt.cluster)

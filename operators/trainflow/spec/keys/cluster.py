@@ -16,6 +16,7 @@ from trainflow.spec.keys.fields import (
     matching,
     one_of,
 )
+from trainflow.spec.keys.recovery import Recovery
 from trainflow.spec.keys.resources import KubernetesOptions, Manifest, SlurmOptions
 
 HostName = Annotated[Line, matching(r"[A-Za-z0-9_][\w.:-]*", "give a host name or address, one per list item")]
@@ -69,6 +70,8 @@ class Cluster(Section):
     """sbatch options for every model on this cluster. A model's own values win."""
     kubernetes: KubernetesOptions = Field(default_factory=KubernetesOptions)
     """Pod and Job settings for every model on this cluster. A model's own values win."""
+    recovery: Recovery | None = None
+    """Recovery settings, such as `health_check`, for every model on this cluster. A model's own values win."""
     hosts: Annotated[tuple[HostName, ...], OneOrMany] = ()
     """For type ssh: the names or addresses of the hosts."""
     shared_filesystem: bool = False

@@ -1,14 +1,12 @@
 """The keys of a model file."""
 
-import signal
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
 from trainflow.spec.keys.fields import (
     Command,
     Count,
-    Duration,
     Environment,
     Line,
     Lines,
@@ -23,35 +21,10 @@ from trainflow.spec.keys.fields import (
 from trainflow.spec.keys.inputs import Code, Dataset, Secret
 from trainflow.spec.keys.launcher import AnyLauncher
 from trainflow.spec.keys.params import Param
+from trainflow.spec.keys.recovery import Recovery
 from trainflow.spec.keys.resources import KubernetesOptions, Manifest, Resources, SlurmOptions
 from trainflow.spec.keys.results import Checkpoints, Collect, Metric, Promote, StoreAddress
 from trainflow.spec.keys.schedule import Schedule
-
-
-def _signal(name: str) -> str:
-    name = "SIG" + name.upper().removeprefix("SIG")
-    if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
-        raise ValueError(f"a program cannot catch '{name}'; name a signal such as TERM, INT or USR1")
-    return name
-
-
-class Recovery(Section):
-    restarts: Annotated[int, Field(ge=0)] = 3
-    """How many relaunches in a row may make no progress. 0 turns relaunching off."""
-    max_attempts: Count = 100
-    """The most attempts that a run may make, with or without progress."""
-    stall_timeout: Period | None = None
-    """End an attempt in which no rank has printed or written anything for this long, such as 30m."""
-    signal: Annotated[Line, AfterValidator(_signal)] = "SIGTERM"
-    """The signal that the ranks get before a time limit, an eviction or a cancel."""
-    grace: Duration = 30
-    """How long the ranks have to save and exit after `signal`, such as 2m."""
-    start_timeout: Period = 600
-    """How long the nodes may take to come up and find each other, such as 10m."""
-    setup_timeout: Period = 7200
-    """End an attempt whose `setup` has printed nothing for this long, such as 30m."""
-    lease: Annotated[Duration, Field(ge=5)] = 60
-    """How long a node trains on while cut off. It then kills its ranks, or pauses them if only the files are away."""
 
 
 class Notifier(Section):

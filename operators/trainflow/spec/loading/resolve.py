@@ -87,7 +87,7 @@ class Resolver:
         """Merges the cluster's defaults, the model, its override and the run's params. Later ones win."""
         own = merge(written, (written.get("overrides") or {}).get(self.cluster.name) or {})
         defaults = Table()
-        for key in self.cluster.document.keys() & {"env", "slurm", "kubernetes"}:
+        for key in self.cluster.document.keys() & {"env", "slurm", "kubernetes", "recovery"}:
             defaults.put(key, self.cluster.document[key], place_of(self.cluster.document, key))
         chosen: dict[str, Any] = {"cluster": self.cluster.name}
         if "start_from" in self.values:
@@ -183,6 +183,7 @@ class Resolver:
 
 def _as_used_by(model: Model, cluster: Cluster) -> Cluster:
     """Gives the pod that moves files the same volumes and the same user as the model's pods."""
+    cluster = cluster.model_copy(update={"recovery": None})  # The model has it now.
     if cluster.type != "kubernetes":
         return cluster
     options = model.kubernetes

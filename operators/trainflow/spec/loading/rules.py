@@ -1,5 +1,6 @@
 """Checks that involve several keys of a model, or a model and its cluster."""
 
+import re
 from collections.abc import Iterator
 
 from trainflow.errors import suggest
@@ -22,6 +23,7 @@ def conflicts(model: Model) -> Iterator[Problem]:
     yield from _passwords(model)
     yield from model.launcher.problems(model)
     yield from _passed_through(model)
+    yield from _spares(model)
     required = [name for name, param in model.params.items() if param.required]
     if model.schedule and (model.schedule.cron or model.schedule.assets) and required:
         cure = "give it a default, or drop the schedule"
@@ -42,6 +44,18 @@ def _passwords(model: Model) -> Iterator[Problem]:
         yield at(("store",), "the address holds a password; put the login in a 'connection'")
     if model.code and has_password(model.code.git or ""):
         yield at(("code", "git"), "the address holds a password; use SSH or a credential helper for git")
+
+
+def _spares(model: Model) -> Iterator[Problem]:
+    """A spare must be able to take any node's place."""
+    where = ("recovery", "spares")
+    if model.recovery.spares and model.launcher.needs.worker_resources:
+        yield at(where, "with launcher.worker_resources the nodes differ, so none can replace another; remove one")
+    if model.recovery.spares and (
+        found := re.search(r"TRAINFLOW_NODE_RANK|SLURM_(NODE|PROC)ID", " ".join(model.setup))
+    ):
+        cure = "move that line to 'command', or set spares to 0"
+        yield at(where, f"'setup' uses {found[0]}, but runs once, and a node's number may change later; {cure}")
 
 
 def _results(model: Model) -> Iterator[Problem]:
@@ -65,6 +79,12 @@ def misfits(model: Model, cluster: Cluster) -> Iterator[Problem]:
         yield at(nodes, f"this machine is one node, not {model.nodes}; choose a cluster, or pass -p nodes=1")
     if cluster.type == "ssh" and model.nodes > len(cluster.hosts):
         yield at(nodes, f"cluster '{model.cluster}' has {len(cluster.hosts)} host(s), not {model.nodes}; ask for fewer")
+    elif cluster.type == "ssh" and model.nodes + model.recovery.spares > len(cluster.hosts):
+        left = len(cluster.hosts) - model.nodes
+        yield at(("recovery", "spares"), f"cluster '{model.cluster}' has {left} host(s) left for spares; ask for fewer")
+    if cluster.type == "slurm" and model.recovery.spares and model.launcher.is_batch_script:
+        cure = "set spares to 0, or use another launcher"
+        yield at(("recovery", "spares"), f"a script's own srun would train on the spares too; {cure}")
     if cluster.type == "kubernetes" and not (model.image or cluster.image):
         yield at(("image",), f"name an image here or in cluster '{model.cluster}'")
 

@@ -47,6 +47,20 @@ def check(text: str, names: Names) -> None:
             known = known[name]
 
 
+def takes_apart(text: str, name: str) -> bool:
+    """Whether the template does more with a name's value than write it, or test whether it is empty."""
+
+    def looks_inside(node: nodes.Node) -> bool:
+        if isinstance(node, nodes.Compare):
+            return any(each.op not in ("eq", "ne") or each.expr != nodes.Const("") for each in node.ops)
+        return not (isinstance(node, nodes.Filter) and node.name in ("default", "string"))
+
+    tree = _parse(text) if is_template(text) and name in text else nodes.Template([])
+    inner = [*tree.find_all((nodes.Filter, nodes.Getitem, nodes.Getattr, nodes.Compare, nodes.Mod, nodes.Test))]
+    inner += [nodes.Tuple([loop.iter], "load") for loop in tree.find_all(nodes.For)]
+    return any(each.name == name for node in filter(looks_inside, inner) for each in node.find_all(nodes.Name))
+
+
 def pieces(text: str, context: Mapping[str, Any]) -> list[Any]:
     """The template's own text (at even indexes) and the values of its placeholders (at odd ones)."""
     if not is_template(text):

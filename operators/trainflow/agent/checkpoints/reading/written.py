@@ -102,14 +102,14 @@ def _journals(run: RunFolder) -> list[tuple[int, JournalFile]]:
 
 
 def _spans(run: RunFolder) -> list[tuple[float, float]]:
-    """From each attempt's submission to its end. A time that was lost leaves that side open."""
+    """From each job's submission to its end. A time that was lost leaves that side open."""
 
     def time_of(path: str, otherwise: float) -> float:
         return os.stat(path).st_mtime if files.exists(path) else otherwise
 
     last = max((int(name) for name in files.names(run.attempts) if name.isdigit()), default=0)
-    attempts = map(run.attempt, range(1, last + 1))
-    return [(time_of(each.launch, float("-inf")), time_of(each.ended, float("inf"))) for each in attempts]
+    jobs = [run.attempt(number + 1) for number in range(last) if not files.exists(run.attempt(number).report)]
+    return [(time_of(each.launch, float("-inf")), time_of(each.ended, float("inf"))) for each in jobs]
 
 
 def packed_sizes(run: RunFolder) -> dict[str, int]:

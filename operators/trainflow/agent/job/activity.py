@@ -1,0 +1,76 @@
+"""Tells the leader that a node's ranks are at work: their step has changed, or they have printed or written."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import threading
+import time
+from typing import Callable, Sequence
+
+from trainflow.agent import files
+from trainflow.agent.job.children import Child
+from trainflow.agent.protocol.launch import Launch
+from trainflow.agent.serve import metrics, storage
+
+
+class Activity:
+    def __init__(self, launch: Launch, send: Callable[[str], None], reads_files: bool) -> None:
+        self._send = send
+        self._stall = launch.limits.stall_timeout
+        self._outputs = launch.outputs
+        self._patterns = [re.compile(pattern) for pattern in launch.step_patterns]
+        self._files = launch.step_files if reads_files else ()
+        self._steps: dict[object, object] = {path: _last_step(path) for path in self._files}
+        self._has_stepped = self._has_news = False
+
+    @property
+    def _is_needed(self) -> bool:
+        """Without `stall_timeout`, only the first step matters: it shows when training began."""
+        return bool(self._stall) or not self._has_stepped
+
+    def read(self, rank: str, lines: Sequence[str]) -> None:
+        for pattern in self._patterns if self._is_needed else ():
+            steps = (metrics.step_in(pattern, line) for line in reversed(lines))
+            self._note((rank, pattern), next(filter(None, steps), None))
+
+    def watch(self, ranks: Sequence[Child], over: threading.Event) -> None:
+        stall, newest, walked = self._stall or 0, 0, time.monotonic()
+        period = min(stall / 4 or 1, 1)
+        while (stall or self._files) and self._is_needed and not over.wait(period):
+            now = time.monotonic()
+            for path in self._files:
+                self._note(path, _last_step(path))
+            if self._has_news:
+                self._has_news = False
+                self._send("stepped")
+            elif any(child.pump.active > now - period for child in ranks):
+                self._send("active")
+            elif stall and ranks and not self._has_stepped and now - walked >= stall / 4:
+                walked, before, newest = now, newest, self._newest_output()
+                if newest != before:
+                    self._send("active")
+
+    def _note(self, source: object, step: object) -> None:
+        if step is None or step == self._steps.get(source):
+            return
+        self._steps[source], self._has_news = step, self._has_stepped
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._send("stepped")
+
+    def _newest_output(self) -> int:
+        times = (status.st_mtime_ns for folder in self._outputs for _, status in files.walk(folder))
+        with contextlib.suppress(OSError):
+            return max(times, default=0)
+        return 0
+
+
+def _last_step(path: str) -> object:
+    """Of a JSON Lines file."""
+    with contextlib.suppress(OSError):
+        for line in reversed((storage.read_tail(path, 1 << 16) or "").splitlines()):
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                return json.loads(line)["step"]
+    return None

@@ -1,0 +1,110 @@
+"""What the leader writes down: the job's status, each attempt's output, and what a successor would need to know."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from typing import Any, TypedDict
+
+from trainflow.agent import files
+from trainflow.agent.job.context import Context
+from trainflow.agent.observations import Outcome
+from trainflow.agent.protocol.documents import Report, Status
+from trainflow.agent.protocol.layout import FORMAT
+
+
+class Memory(TypedDict):
+    """Every node keeps the latest, in case it has to lead."""
+
+    status: Status
+    report: Report | None
+    """That of the attempt before the one in `status`."""
+    history: list[dict[str, Any]]
+    blamed: dict[str, str]
+    began: float
+    leader: int
+    members: list[tuple[int, str]]
+    """Each agent's number and address."""
+    usable: list[int]
+
+
+class Superseded(Exception):
+    """Another agent leads the job, or may."""
+
+
+class Logbook:
+    def __init__(self, context: Context, memory: Memory | None) -> None:
+        self._context = context
+        launch = context.launch
+        self.status: Status = memory["status"] if memory else self._blank(launch.attempt, launch.resumed_from, 0)
+        self.report: Report | None = None
+        self.history = list(launch.restart.history if launch.restart else ())
+        if memory:
+            self.history = [Outcome.from_json(outcome) for outcome in memory["history"]]
+        self.writing = threading.Lock()
+        self._held: list[str] | None = [] if memory else None
+        """A successor's lines wait for its first attempt, since the output of the last may be on another disk."""
+
+    def mark(self, moment: str, ago: float = 0) -> None:
+        self.status["times"][moment] = time.time() - ago
+
+    def say(self, news: str) -> None:
+        self.write(f"[trainflow] {news}\n")
+
+    def write(self, text: str) -> None:
+        if self._held is not None:
+            self._held.append(text)
+            return
+        output = self._context.attempt(self.status["attempt"]).output
+        with self.writing, contextlib.suppress(OSError), open(output, "a", encoding="utf-8") as file:
+            file.write(text)
+
+    def on_disk(self) -> Status:
+        """Raises Superseded if another leader has written since this one last knew."""
+        found = files.patiently(lambda: files.read_json(self._context.folder.status)) or {}
+        if found.get("serial", 0) > self.status["serial"] and found["leader"] != self._context.host:
+            raise Superseded(f"{found['leader']} has led the job meanwhile")
+        return found
+
+    def save(self, news: Status) -> None:
+        self._save({**self.status, **news}, None)
+
+    def turn_the_page(self, outcome: Outcome, resumed_from: str | None) -> None:
+        """End this attempt and open the next. If that cannot be written, there is no next attempt."""
+        self.mark("ended")
+        report = Report(format=FORMAT, status=self.status, outcome=outcome._asdict())
+        status = self._blank(outcome.number + 1, resumed_from, self.status["serial"])
+        status["survived"] = sorted({*self.status["survived"], outcome.cause or self.status["cause"]})
+        self._save(status, report)
+        self.history.append(outcome)
+        held, self._held = self._held, None
+        self.write("".join(held or ()))
+
+    def _save(self, status: Status, report: Report | None) -> None:
+        if self._context.has_spares:
+            self.on_disk()
+        status.update({"serial": status["serial"] + 1, "leader": self._context.host})
+        files.patiently(lambda: write_down(self._context, status, report))
+        self.status, self.report = status, report or self.report
+
+    def _blank(self, attempt: int, resumed_from: str | None, serial: int) -> Status:
+        return Status(
+            format=FORMAT,
+            cache=self._context.cache,
+            state="starting",
+            attempt=attempt,
+            serial=serial,
+            resumed_from=resumed_from,
+            times={"opened": time.time()},
+            blamed={},
+            survived=[],
+        )
+
+
+def write_down(context: Context, status: Status, report: Report | None) -> None:
+    """The report comes first, so that whoever reads of a later attempt finds how the earlier one ended."""
+    if report:
+        files.make_folder(context.attempt(status["attempt"]).logs)
+        files.write_json(context.attempt(report["status"]["attempt"]).report, report)
+    files.write_json(context.folder.status, status)

@@ -1,0 +1,47 @@
+"""Splits a run's wall time by what it was spent on."""
+
+from collections.abc import Iterator, Sequence
+
+from trainflow.runs.state.record import AttemptRecord, Goodput, now
+
+PARTS = ("queue", "start", "training", "lost", "recovery")
+
+
+def goodput(attempts: Sequence[AttemptRecord]) -> Goodput | None:
+    """None if no job reported its times, as under the first release."""
+    if not any(attempt.times for attempt in attempts):
+        return None
+    seconds, clock = dict.fromkeys(PARTS, 0.0), attempts[0].submitted_at.timestamp()
+    for part, until in _spans(attempts):
+        seconds[part] += max(0, until - clock)
+        clock = max(clock, until)
+    ratio = seconds["training"] / (sum(seconds.values()) or 1)
+    return Goodput(**{part: round(value, 2) for part, value in seconds.items()}, ratio=round(ratio, 4))
+
+
+def _spans(attempts: Sequence[AttemptRecord]) -> Iterator[tuple[str, float]]:
+    """Each part in turn, with the time at which it ended by the controller's clock."""
+    shift, has_started = 0.0, False
+    for attempt in attempts:
+        if not attempt.in_job_of:
+            shift = _clock_shift([each for each in attempts if attempt.number in (each.number, each.in_job_of)])
+            yield "recovery", attempt.submitted_at.timestamp()
+        times = {name: moment + shift for name, moment in attempt.times.items()}
+        end = times.get("ended") or (attempt.ended_at or now()).timestamp()
+        failed = end if attempt.cause == "completed" else times.get("failed", end)
+        yield "recovery" if attempt.in_job_of else "queue", times.get("opened", end)
+        yield "recovery" if has_started else "start", times.get("stepped") or times.get("started", failed)
+        has_started |= "started" in times
+        if attempt.cause in (None, "completed"):
+            yield "training", end
+        elif attempt.saved_at:
+            yield "training", min(attempt.saved_at + shift, failed)
+        yield "lost", failed
+        yield "recovery", end
+
+
+def _clock_shift(job: Sequence[AttemptRecord]) -> float:
+    """The least that must be added to the cluster's times to put them between a job's submission and its end."""
+    moments = [moment for attempt in job for moment in attempt.times.values()]
+    submitted, ended = job[0].submitted_at.timestamp(), (job[-1].ended_at or now()).timestamp()
+    return max(submitted - min(moments), min(0, ended - max(moments))) if moments else 0
