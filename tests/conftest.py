@@ -12,6 +12,7 @@ from hypothesis import settings
 from tests.beds import FRAMEWORKS, OLDEST_PYTHON, REPOSITORY, output_of
 from tests.beds.kubernetes import KubernetesBed
 from tests.beds.slurm import SlurmBed
+from tests.crowd import crowd_in
 from tests.lab import NO_OUTSIDE, Lab, processes_of
 from tests.servers import s3_server
 from trainflow.backends import close_backends
@@ -66,6 +67,13 @@ def lab(tmp_path, monkeypatch):
         for pid in processes_of(run.name):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def crowd(lab):
+    """Points the lab at a back end whose nodes are all on this machine."""
+    with crowd_in(lab):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -57,7 +57,9 @@ def submit(run: Run, record: Record, entry: AttemptRecord) -> str:
         record.excluded,
     )
     in_parallel(lambda remote: _lay_out(remote, attempt, record), remotes)
-    planned = plan(attempt, job.hosts, backend.addresses(job.hosts) if max(job.nodes, len(job.hosts)) > 1 else ())
+    planned = plan(
+        attempt, job.hosts, backend.addresses(job.hosts) if job.nodes + job.spares > 1 and len(job.hosts) != 1 else ()
+    )
     texts = planned.files
 
     def write(remote: Remote) -> None:

@@ -4,14 +4,16 @@ from collections.abc import Iterator, Sequence
 
 from trainflow.runs.state.record import AttemptRecord, Goodput, now
 
-PARTS = ("queue", "start", "training", "lost", "recovery")
+_SLACK = 30
+"""A job may have started by the time that the controller notes its submission."""
+_PARTS = ("queue", "start", "training", "lost", "recovery")
 
 
 def goodput(attempts: Sequence[AttemptRecord]) -> Goodput | None:
     """None if no job reported its times, as under the first release."""
     if not any(attempt.times for attempt in attempts):
         return None
-    seconds, clock = dict.fromkeys(PARTS, 0.0), attempts[0].submitted_at.timestamp()
+    seconds, clock = dict.fromkeys(_PARTS, 0.0), attempts[0].submitted_at.timestamp()
     for part, until in _spans(attempts):
         seconds[part] += max(0, until - clock)
         clock = max(clock, until)
@@ -41,7 +43,8 @@ def _spans(attempts: Sequence[AttemptRecord]) -> Iterator[tuple[str, float]]:
 
 
 def _clock_shift(job: Sequence[AttemptRecord]) -> float:
-    """The least that must be added to the cluster's times to put them between a job's submission and its end."""
+    """What to add to the cluster's times. If they do not fit the controller's, the job is taken to end when seen to."""
     moments = [moment for attempt in job for moment in attempt.times.values()]
     submitted, ended = job[0].submitted_at.timestamp(), (job[-1].ended_at or now()).timestamp()
-    return max(submitted - min(moments), min(0, ended - max(moments))) if moments else 0
+    fits = all(submitted - _SLACK <= moment <= ended + _SLACK for moment in moments)
+    return 0 if fits else ended - max(moments)
