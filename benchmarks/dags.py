@@ -4,11 +4,10 @@ import sys
 
 import yaml
 
-from benchmarks.measure import compare, laboratory, timed
-from tests.beds import REPOSITORY, output_of
+from benchmarks.measure import compare, install_peers, laboratory, timed
+from tests.beds import output_of
 from trainflow.cli import embedded
 
-PEERS = REPOSITORY / ".tools/peers"
 TASKS = {"a": [], "b": ["a"], "c": ["a"], "d": ["b", "c"], "e": ["d"], "f": ["d", "e"]}
 
 # Airflow itself is imported first in both, as it is in the DAG processor.
@@ -63,11 +62,10 @@ def write_peer_dags(lab, count):
 
 
 def main():
-    if not PEERS.exists():
-        output_of(sys.executable, "-m", "pip", "install", "--no-deps", "--target", PEERS, "dag-factory==1.1.0")
+    peers = install_peers("dag-factory", "dag-factory==1.1.0")
     with laboratory() as lab:
         embedded.ensure_database(lab.configs)
-        env = lab.environment() | embedded.environment(lab.configs) | {"PYTHONPATH": str(PEERS)}
+        env = lab.environment() | embedded.environment(lab.configs) | {"PYTHONPATH": str(peers)}
         write_models(lab, "many", 1000)
         write_models(lab, "one", 1)
         write_peer_dags(lab, 1000)

@@ -3,9 +3,11 @@
 import contextlib
 import os
 import statistics
+import sys
 import tempfile
 import time
 
+from tests.beds import REPOSITORY, output_of
 from tests.lab import NO_OUTSIDE, Lab
 from trainflow.backends import close_backends
 
@@ -21,6 +23,13 @@ def laboratory():
             yield lab
         finally:
             close_backends()
+
+
+def install_peers(name, *requirements):
+    """Returns a folder for PYTHONPATH. They use this environment's other packages."""
+    if not (folder := REPOSITORY / ".tools/peers" / name).exists():
+        output_of(sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, *requirements)
+    return folder
 
 
 def timed(work):

@@ -33,8 +33,8 @@ NO_OUTSIDE = {"AWS_EC2_METADATA_DISABLED": "true", "DO_NOT_TRACK": "true", "HF_H
 class CredentialsDouble:
     """Stands in for Airflow's connections and variables."""
 
-    def __init__(self):
-        self.connections = {}
+    def __init__(self, connections=()):
+        self.connections = dict(connections)
         self.variables = {}
 
     def connection(self, connection_id):

@@ -100,7 +100,9 @@ def test_a_stopped_rank_is_named_and_the_job_restarts_in_place(lab):
 
 @pytest.mark.parametrize("step", ["$i", "1"])
 def test_the_step_in_a_metrics_file_is_followed(lab, step):
-    command = f"""for i in {{1..24}}; do echo '{{"step": '{step}', "loss": 1}}' | tee -a {{{{ output_dir }}}}/m; sleep .25; done"""
+    command = f"""
+        for i in {{1..24}}; do echo '{{"step": '{step}', "loss": 1}}' | tee -a $TRAINFLOW_OUTPUT_DIR/m; sleep .25; done
+    """
     recovery = {"stall_timeout": "3s", "restarts": 0}
     record = lab.train(command=command, metrics={"loss": {"file": "m"}}, recovery=recovery)
     assert record.attempts[0].cause == ("stalled" if step == "1" else "completed")

@@ -74,7 +74,7 @@ def test_tasks_that_a_scripts_own_srun_started_are_gone_before_the_next_attempt(
         [ $TRAINFLOW_ATTEMPT = 2 ] && exec srun sh -c 'echo "left: $(pgrep -cx sleep)"'
         srun bash -c 'trap "" TERM; sleep 600' & sleep 2; kill -9 $! $$
     """
-    record = lab.train(command=command, launcher="script", resources={"nodes": 2}, recovery={"grace": 1})
+    record = lab.train(command=command, launcher="script", resources={"nodes": 2}, recovery={"grace": "1s"})
     assert_one_job(record, "killed", "completed")
     assert lab.output().count("left: 1\n") == 2  # The one that keeps the bed's node up.
 
@@ -169,7 +169,11 @@ def test_a_cancel_reaches_an_attempt_that_the_record_has_not_heard_of(lab):
 
 
 def test_goodput_splits_the_wall_time(lab):
-    command = f"sleep 1; echo step 1 loss 1; sleep 2; touch {{{{ output_dir }}}}/step-$TRAINFLOW_ATTEMPT; sleep 1; {DIES_ONCE}"
+    command = f"""
+        sleep 1; echo step 1 loss 1
+        sleep 2; touch $TRAINFLOW_OUTPUT_DIR/step-$TRAINFLOW_ATTEMPT
+        sleep 1; {DIES_ONCE}
+    """
     record = unwatched(lab, command=command, checkpoints=STEPS, metrics={"loss": r"step (?P<step>\d+) loss (\S+)"})
     found = record.goodput
     assert min(found.start, found.recovery, found.lost) > 0.9

@@ -6,12 +6,13 @@ import signal
 import time
 from pathlib import Path
 
-from tests.beds import REPOSITORY, eventually
+from tests.beds import REPOSITORY, eventually, output_of
 from tests.beds.kubernetes import faults as kubernetes
-from tests.lab import agent_processes, in_background, rank_processes
+from tests.lab import agent_processes, in_background, processes_of, rank_processes, variables_of
 from tests.proxy import HANG_UP
 from trainflow.admin.gc import clean_up
 from trainflow.agent import processes
+from trainflow.agent.protocol.layout import AttemptFolder
 from trainflow.runs.attempts import ending
 
 DIGITS = REPOSITORY / "examples/data/digits.csv"
@@ -20,10 +21,13 @@ CUT_UPLOADS = 6
 OUTAGE_SECONDS = 13
 PAUSE_SECONDS = 58
 HANGING_SETUP = 'if rm "$TRAINFLOW_OUTPUT_DIR/hang" 2>/dev/null; then sleep 600; fi'
+SICK = "/tmp/sick-$TRAINFLOW_RUN_ID"
+ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered\n"
+BLAMING = ("break_a_device", "fail_the_health_check")
 FAULTS = (
     *("kill_rank", "freeze_rank", "kill_agent", "kill_node", "kill_while_saving", "preempt", "kill_both"),
     *("kill_controller", "drop_connections", "refuse_the_store", "stall_the_scheduler", "garble_files"),
-    *("purge_data", "leave_no_room", "spoil_the_relaunch"),
+    *("purge_data", "leave_no_room", "spoil_the_relaunch", "kill_job", *BLAMING),
 )
 ON_A_NETWORK_FILE_SYSTEM = (*FAULTS, "pause_the_file_system")
 WHILE_TRAINING_GOES_ON = ("refuse_the_store", "stall_the_scheduler", "pause_the_file_system")
@@ -37,9 +41,7 @@ class Mishaps:
     """Each fault is a method that returns how many attempts it ends."""
 
     def kill_controller(self):
-        self.controller.kill()
-        self.controller.join()
-        self.restart_controller()
+        self.controller.kill_and_restart()
         return 0
 
     def drop_connections(self):
@@ -47,15 +49,16 @@ class Mishaps:
             with self.place.cut_off():
                 time.sleep(2)
         else:
-            clients = eventually(lambda: processes.named("ssh", processes.descendants(self.controller.pid)))
-            self.hit(clients, signal.SIGKILL)
+            self.hit(self.named("ssh", lambda: self.controller.pids), signal.SIGKILL)
         return 0
 
     def kill_rank(self):
         return self.hit(rank_processes(self.run.id, self.rng.randrange(2)), signal.SIGKILL)
 
     def freeze_rank(self):
-        return self.hit(rank_processes(self.run.id, self.rng.randrange(2)), signal.SIGSTOP)
+        """The other rank goes on printing."""
+        self.hung[self.attempt] = rank = self.rng.randrange(2)
+        return self.hit(rank_processes(self.run.id, rank), signal.SIGSTOP)
 
     def kill_agent(self):
         return self.hit(agent_processes(self.run.id, self.rng.randrange(2))[-1:], signal.SIGKILL)
@@ -63,6 +66,22 @@ class Mishaps:
     def kill_node(self):
         node = self.rng.randrange(2)
         return self.hit(agent_processes(self.run.id, node) + rank_processes(self.run.id, node), signal.SIGKILL)
+
+    def kill_job(self):
+        """Every agent at once, so that only a new job can go on."""
+        return self.hit(processes_of(self.run.id), signal.SIGKILL)
+
+    def break_a_device(self):
+        ranks = rank_processes(self.run.id, rank := self.rng.randrange(2))
+        self.bad[self.attempt] = self.machine_of(rank)
+        Path(f"/proc/{ranks[0]}/fd/2").write_text(ECC)
+        return self.hit(ranks, signal.SIGKILL)
+
+    def fail_the_health_check(self):
+        """A rank dies on a node that then fails its check."""
+        self.bad[self.attempt] = self.machine_of(rank := self.rng.randrange(2))
+        self.as_seen_by(rank, SICK.replace("$TRAINFLOW_RUN_ID", self.run.id)).touch()
+        return self.hit(rank_processes(self.run.id, rank), signal.SIGKILL)
 
     def kill_while_saving(self):
         ranks = rank_processes(self.run.id, 0)
@@ -82,16 +101,14 @@ class Mishaps:
         return 1
 
     def preempt(self):
-        kind = self.run.config.cluster.type
+        kind, node = self.run.config.cluster.type, self.rng.randrange(2)
         if kind == "slurm":
-            self.place.ssh("sbatch -w n3 --exclusive -o /dev/null --wrap true")
+            self.place.ssh(f"sbatch -w {self.host_of(node)} --exclusive -o /dev/null --wrap true")
         elif kind == "kubernetes":
-            pods = [
-                pod["metadata"]["name"] for pod in self.place.objects("pods") if self.run.id in pod["metadata"]["name"]
-            ]
-            self.place.evict(self.rng.choice(pods))
+            pods = {pod["spec"].get("hostname"): pod["metadata"]["name"] for pod in self.place.objects("pods")}
+            self.place.evict(pods[self.host_of(node)])
         else:
-            self.hit(agent_processes(self.run.id, self.rng.randrange(2))[:1], signal.SIGTERM)
+            self.hit(agent_processes(self.run.id, node)[:1], signal.SIGTERM)
         return 1
 
     def refuse_the_store(self):
@@ -107,9 +124,10 @@ class Mishaps:
             with kubernetes.throttled(self.place):
                 time.sleep(OUTAGE_SECONDS)
             return 0
-        top = int((self.place.state / "login/pid").read_text()) if kind == "slurm" else self.controller.pid
-        name = "slurmctld" if kind == "slurm" else "ssh"
-        frozen = eventually(lambda: processes.named(name, processes.descendants(top)))
+        if kind == "slurm":
+            frozen = self.named("slurmctld", lambda: [int((self.place.state / "login/pid").read_text())])
+        else:
+            frozen = self.named("ssh", lambda: self.controller.pids)
         self.hit(frozen, signal.SIGSTOP)
         time.sleep(OUTAGE_SECONDS)
         self.hit(frozen, signal.SIGCONT)
@@ -117,8 +135,9 @@ class Mishaps:
 
     def garble_files(self):
         """The stop file gives I/O errors for a while, `shown` is left empty, and `gc` runs meanwhile."""
-        attempt = self.run.workspace().folder.attempt(len(self.run.read().attempts))
-        stop = self.as_seen_by(0, attempt.stop)
+        attempt, agent = self.run.workspace().folder.attempt(self.attempt), agent_processes(self.run.id, 0)[-1]
+        job = re.search(r"[^\0]+(?=/agent.pyz)", Path(f"/proc/{agent}/cmdline").read_text())[0]
+        stop = self.as_seen_by(0, AttemptFolder(job).stop)
         stop.symlink_to("/proc/self/mem")
         (empty := self.as_seen_by(0, f"{attempt.shown}.empty")).touch()
         empty.replace(self.as_seen_by(0, attempt.shown))
@@ -136,12 +155,12 @@ class Mishaps:
         return 1
 
     def leave_no_room(self):
-        """A rank dies while a quota is full, a QOS allows no submission, or another run waits for the hosts."""
-        kind, attempts = self.run.config.cluster.type, len(self.run.read().attempts)
+        """The job dies while a quota is full, a QOS allows no submission, or another run waits for the hosts."""
+        kind = self.run.config.cluster.type
 
         def kill_and_await_refusal():
-            self.kill_rank()
-            eventually(lambda: len((record := self.run.read()).attempts) > attempts and record.waiting, 400)
+            self.kill_job()
+            eventually(lambda: len((record := self.run.read()).attempts) > self.attempt and record.waiting, 400)
 
         if kind == "kubernetes":
             with kubernetes.quota_used_up(self.place, "services"):
@@ -154,19 +173,18 @@ class Mishaps:
             other = self.lab.stage("other", command="sleep 5", resources={"nodes": 2})
             in_background(lambda: self.lab.drive(other))
             eventually(lambda: other.read().live_job)
-            self.kill_rank()
+            self.kill_job()
         return 1
 
     def spoil_the_relaunch(self):
-        """A rank dies. Then a kubelet refuses a new pod, or `setup` hangs."""
-        attempts = len(self.run.read().attempts)
+        """The job dies. Then a kubelet refuses a new pod, or `setup` hangs."""
         if self.run.config.cluster.type == "kubernetes":
             with kubernetes.refused_by_a_kubelet(self.place):
-                self.kill_rank()
-                eventually(lambda: any(attempt.cause for attempt in self.run.read().attempts[attempts:]), 300)
+                self.kill_job()
+                eventually(lambda: any(attempt.cause for attempt in self.run.read().attempts[self.attempt :]), 300)
         else:
             self.as_seen_by(0, f"{self.run.workspace().folder.output}/hang").touch()
-            self.kill_rank()
+            self.kill_job()
         return 2
 
     def pause_the_file_system(self):
@@ -189,6 +207,15 @@ class Mishaps:
 
     def as_seen_by(self, rank, path):
         return Path(f"/proc/{rank_processes(self.run.id, rank)[0]}/root{path}")
+
+    def host_of(self, rank):
+        return output_of("nsenter", "--uts", "--target", rank_processes(self.run.id, rank)[0], "hostname")
+
+    def machine_of(self, rank):
+        return variables_of(rank_processes(self.run.id, rank)[0]).get("TRAINFLOW_MACHINE") or self.host_of(rank)
+
+    def named(self, name, ancestors):
+        return eventually(lambda: processes.named(name, processes.descendants(*ancestors())))
 
     def hit(self, pids, number):
         assert pids, "the fault found nothing to hit"
