@@ -3,8 +3,8 @@
 It has two jobs. `serve` answers the controller's requests: it receives datasets, lists and sends files, and runs
 scheduler commands. `job` runs one node of a training job. `protocol` defines all that the controller shares with them.
 
-How failures are handled: the first node also runs the leader, and every other node stays connected to it. When one
-rank fails, the leader stops all ranks, and `policy` names the cause. A node that cannot reach the leader or the run's
-folder for the length of its lease kills its own ranks. A job does not need the controller, which learns what happened
-from files that outlive the job.
+How failures are handled: one node also runs the leader, and every other node stays connected to it. When one rank
+fails, the leader stops all ranks, `policy` names the cause, and if enough good nodes are left the leader starts the
+next attempt. A node that cannot reach the leader for the length of its lease kills its own ranks, and with spares the
+next node then leads. A job does not need the controller, which learns what happened from files that outlive the job.
 """

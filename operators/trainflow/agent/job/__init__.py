@@ -1,1 +1,1 @@
-"""Supervises a job. Every node runs `keeper`, which runs `node`. The first node also runs `leader`."""
+"""Supervises a job. Every node runs `keeper`, which runs `node`. One node also runs `leader`."""
