@@ -73,7 +73,7 @@ def test_a_job_waits_for_the_partition_that_can_take_it(lab, breakable, caplog):
 
 def test_a_relaunch_waits_for_a_partition_that_is_drained(lab, breakable, caplog):
     lab.cluster(breakable.slurm(), breakable.connection)
-    run, result = start(lab, 1)
+    run, result = start(lab, 1, recovery={"in_place": False})
 
     breakable.on("login", "scontrol", "update", "PartitionName=normal", "State=DRAIN")
     kill(rank_processes(run.id, 0))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.beds import FRAMEWORKS, REPOSITORY, output_of
-from trainflow.artifacts import inventory
+from trainflow.agent.checkpoints import inventory
 from trainflow.runs.results.metrics import read_curves
 
 pytestmark = pytest.mark.frameworks
@@ -94,6 +94,7 @@ def test_a_run_killed_while_saving_resumes_and_its_result_has_the_recorded_score
             env=env,
             resources={"processes_per_node": case.ranks},
             checkpoints="auto",
+            recovery={"in_place": not os.environ.get("TRAINFLOW_RECORD")},  # Only the controller's listings are seen.
             metrics={"val_loss": metric},
         )
 

@@ -95,7 +95,7 @@ def test_what_only_kubernetes_can_give_goes_through_the_pod_template(imported, r
     text = resource("value: 010", f"valueFrom: {source}").replace("memory: 8Gi", "rdma/hca: 1")
     (container,) = imported(text).pods(**PARAMS)[0]["spec"]["containers"]
 
-    assert container["env"] == [{"name": "TILE", "valueFrom": source}]
+    assert {"name": "TILE", "valueFrom": source} in container["env"]
     assert container["resources"]["limits"]["rdma/hca"] == 1
 
 

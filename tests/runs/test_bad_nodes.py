@@ -2,19 +2,22 @@
 
 import os
 import signal
+import time
 from dataclasses import replace
 
 import pytest
 import yaml
 
 from tests.beds import eventually
-from tests.lab import agent_processes, processes_of, rank_processes
+from tests.beds.kubernetes import faults
+from tests.lab import agent_processes, in_background, processes_of, rank_processes
 from tests.runs.test_in_place import SHARDED, assert_one_job
 from tests.runs.test_recovery import kill
 from trainflow.agent.checkpoints import kept
 from trainflow.errors import ConfigError
 from trainflow.report.pages import run_page
 from trainflow.runs.attempts.plan import plan, rehearsal
+from trainflow.runs.steps import train
 
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
 # The first attempt saves, and waits for what the test does to it.
@@ -98,6 +101,28 @@ def test_a_spare_takes_the_place_of_a_node_that_drops_off_the_network(lab, break
     assert_one_job(record, "node_failure", "completed")
     assert (record.state, record.attempts[0].failed_node, record.checkpoint.step) == ("succeeded", lost, 2)
     assert record.attempts[1].resumed_from.endswith("step-1")
+
+
+@on("ssh")
+def test_hosts_whose_disks_are_broken_do_not_hide_what_the_job_did(lab, three):
+    keys = lab.cluster(three.hosts(hosts=["login", *three.NODES]), three.connection)
+    three.on("login", "touch", keys["root"])
+    run, result = start_with_a_spare(lab)
+    three.on("n3", "sh", "-c", f"mv {keys['root']} {keys['root']}.lost; touch {keys['root']}")
+    kill([pid for pid in three.processes_of_user("n3") if pid in processes_of(run.id)])
+    kill(rank_processes(run.id, 0))
+    assert_one_job(result.result(100), "killed", "completed")
+
+
+@on("kubernetes")
+@pytest.mark.parametrize("refused", [0, 1])
+def test_a_pod_that_never_starts_does_not_leave_the_others_waiting(lab, three, refused):
+    run = lab.stage(command="sleep 3", resources={"nodes": 2}, recovery={"spares": 1, "lease": "5s"})
+    with faults.refused_by_a_kubelet(three, f"{run.id}-1-{refused}"):
+        train.advance(run, train.take_over(run, 0))
+        eventually(lambda: len(processes_of(run.id)) >= 2 and time.sleep(3) is None)
+    causes = [attempt.cause for attempt in in_background(lambda: lab.drive(run)).result(60).attempts]
+    assert causes == (["completed"] if refused else ["node_failure", "completed"])
 
 
 def test_leaders_can_be_lost_until_the_spares_are_used_up(lab, crowd):

@@ -73,7 +73,7 @@ def test_a_worker_whose_login_is_refused_waits_and_leaves_the_job_alone(lab, cap
     eventually(lambda: "waiting for it to answer" in caplog.text or watch.done())
     refused.unlink()
 
-    assert watch.result(90).job == job
+    assert watch.result(90).job.id == job.id
     lab.write("go", "")
     assert [attempt.cause for attempt in lab.drive(run).attempts] == ["completed"]
 

@@ -116,7 +116,8 @@ def test_the_source_of_purged_data_is_waited_for_without_a_worker(lab, monkeypat
 @pytest.mark.parametrize("lost", ["the journal", "the root"])
 def test_checkpoints_outside_the_root_outlive_what_it_loses(lab, lost):
     command = f'[ "$TRAINFLOW_RESUME_FROM" ] || {{ touch {lab.folder}/saves/step-5; kill -9 $$; }}'
-    run = lab.stage(command=command, checkpoints={**STEPS, "path": str(lab.folder / "saves")}, recovery={"restarts": 1})
+    recovery = {"restarts": 1, "in_place": False}
+    run = lab.stage(command=command, checkpoints={**STEPS, "path": str(lab.folder / "saves")}, recovery=recovery)
     watch = train.advance(run, owner := train.take_over(run, 0))
     Watcher(watch, lab.credentials).wait()
     if lost == "the journal":

@@ -8,7 +8,7 @@ from trainflow.agent.serve import attempts, storage
 from trainflow.backends.base import Job
 from trainflow.backends.hosts import Host
 from trainflow.errors import TrainflowError, Unreachable
-from trainflow.transport.remote import Remote
+from trainflow.transport.remote import Remote, ask_each
 
 
 def is_alive(machines: Mapping[str, Host], job: Job, name: str) -> bool | TrainflowError:
@@ -28,7 +28,7 @@ def best_informed(remotes: Sequence[Remote], job: Job) -> Remote | None:
         status = remote.read_json(job.folder.status) or {}
         return status.get("attempt", 0), status.get("serial", 0), remote.name == status.get("leader", job.hosts[0])
 
-    found = dict(zip(remotes, in_parallel(recency, remotes), strict=True))
+    found = ask_each(remotes, recency)
     return max(found, key=found.__getitem__, default=None)
 
 

@@ -4,10 +4,11 @@ import contextlib
 import json
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 from trainflow.agent import files
+from trainflow.agent.processes import in_parallel
 from trainflow.agent.protocol.layout import JsonFile
 from trainflow.agent.protocol.replies import Completed
 from trainflow.agent.protocol.requests import DEADLINES, IDLE_SECONDS
@@ -125,3 +126,20 @@ class Remote:
         took = time.monotonic() - started
         self._failure = (time.monotonic() + took + _REMEMBER_FAILURE_SECONDS, error)
         raise error
+
+
+def ask_each(remotes: Sequence[Remote], ask: Callable[[Remote], T]) -> dict[Remote, T]:
+    """The answers of those that give one, for what any of them can tell. Raises if none does."""
+    answers: dict[Remote, T] = {}
+    errors: list[TrainflowError] = []
+
+    def one(remote: Remote) -> None:
+        try:
+            answers[remote] = ask(remote)
+        except TrainflowError as error:
+            errors.append(error)
+
+    in_parallel(one, remotes)
+    if errors and not answers:
+        raise errors[0]
+    return {remote: answers[remote] for remote in remotes if remote in answers}

@@ -42,10 +42,14 @@ def without_capacity(namespace):
     namespace.bed.kubectl("label", "nodes", "--all", f"{label}=open")
 
 
-def refused_by_a_kubelet(namespace):
-    """The next training pod is sent to a node that will not admit it."""
+def refused_by_a_kubelet(namespace, hostname=""):
+    """The next training pod, or the one named, is sent to a node that will not admit it."""
     changes = [[("/spec/nodeName", "node1"), ("/spec/containers/0/resources", {"requests": {"cpu": "1000"}})]]
-    return changing_pods(namespace, lambda pod: changes.pop() if changes and _trains(pod) else [])
+
+    def additions(pod):
+        return changes.pop() if changes and _trains(pod) and hostname in pod["spec"]["hostname"] else []
+
+    return changing_pods(namespace, additions)
 
 
 @contextlib.contextmanager

@@ -57,7 +57,9 @@ class Save:
     @classmethod
     def from_json(cls: type[S], document: dict[str, Any]) -> S:
         score = document["score"] and Score(**document["score"])
-        return cls(**{**document, "order": tuple(document["order"]), "score": score})
+        pointer, aliases = document["pointer"] and tuple(document["pointer"]), tuple(map(tuple, document["aliases"]))
+        parts = {"order": tuple(document["order"]), "score": score, "pointer": pointer, "aliases": aliases}
+        return cls(**{**document, **parts})
 
     @property
     def facts(self) -> dict[str, Any]:

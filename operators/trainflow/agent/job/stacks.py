@@ -53,7 +53,7 @@ def variables(context: Context) -> dict[str, str]:
         "PYTHONFAULTHANDLER": "1",
         _PIPE: f"{folder}/pipe-",
         **dict.fromkeys((_TRACE, "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"), f"{folder}/trace-"),
-        **dict.fromkeys(("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"), "2000"),
+        "TORCH_FR_BUFFER_SIZE": "2000",  # Its older name would make a newer PyTorch warn in every log.
     }
 
 

@@ -114,12 +114,20 @@ class KubernetesBackend(Backend):
     def observe(self, job: Job, max_age: float = 0) -> JobState:
         jobs, found = (self._namespace.find(kind, job.name, max_age) for kind in ("jobs", "pods"))
         warnings, relaunch = partial(self._namespace.warnings, max_age), not job.name.endswith("-1")
-        seen = pods.assess(jobs, found, job.nodes, warnings, self.start_timeout, relaunch, job.spares)
+        spares = job.spares if job.spares and self._has_had_a_leader(job, found) else 0
+        seen = pods.assess(jobs, found, job.nodes + job.spares - spares, warnings, self.start_timeout, relaunch, spares)
         if seen.phase == "ended" and max_age:  # The watch may not have brought a new Job yet.
             return self.observe(job)
         if seen.phase == "queued" and "exceeded quota" in seen.detail:
             self._make_room(job, jobs)
         return seen
+
+    def _has_had_a_leader(self, job: Job, found: list[Object]) -> bool:
+        """No spare can stand in for a first pod that never ran."""
+        if any(pod["spec"].get("hostname") == f"{job.name}-0" and "running" in pods.state_of(pod) for pod in found):
+            return True
+        remote = self.log_remote(job)
+        return not remote or remote.exists(job.folder.status)
 
     def log_remote(self, job: Job) -> Remote | None:
         """The job's own first pod, so that no other need stay up for the weeks that it may run.

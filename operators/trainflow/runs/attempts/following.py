@@ -1,6 +1,7 @@
 """Brings the record up to date with a job that restarts by itself, however long nobody has looked."""
 
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from trainflow.agent.protocol.documents import Report, Status
@@ -9,6 +10,7 @@ from trainflow.events import log
 from trainflow.runs.attempts.watch import relay_all
 from trainflow.runs.state.record import AttemptRecord, Record, now
 from trainflow.runs.state.run import Run
+from trainflow.transport.remote import Remote, ask_each
 
 _FACTS = ("nodes", "leader", "blamed", "times")
 _OF_THE_END = ("message", "failed_rank", "failed_node", "tail")
@@ -23,11 +25,9 @@ def catch_up(run: Run, attempt: AttemptRecord, status: Status) -> AttemptRecord:
     """Record each attempt that the job has begun since `attempt`. Returns the one that `status` is about."""
     workspace = run.workspace(attempt)
     while attempt.number < status.get("attempt", 0):
-        job, remotes = workspace.job(attempt), workspace.backend.readable_remotes()
-        for remote in remotes:
-            relay_all(remote, job)
-        report = next(filter(None, (remote.read_json(job.current.report) for remote in remotes)), None)
-        ended = _ended(attempt, report)
+        job = workspace.job(attempt)
+        reports = ask_each(workspace.backend.readable_remotes(), partial(_relay_and_read_report, job))
+        ended = _ended(attempt, next(filter(None, reports.values()), None))
         following = AttemptRecord(
             **attempt.model_dump(include={"cluster", "hosts", "code_sha256", "leader"}),
             number=attempt.number + 1,
@@ -40,6 +40,11 @@ def catch_up(run: Run, attempt: AttemptRecord, status: Status) -> AttemptRecord:
     if (current := _with(attempt, status)) != attempt:
         _replace(run, current)
     return current
+
+
+def _relay_and_read_report(job: Job, remote: Remote) -> Report | None:
+    relay_all(remote, job)
+    return remote.read_json(job.current.report)
 
 
 def _replace(run: Run, attempt: AttemptRecord, *following: AttemptRecord) -> Record:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from trainflow.agent.serve import storage
 from trainflow.runs.state.record import AttemptRecord
 from trainflow.runs.state.run import Run
+from trainflow.transport.remote import ask_each
 
 
 class LogReader:
@@ -33,6 +34,6 @@ class LogReader:
         workspace = self.run.workspace(attempt)
         folder = workspace.folder.attempt(attempt.number)
         path = folder.output if self.name == "output.log" else f"{folder.logs}/{self.name}"
-        for remote in workspace.backend.readable_remotes():
-            if remote.call(storage.send_file, path, offset, take):
-                return
+        holders = ask_each(workspace.backend.readable_remotes(), lambda remote: remote.exists(path))
+        if holder := next(filter(holders.get, holders), None):
+            holder.call(storage.send_file, path, offset, take)
