@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import json
 import os
-import socket
 import string
 import time
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from trainflow.agent import devices, files, processes
 from trainflow.agent.job import environment, stacks
 from trainflow.agent.job.children import Start
 from trainflow.agent.job.context import Context
+from trainflow.agent.job.link import resolves
 from trainflow.agent.job.output import Mask
 from trainflow.agent.job.tools import ascend, mpi, slurm, sshd
 from trainflow.agent.protocol.documents import Secrets
@@ -69,19 +68,15 @@ class Builder:
         if cores > len(allowed):
             cure = "lower cpus_per_process or processes_per_node"
             raise files.AgentError(f"bind_cpus needs {cores} cores, but the job may use {len(allowed)} here; {cure}")
-        if self.launch.placement.resolve_hosts:
-            deadline = time.monotonic() + self.launch.limits.start_timeout
-            for host in self.context.hosts[: self.launch.agents]:
-                while not _resolves(host):
-                    if time.monotonic() > deadline:
-                        raise files.AgentError(f"the name {host} does not resolve; check the cluster's DNS")
-                    time.sleep(0.1)
+        self._await_names(self.context.hosts)
         if self.launch.ascend and not self.launch.ascend.table:
             return {"devices": ascend.read_devices(self.launch.ascend.hccn_conf, self.launch.slots)}
         return {}
 
     def arrange(self, hosts: list[str], peers: list[dict[str, Any]], port: int) -> list[tuple[Process, Start]]:
         """Write what the processes need, and return those that this agent starts itself."""
+        if self.context.has_spares:
+            self._await_names(hosts)
         self.hosts, self.addresses = hosts, [peer["address"] for peer in peers]
         self.values = {"MASTER_ADDR": self.addresses[0], "MASTER_PORT": str(port), "NODE_DIR": self.folder}
         self._write_hostfile(hosts)
@@ -104,6 +99,15 @@ class Builder:
             pairs = ascend.arrange(settings.table, peers, self.index, os.path.join(self.folder, "rank_table.json"))
             return [self._ascend_rank(self.by_rank[rank], device) for rank, device in pairs]
         return [(process, self._tool(process) if process.rank is None else self._rank(process)) for process in mine]
+
+    def _await_names(self, hosts: Sequence[str]) -> None:
+        """Of as many of `hosts` as the job has nodes."""
+        deadline = time.monotonic() + self.launch.limits.start_timeout
+        unknown = hosts if self.launch.placement.resolve_hosts else ()
+        while len(unknown := [host for host in unknown if not resolves(host)]) > len(hosts) - self.launch.agents:
+            if time.monotonic() > deadline:
+                raise files.AgentError(f"the name {unknown[0]} does not resolve; check the cluster's DNS")
+            time.sleep(0.1)
 
     def rank_for_tool(self, request: dict[str, Any]) -> tuple[Process, Start]:
         """The process that a tool's shim stands for."""
@@ -196,9 +200,3 @@ class Builder:
                 file.truncate()
         except OSError as error:
             raise files.AgentError(f"cannot write {self.hostfile}: {error.strerror}; change hostfile_path") from None
-
-
-def _resolves(host: str) -> bool:
-    with contextlib.suppress(OSError):
-        return bool(socket.gethostbyname(host))
-    return False

@@ -135,3 +135,9 @@ def connect(job: str, token: str, addresses: list[str]) -> socket.socket | None:
                     return connection
             connection.close()
     return None
+
+
+def resolves(host: str) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(socket.gethostbyname(host))
+    return False

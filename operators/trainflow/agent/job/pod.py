@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import socket
 import sys
 import time
 from typing import Collection, Sequence
 
 from trainflow.agent import expiry, files
-from trainflow.agent.job import keeper
+from trainflow.agent.job import keeper, link
 from trainflow.agent.protocol import pods
 from trainflow.agent.protocol.layout import AttemptFolder
 
@@ -52,13 +51,7 @@ def _await_peers(attempt: AttemptFolder, index: int, hosts: Sequence[str], neede
                 return
             # A network file system may hide new files for a minute. A pod's name resolves once it has a node.
             if waited > _FILES_ALONE_SECONDS and are_enough(
-                [str(n) for n, host in enumerate(hosts) if _resolves(host)]
+                [str(n) for n, host in enumerate(hosts) if link.resolves(host)]
             ):
                 return
         time.sleep(min(0.05 + waited / 20, 3))
-
-
-def _resolves(host: str) -> bool:
-    with contextlib.suppress(OSError):
-        return bool(socket.gethostbyname(host))
-    return False
