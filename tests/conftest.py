@@ -70,8 +70,9 @@ def lab(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def crowd(lab):
+def crowd(lab, monkeypatch):
     """Points the lab at a back end whose nodes are all on this machine."""
+    monkeypatch.setenv("HOME", str(lab.folder))  # A `setup` that is killed in the user's profile may leave a lock.
     with crowd_in(lab):
         yield
 

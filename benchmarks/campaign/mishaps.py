@@ -14,13 +14,14 @@ from trainflow.admin.gc import clean_up
 from trainflow.agent import processes
 from trainflow.agent.protocol.layout import AttemptFolder
 from trainflow.runs.attempts import ending
+from trainflow.runs.retrying import until_reachable
 
 DIGITS = REPOSITORY / "examples/data/digits.csv"
 SAVE_EVERY = 25
 CUT_UPLOADS = 6
 OUTAGE_SECONDS = 13
 PAUSE_SECONDS = 58
-HANGING_SETUP = 'if rm "$TRAINFLOW_OUTPUT_DIR/hang" 2>/dev/null; then sleep 600; fi'
+HANGING_SETUP = 'if ls "$TRAINFLOW_OUTPUT_DIR/$TRAINFLOW_JOB.hang" 2>/dev/null; then sleep 600; fi'
 SICK = "/tmp/sick-$TRAINFLOW_RUN_ID"
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered\n"
 BLAMING = ("break_a_device", "fail_the_health_check")
@@ -151,7 +152,9 @@ class Mishaps:
         self.as_seen_by(self.rng.randrange(2), self.run.read().data["digits"].path).unlink()
         self.kill_rank()
         data = {"digits": str(DIGITS)}
-        ending.cancel(self.lab.stage("twin", command="true", data=data, resources={"nodes": 2}))
+        ending.cancel(
+            until_reachable(lambda: self.lab.stage("twin", command="true", data=data, resources={"nodes": 2}))
+        )
         return 1
 
     def leave_no_room(self):
@@ -183,7 +186,9 @@ class Mishaps:
                 self.kill_job()
                 eventually(lambda: any(attempt.cause for attempt in self.run.read().attempts[self.attempt :]), 300)
         else:
-            self.as_seen_by(0, f"{self.run.workspace().folder.output}/hang").touch()
+            mark = f"{self.run.workspace().folder.output}/{self.run.id}-{self.attempt + 1}.hang"
+            for rank in range(2):
+                self.as_seen_by(rank, mark).touch()
             self.kill_job()
         return 2
 

@@ -23,6 +23,7 @@ TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 9, in <
         (f"{TRACEBACK}RuntimeError: [gloo/transport/pair.cc:547] Connection closed by peer [10.0.0.2]:1", "network"),
         (f"{TRACEBACK}DistBackendError: NCCL error\nncclRemoteError: A call failed", "network"),
         (f"{TRACEBACK}ConnectionRefusedError: [Errno 111] Connection refused", ""),
+        ("what(): CUDA error: uncorrectable ECC error encountered" + "\nframe #1: <unknown function>" * 30, "hardware"),
         ("[rank3]:[E] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)", "timeout"),
     ],
 )  # fmt: skip

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import yaml
@@ -13,6 +14,7 @@ from tests.beds.kubernetes import faults
 from tests.lab import agent_processes, in_background, processes_of, rank_processes
 from tests.runs.test_in_place import SHARDED, assert_one_job
 from tests.runs.test_recovery import kill
+from trainflow.agent import processes
 from trainflow.agent.checkpoints import kept
 from trainflow.errors import ConfigError
 from trainflow.report.pages import run_page
@@ -140,20 +142,85 @@ def test_leaders_can_be_lost_until_the_spares_are_used_up(lab, crowd):
     ]
 
 
-def test_no_spare_trains_while_a_silent_leaders_ranks_still_may(lab, crowd):
+def start_holding_a_lock(lab):
     command = f"""
         flock -n {lab.folder}/lock true || echo DUPLICATE
         [ $TRAINFLOW_ATTEMPT != 1 ] || exec flock -F {lab.folder}/lock sh -c 'echo up; exec sleep 600'
     """
     run, result = lab.start(command=command, recovery={"spares": 1, "lease": "5s"})
     lab.await_output("up", run)
-    # The agent is cut off, but something goes on renewing its heartbeat.
-    agent, heartbeat = agent_processes(run.id, 0)[-1], run.workspace().folder.attempt(1).heartbeat(0)
-    os.kill(agent, signal.SIGSTOP)
+    return run, result
+
+
+def test_the_ranks_of_an_agent_that_freezes_are_killed_before_a_spare_trains(lab, crowd):
+    run, result = start_holding_a_lock(lab)
+    os.kill(agent_processes(run.id, 0)[-1], signal.SIGSTOP)
+    assert_one_job(result.result(60), "node_failure", "completed")
+    assert "DUPLICATE" not in lab.output()
+
+
+@pytest.mark.soak
+def test_a_node_with_a_rank_that_cannot_be_killed_is_replaced(lab, crowd):
+    command = "echo up; [ $TRAINFLOW_ATTEMPT = 2 ] || exec sleep 600"
+    run, result = lab.start(command=command, resources={"nodes": 2}, recovery={"spares": 1})
+    lab.await_output("up", run, 2)
+    (group := Path("/sys/fs/cgroup/freezer", run.id)).mkdir()
+    (group / "cgroup.procs").write_text(str(*rank_processes(run.id, 1)))
+    (group / "freezer.state").write_text("FROZEN")
+    try:
+        kill(rank_processes(run.id, 0))
+        lab.await_output("up", run, 4)
+    finally:
+        (group / "freezer.state").write_text("THAWED")
+        eventually(lambda: not (group / "tasks").read_text())
+        group.rmdir()
+    assert result.result(100).attempts[1].nodes == ("h0", "h2")
+
+
+@pytest.mark.parametrize(("broken", "nodes"), [("0", ("h1", "h2")), ("2", ("h0", "h1")), ("[12]", ())])
+def test_a_spare_stands_in_where_setup_fails(lab, crowd, broken, nodes):
+    setup = f"if printenv | grep 'NODE_RANK={broken}'; then false; fi"
+    (attempt,) = lab.train(command="true", setup=setup, resources={"nodes": 2}, recovery={"spares": 1}).attempts
+    assert (attempt.cause, attempt.nodes) == ("completed" if nodes else "cannot_start", nodes)
+
+
+def test_the_dump_that_faulthandler_prints_after_an_abort_hides_nothing(lab):
+    program = f"""
+        import os, threading, time
+        for _ in range(60):
+            threading.Thread(target=time.sleep, args=[60], daemon=True).start()
+        print("{ECC}"), os.abort()
+    """
+    (attempt,) = lab.train(program=program, recovery={"stall_timeout": "10m"}).attempts
+    assert (attempt.cause, ECC in attempt.tail) == ("node_failure", True)
+
+
+def test_an_exception_is_the_cause_though_its_rank_is_slow_to_exit(lab):
+    program = """
+        import atexit, torch, torch.distributed as dist, time
+        dist.init_process_group("gloo")
+        try:
+            if dist.get_rank():
+                atexit.register(time.sleep, 60)
+                raise ValueError("a bug")
+            dist.all_reduce(torch.ones(1))
+        finally:
+            dist.destroy_process_group()
+    """
+    (attempt,) = lab.train(program=program, command="python train.py", resources={"processes_per_node": 2}).attempts
+    assert (attempt.cause, attempt.failed_rank, "ValueError: a bug" in attempt.tail) == ("program_error", 1, True)
+
+
+def test_no_spare_trains_while_a_silent_leaders_ranks_still_may(lab, crowd):
+    run, result = start_holding_a_lock(lab)
+    # The node is cut off, but something goes on renewing its heartbeat.
+    (keeper, agent), heartbeat = agent_processes(run.id, 0), run.workspace().folder.attempt(1).heartbeat(0)
+    processes.send([keeper, agent], signal.SIGSTOP)
     spare_gave_up = run.workspace().folder.attempt(1).exit_record(1)
     eventually(lambda: os.utime(heartbeat) or os.path.exists(spare_gave_up))
     assert (len(run.read().attempts), len(rank_processes(run.id, 0))) == (1, 1)
     kill([agent])
+    os.kill(keeper, signal.SIGCONT)
     assert (result.result(100).state, "DUPLICATE" in lab.output()) == ("succeeded", False)
 
 
@@ -249,6 +316,7 @@ def test_blamed_nodes_are_added_to_what_the_user_excludes(lab):
         ("ssh", {"recovery": {"spares": 2}}, "has 1 host.s. left for spares"),
         ("slurm", {"recovery": {"spares": 1}, "launcher": "script"}, "would train on the spares too"),
         ("slurm", {"recovery": {"spares": 1}, "setup": "echo $TRAINFLOW_NODE_RANK"}, "move that line to 'command'"),
+        ("slurm", {"recovery": {"health_check": "test -d {{ output_dir }}"}}, "not a template"),
         ("slurm", {"recovery": {"rules": [{"then": "stop"}]}}, "with 'log' or 'exit_code'"),
         ("slurm", {"recovery": {"rules": [{"log": "(", "then": "stop"}]}}, "not a valid regular expression"),
         ("slurm", {"recovery": {"rules": [{"log": "x", "then": "replace"}]}}, "replace_node"),

@@ -106,3 +106,10 @@ def test_the_step_in_a_metrics_file_is_followed(lab, step):
     recovery = {"stall_timeout": "3s", "restarts": 0}
     record = lab.train(command=command, metrics={"loss": {"file": "m"}}, recovery=recovery)
     assert record.attempts[0].cause == ("stalled" if step == "1" else "completed")
+
+
+def test_a_flood_of_output_does_not_put_off_noticing(lab):
+    attempt = hang(
+        lab, "2s", command="echo step 1 loss 1; while :; do seq 50; done", resources={"processes_per_node": 4}
+    )
+    assert attempt.times["failed"] == pytest.approx(attempt.times["stepped"], abs=1)

@@ -111,6 +111,8 @@ def test_a_path_in_a_script_for_another_shell_is_filled_in(lab):
     [
         ({"env": {"FROM": "{{ resume_from[-6:] }}"}}, "a template computes with resume_from"),
         ({"setup": "export FROM=${TRAINFLOW_RESUME_FROM##*/}"}, "'setup' uses the checkpoint's path"),
+        ({"setup": "export FROM=$(ls {{ output_dir }})"}, "'setup' may look for checkpoints"),
+        ({"setup": "export FROM=step-$((TRAINFLOW_ATTEMPT - 1))"}, "'setup' uses TRAINFLOW_ATTEMPT"),
         ({"env": {"P": "{{ resume_from }}"}, "setup": "export FROM=${P##*/}"}, "'setup' uses the checkpoint's path"),
     ],
 )
@@ -191,3 +193,10 @@ def test_a_large_jobs_middle_nodes_keep_their_output_and_their_metrics_are_found
         "[rank 8] I am 8",
     ]
     assert (lab.output(rank=4), record.metrics) == ("I am 4\nloss 7\n", {"loss": 7})
+
+
+def test_goodput_is_in_the_record_while_the_job_goes_on(lab):
+    run, result = lab.start(command=f"{DIES_ONCE}; sleep 600")
+    assert eventually(lambda: run.read().goodput, 20).ratio == 0
+    ending.cancel(run)
+    assert_one_job(result.result(60), "killed", "cancelled")

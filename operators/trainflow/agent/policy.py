@@ -162,7 +162,7 @@ def _of_exit(first: Exit) -> Diagnosis:
     elif first.code in (126, 127) or (first.rank is None and not first.ranks_started):
         cause = "cannot_start"
     how = f"was killed by {signal.Signals(number).name}" if number else f"exited with status {first.code}"
-    message = f"{first.label} on node {first.node} ({first.host}) {how}"
+    message = f"{first.label} on node {first.node} ({first.host}) {how if first.code else 'raised an exception'}"
     return Diagnosis(cause=cause, message=message, failed_rank=first.rank, failed_node=first.host, tail=first.tail)
 
 

@@ -100,12 +100,13 @@ def send(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
-def kill_all(find: Callable[[], list[int]]) -> None:
-    """Until `find` finds none, or for 30 seconds: a process that is stuck in a driver ignores even SIGKILL."""
+def kill_all(find: Callable[[], list[int]]) -> list[int]:
+    """Returns those that are left after 30 seconds: a process that is stuck in a driver ignores even SIGKILL."""
     deadline = time.monotonic() + 30
     while (pids := find()) and time.monotonic() < deadline:
         send(pids, signal.SIGKILL)
         time.sleep(0.01)
+    return pids
 
 
 def kill_descendants(*ancestors: int) -> None:

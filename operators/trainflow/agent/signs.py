@@ -12,6 +12,7 @@ from typing import Sequence
 from trainflow.agent.observations import Sign
 from trainflow.agent.protocol.recovery import Rule
 
+TRACEBACK = "Traceback (most recent call last)"
 _NEAR_THE_END = 20
 _PREFIX = re.compile(r"^(\s*\d+: )?(\[rank\d+\]: ?)?")
 _CHAINED = re.compile(r"During handling of the above exception|The above exception was the direct cause")
@@ -42,7 +43,7 @@ def read(lines: Sequence[str], code: int, rules: Sequence[Rule], host: str | Non
         logged = rule.log is None or any(re.search(rule.log, line) for line in lines)
         if logged and rule.exit_code in (None, 128 - code if code < 0 else code):
             return Sign("rule", f"rule {number} of recovery.rules says {rule.then}", rule.then, host)
-    error = _last_error([_PREFIX.sub("", line) for line in lines])
+    error = _last_error([line for line in (_PREFIX.sub("", line) for line in lines) if not line.startswith("frame #")])
     if found := _first(_HARDWARE, error):
         return Sign("hardware", found, host=host)
     if found := _first(_TIMEOUT, error):
@@ -64,7 +65,7 @@ def _first(pattern: re.Pattern[str], lines: Sequence[str]) -> str | None:
 
 def _last_error(lines: Sequence[str]) -> Sequence[str]:
     """The messages of the last chain of exceptions, or else the last lines."""
-    starts = [index for index, line in enumerate(lines) if line.startswith("Traceback (most recent call last)")]
+    starts = [index for index, line in enumerate(lines) if line.startswith(TRACEBACK)]
     if not starts:
         return lines[-_NEAR_THE_END:]
     while len(starts) > 1 and _first(_CHAINED, lines[max(0, starts[-1] - 3) : starts[-1]]):

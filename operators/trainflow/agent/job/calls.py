@@ -37,6 +37,8 @@ class Peer:
         self.address = "127.0.0.1"
         self.facts: dict[str, Any] = {}
         self.is_signalled = False
+        self.is_unfit = False
+        """It cannot train in this job, though its machine may be sound."""
         self.is_gone = False
         self._tickets = itertools.count()
         self._waiting: dict[int, queue.SimpleQueue[tuple[Any, str | None]]] = {}

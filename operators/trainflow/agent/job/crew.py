@@ -57,8 +57,8 @@ class Crew:
     def usable(self) -> list[int]:
         if self.blamed and self._context.launch.placement.first_node_only:
             return []
-        peers = sorted(self.peers.items())
-        return [agent for agent, peer in peers if not peer.is_signalled and peer.machine not in self.blamed]
+        peers = [(agent, peer) for agent, peer in sorted(self.peers.items()) if peer.machine not in self.blamed]
+        return [agent for agent, peer in peers if not (peer.is_signalled or peer.is_unfit)]
 
     @property
     def may_go_on(self) -> bool:
@@ -153,7 +153,11 @@ class Crew:
         kind, agent = message["kind"], message["agent"]
         if kind == "failed":
             problem = f"{self._describe(agent)}: {message['message']}"
-            raise Ended(Event(message["event"], problem, self._context.hosts[agent], message["tail"]))
+            self.peers[agent].is_unfit = agent not in self.seated
+            if agent in self.seated or not self.may_go_on:
+                raise Ended(Event(message["event"], problem, self._context.hosts[agent], message["tail"]))
+            self._book.say(f"{problem}; the job goes on without it")
+            return {"kind": "lost", "agent": agent}
         if kind in ("lost", "signalled"):
             if agent in (*self.seated, self._context.agent) or not (self.may_go_on or self._expects_more):
                 raise Ended(message["event"])
@@ -186,6 +190,9 @@ class Crew:
         if kind == "signalled":
             self.peers[agent].is_signalled = True
             message["event"] = Event("signalled", f"{self._describe(agent)} was sent {message['signal']}")
+        if kind == "stopped" and message["has_survivors"]:
+            self.peers[agent].is_unfit = True
+            self._book.say(f"{self._describe(agent)} has a process that cannot be killed, so the job leaves it out")
         if kind == "warned":
             self.warned = time.monotonic()
         return {**message, "agent": agent}

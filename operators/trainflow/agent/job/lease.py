@@ -19,13 +19,22 @@ _MARGIN = 2
 """The processes are paused this many seconds before anyone else can see the heartbeat as expired."""
 
 
+def surely_held(seconds: int) -> float:
+    """For how long after an agent's last sign of life nobody can see its lease as expired."""
+    return seconds - _period(seconds) - 1
+
+
+def _period(seconds: int) -> float:
+    return min(seconds / 6, 10)
+
+
 class Lease:
     def __init__(self, attempt: AttemptFolder, node: int, seconds: int, cache: int) -> None:
         self._attempt = attempt
         self._node = node
         self._seconds = seconds
         self._cache = cache
-        self._period = min(seconds / 6, 10)
+        self._period = _period(seconds)
         self.keeper = os.getppid()
         self._renewed = time.monotonic()
         self._lapsed = self._cleared = float("-inf")

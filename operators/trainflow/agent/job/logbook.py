@@ -42,9 +42,15 @@ class Logbook:
         self.history = list(launch.restart.history if launch.restart else ())
         if memory:
             self.history = [Outcome.from_json(outcome) for outcome in memory["history"]]
-        self.writing = threading.Lock()
+        self._writing = threading.Lock()
+        self._writing_since = float("inf")
         self._held: list[str] | None = [] if memory else None
         """A successor's lines wait for its first attempt, since the output of the last may be on another disk."""
+
+    @property
+    def is_stuck(self) -> bool:
+        """One write has waited for the file system for over a second."""
+        return time.monotonic() - self._writing_since > 1
 
     def mark(self, moment: str, ago: float = 0) -> None:
         self.status["times"][moment] = time.time() - ago
@@ -57,8 +63,11 @@ class Logbook:
             self._held.append(text)
             return
         output = self._context.attempt(self.status["attempt"]).output
-        with self.writing, contextlib.suppress(OSError), open(output, "a", encoding="utf-8") as file:
-            file.write(text)
+        with self._writing:
+            self._writing_since = time.monotonic()
+            with contextlib.suppress(OSError), open(output, "a", encoding="utf-8") as file:
+                file.write(text)
+            self._writing_since = float("inf")
 
     def on_disk(self) -> Status:
         """Raises Superseded if another leader has written since this one last knew."""

@@ -99,8 +99,7 @@ class Node:
                 else:
                     self._guarded(getattr(self, f"_on_{kind}", None) or getattr(self.supervisor, f"on_{kind}"), message)
             if self.is_stopping and self.supervisor.has_stopped:
-                self._end_the_attempt()
-                self.link.send("stopped")
+                self.link.send("stopped", has_survivors=bool(self._end_the_attempt()))
 
     def _guarded(self, step: Callable[..., None], arguments: dict[str, Any]) -> None:
         try:
@@ -134,15 +133,18 @@ class Node:
     def _family(self) -> list[int]:
         return processes.descendants(os.getpid(), *([self.lease.keeper] if self.lease.has_keeper else []))
 
-    def _end_the_attempt(self) -> None:
+    def _end_the_attempt(self) -> list[int]:
+        """Returns the processes that could not be killed."""
+
         def of_the_attempt() -> list[int]:
             family = self._family()
             daemons = [pid for pid in family if processes.session_of(pid) in self.daemons]
             return list(set(family) - {*daemons, *(processes.descendants(*daemons) if daemons else ())})
 
-        processes.kill_all(of_the_attempt)
+        survivors = processes.kill_all(of_the_attempt)
         self.supervisor.finish()
         self.is_stopping = False
+        return survivors
 
     def _on_signal(self, number: int) -> None:
         if number in (signal.SIGUSR1, signal.SIGUSR2):  # Asked for with sbatch --signal, and meant for the program.

@@ -10,11 +10,14 @@ import select
 import time
 from typing import Callable, Iterable
 
+from trainflow.agent.signs import TRACEBACK
+
 _LONGEST_LINE = 1 << 16
 _SHORTEST_SECRET = 3
 _REDRAW_SECONDS = 5
 _TAIL_LINES = 20
 _RECENT_LINES = 200
+_DUMP = re.compile(r'(Current thread|Thread) 0x|  File ".*", line \d+ in |  <no Python frame>|Extension modules: |$')
 
 
 class Mask:
@@ -37,11 +40,14 @@ class Pump:
         self.mask = mask
         self.forward = forward
         self.recent: collections.deque[str] = collections.deque(maxlen=_RECENT_LINES)
+        self.raised = float("-inf")
+        """When it last printed a traceback."""
         self.readers: list[Callable[[list[str]], object]] = []
         self.active = time.monotonic()
         self.finished = False
         """Set once the process has ended, so that a daemon which inherited the pipe cannot keep the job from ending."""
         self._redrawn = 0.0
+        self._has_crashed = False
 
     @property
     def tail(self) -> str:
@@ -88,7 +94,12 @@ class Pump:
         lines = text[:-1].split("\n")
         if "\r" in text:  # Of a progress bar, keep what a terminal would end up showing.
             lines = [line.rstrip("\r").rpartition("\r")[2] for line in lines]
-        self.recent.extend(line[:1000] for line in lines[-_RECENT_LINES:])
+        if TRACEBACK in text:
+            self.raised = time.monotonic()
+        # faulthandler prints the stack of every thread, which would push out the message that came before.
+        self._has_crashed |= "Fatal Python error" in text
+        telling = [line for line in lines if not _DUMP.match(line)] if self._has_crashed else lines
+        self.recent.extend(line[:1000] for line in telling[-_RECENT_LINES:])
         for read in self.readers:
             read(lines)
         for path in self.paths:

@@ -38,7 +38,7 @@ class Supervisor:
         self.planned: list[tuple[Process, Start]] = []
         self.children: list[Child] = []
         self.ranks: list[Child] = []
-        self.numbers: dict[Child, int] = {}
+        self.processes: dict[Child, Process] = {}
         self.examinations: list[Examination] = []
         self.askers: dict[int, socket.socket] = {}
         self.exits: list[dict[str, Any]] = []
@@ -52,6 +52,10 @@ class Supervisor:
         if not self.stop_by:
             return False
         return time.monotonic() > self.stop_by or not any(child.thread.is_alive() for child in self.ranks)
+
+    @property
+    def _numbers(self) -> dict[Child, int]:
+        return {child: process.rank for child, process in self.processes.items() if process.rank is not None}
 
     def arrange(self, hosts: list[str], peers: list[dict[str, Any]], port: int, opened: float | None) -> None:
         attempt = self.builder.attempt
@@ -121,8 +125,13 @@ class Supervisor:
         with contextlib.suppress(OSError):
             self.askers[ticket].sendall(b"%d" % (code % 256))
 
+    def on_ask_who_raised(self, within: float) -> None:
+        """A rank may drop its connections when it raises, and then take long to exit."""
+        raised = [child for child in self._numbers if child.code != 0 and time.monotonic() - child.pump.raised < within]
+        self.link.send("raised", exits=[self._exit(self.processes[child], child) for child in raised])
+
     def on_freeze(self) -> None:
-        alive = [(rank, child) for child, rank in self.numbers.items() if child.code is None]
+        alive = [(rank, child) for child, rank in self._numbers.items() if child.code is None]
         self.examinations = [Examination(*each, self.context.host, self.builder.attempt) for each in alive]
         in_parallel(Examination.freeze, self.examinations)
         self.link.send("frozen")
@@ -155,29 +164,30 @@ class Supervisor:
         child = self.start(start, partial(self._ended, process, shim), bool(process.command))
         if process.command:
             self.ranks.append(child)
-        if process.rank is not None:
-            self.numbers[child] = process.rank
+        self.processes[child] = process
 
-    def _ended(self, process: Process, shim: socket.socket | None, child: Child) -> None:
-        assert child.code is not None
-        self.exits.append({"name": process.name, "rank": process.rank, "code": child.code})
+    def _exit(self, process: Process, child: Child) -> Exit:
+        """Of a process that is still running, the status is 0 and the time is that of its traceback."""
         spans_hosts = process.rank is None or (len(self.launch.processes) == 1 and len(self.builder.hosts) > 1)
-        host = None if spans_hosts else self.context.host
-        ended = Exit(
+        host, code = None if spans_hosts else self.context.host, child.code
+        return Exit(
             name=process.name,
             label=child.start.label,
             node=self.builder.index,
             host=self.context.host,
             rank=process.rank,
-            code=child.code,
-            at=child.ended_at - time.monotonic(),  # The leader adds its own clock.
+            code=code or 0,
+            at=(child.ended_at or child.pump.raised) - time.monotonic(),  # The leader adds its own clock.
             tail=child.pump.tail,
             oom_killed=processes.oom_kills() > self.oom_kills,
             ranks_started=bool(self.ranks or process.command),
-            sign=signs.read(list(child.pump.recent), child.code, self.launch.rules, host) if child.code else Sign(),
+            sign=Sign() if code == 0 else signs.read(list(child.pump.recent), code or 1, self.launch.rules, host),
         )
+
+    def _ended(self, process: Process, shim: socket.socket | None, child: Child) -> None:
+        self.exits.append({"name": process.name, "rank": process.rank, "code": child.code})
         if not self.stop_by:
-            self.link.send("exited", exit=ended)
+            self.link.send("exited", exit=self._exit(process, child))
             # The tool is told only of success. After a failure it would kill the other ranks before they could save.
             if shim and child.code == 0:
                 with contextlib.suppress(OSError):

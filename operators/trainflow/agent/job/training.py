@@ -69,7 +69,7 @@ class Training:
         ended = Exit(*message["exit"])
         self._waiting.discard((ended.name, ended.node if ended.rank is None else None))
         if ended.code:
-            self._failures.append(ended._replace(at=time.monotonic() + ended.at, sign=self._sign(Sign(*ended.sign))))
+            self._failures.append(self._as_seen_here(ended))
         elif self._launch.stop_workers and ended.rank == 0 and not self._failures:
             raise Ended(Event("finished", "the first node's command exited 0, and the workers were stopped"))
         elif ended.rank is None and not ended.ranks_started:
@@ -77,11 +77,22 @@ class Training:
         else:
             self._a_rank_has_finished = True
 
-    def _sign(self, sign: Sign) -> Sign:
+    def _as_seen_here(self, ended: Exit) -> Exit:
+        """By this node's clock, and with the host that it lost in place of an address."""
+        sign = Sign(*ended.sign)
         hosts = (peer.name for peer in self._crew.peers.values() if peer.address == sign.peer)
-        return sign._replace(peer=next(hosts, None)) if sign.peer else sign
+        return ended._replace(at=time.monotonic() + ended.at, sign=sign._replace(peer=next(hosts, None)))
+
+    def _slow_to_exit(self) -> list[Exit]:
+        """The ranks that raised an error of their own just before the others lost them."""
+        self._crew.broadcast("ask_who_raised", within=2 * _SETTLE_FOR_CAUSE)
+        replies = self._crew.gather("raised", seconds=_SETTLE_FOR_CAUSE).values()
+        raised = (self._as_seen_here(Exit(*ended)) for reply in replies for ended in reply["exits"])
+        return [ended for ended in raised if not policy.is_consequence(ended)]
 
     def _fail(self, ranks_left: bool) -> NoReturn:
+        if ranks_left and all(map(policy.is_consequence, self._failures)):
+            self._failures += self._slow_to_exit()
         failures, ranks = self._failures, [failure for failure in self._failures if failure.rank is not None]
         self._book.mark("failed", time.monotonic() - min(failure.at for failure in failures))
         if self._a_rank_has_finished:  # Then the others lost a rank that left too early, and not the network.
@@ -94,7 +105,7 @@ class Training:
 
     def _check_progress(self) -> None:
         stall, idle = self._launch.limits.stall_timeout, time.monotonic() - self._progress
-        if self._book.writing.locked():  # The ranks may be held up by their output.
+        if self._book.is_stuck:  # The ranks may be held up by their output.
             self._progress += min(idle, TICK)
         elif stall and idle > stall:
             self._book.mark("failed", idle)

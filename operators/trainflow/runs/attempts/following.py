@@ -8,6 +8,7 @@ from trainflow.agent.protocol.documents import Report, Status
 from trainflow.backends.base import Backend, Job
 from trainflow.events import log
 from trainflow.runs.attempts.watch import relay_all
+from trainflow.runs.results.goodput import goodput
 from trainflow.runs.state.record import AttemptRecord, Record, now
 from trainflow.runs.state.run import Run
 from trainflow.transport.remote import Remote, ask_each
@@ -55,6 +56,7 @@ def _replace(run: Run, attempt: AttemptRecord, *following: AttemptRecord) -> Rec
             record.attempts[attempt.number - 1 :] = [attempt, *following]
         elif len(record.attempts) == attempt.number:
             record.attempts += following
+        record.goodput = goodput([each for each in record.attempts if each.cause])
 
     return run.update(change)
 

@@ -21,18 +21,22 @@ _PLACEHOLDERS = {
     # For the places where a script can have only a plain word.
     "/the-checkpoint-to-resume-from": r"(?a)[\w./,:@%+=-]+",
 }
+_LOOKS_AT_FILES = re.compile(r"\$\(|[`*]|\[ |\btest -")
 
 
 def obstacle(model: Model) -> str | None:
     """Why each attempt needs a job of its own, although the model does not ask for that."""
-    if not (model.checkpoints and model.recovery.in_place and model.recovery.restarts):
+    if not (model.recovery.in_place and model.recovery.restarts):
         return None
-    names = [
-        "resume_from",
-        "TRAINFLOW_RESUME_FROM",
-        *(name for name, text in model.env.items() if "resume_from" in text),
-    ]
-    if re.search(rf"\b({'|'.join(names)})\b", "\n".join(model.setup)):
+    if _setup_uses(model, "TRAINFLOW_ATTEMPT"):
+        return "'setup' uses TRAINFLOW_ATTEMPT, and runs only once in a job"
+    elsewhere = [model.checkpoints.path] if model.checkpoints and model.checkpoints.path else []
+    folders = ["output_dir", "TRAINFLOW_OUTPUT_DIR", *elsewhere]
+    if _setup_uses(model, *folders) and _LOOKS_AT_FILES.search("\n".join(model.setup)):
+        return "'setup' may look for checkpoints, and runs only once in a job; move such lines to 'command'"
+    if not model.checkpoints:
+        return None
+    if _setup_uses(model, "resume_from", "TRAINFLOW_RESUME_FROM"):
         return "'setup' uses the checkpoint's path, and runs only once in a job"
     commands = filter(None, (model.command, model.launcher.needs.worker_command))
     texts = [*model.env.values(), *(text for command in commands for text in jinja.words(command))]
@@ -41,6 +45,12 @@ def obstacle(model: Model) -> str | None:
     if model.checkpoints.format in FORMATS or (model.checkpoints.format == "auto" and FORMATS.working):
         return "a plugin may have to recognise the checkpoints; if none does, name a built-in checkpoints.format"
     return None
+
+
+def _setup_uses(model: Model, *words: str) -> bool:
+    """Itself, or through a variable of `env`."""
+    names = [*words, *(name for name, text in model.env.items() if any(word in text for word in words))]
+    return bool(re.search(rf"(?<!\w)({'|'.join(map(re.escape, names))})(?!\w)", "\n".join(model.setup)))
 
 
 def restart(attempt: Attempt, build: Callable[[Attempt], Launch]) -> Restart | None:

@@ -17,6 +17,11 @@ def _check_pattern(pattern: str) -> None:
         raise ValueError(f"not a valid regular expression ({error}); put '\\' before a bracket that is text") from None
 
 
+def _check_plain(command: str | tuple[str, ...]) -> None:
+    if re.search(r"\{\{\s*(params|run|data|output_dir|resume_from|start_from|nodes|world_size)\b", str(command)):
+        raise ValueError("this is not a template; use a variable, such as $TRAINFLOW_OUTPUT_DIR or one from 'env'")
+
+
 def _signal(name: str) -> str:
     name = "SIG" + name.upper().removeprefix("SIG")
     if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
@@ -48,7 +53,7 @@ class Recovery(Section):
     """Start the next attempt inside the same job where that is possible. With false, each attempt is a new job."""
     spares: Annotated[int, Field(ge=0, le=1000)] = 0
     """How many idle nodes to add to the job. Each can take the place of a node that is lost or bad."""
-    health_check: Command | None = None
+    health_check: Annotated[Command, checked(_check_plain)] | None = None
     """A command that runs on each node before each attempt. A node on which it fails is not used."""
     health_timeout: Period = 60
     """How long `health_check` may take before it counts as failed, such as 5m."""
