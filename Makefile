@@ -33,10 +33,11 @@ lint: $(READY)
 bench: $(READY)
 	tests/beds/with-beds.sh $(BIN)/python -m benchmarks
 
-# The long fault campaign, a shorter one on a caching file system, and the tests that are too slow for CI.
+# The long fault campaign, shorter ones under Airflow and on a caching file system, and the tests too slow for CI.
 faults: $(READY)
 	tests/beds/with-beds.sh $(BIN)/python -m benchmarks.faults
-	tests/beds/with-beds.sh $(BIN)/python -m benchmarks.faults --faults 8 --cache 60
+	tests/beds/with-beds.sh $(BIN)/python -m benchmarks.faults --faults 27 --seed 2 --airflow
+	tests/beds/with-beds.sh $(BIN)/python -m benchmarks.faults --faults 19 --cache 60
 	WITH_INTEL_MPI=1 tests/beds/with-beds.sh $(PYTEST) --numprocesses 6 --no-skips -m soak
 
 constraints:

@@ -1,6 +1,6 @@
 """The fault campaign: real DDP training on three back ends, hit at random moments, must end as if nothing happened.
 
-    python -m benchmarks.faults [--faults 72] [--seed 1] [--airflow] [--cache SECONDS] [--on BACK_END...]
+    python -m benchmarks.faults [--faults 63] [--seed 1] [--airflow] [--cache SECONDS] [--on BACK_END...]
 
 The store is on S3 and compares ETags as Ceph does, every pod gets a sidecar, and one SSH host is broken. Every other
 run has a spare node. With --cache, Slurm and the SSH hosts have their root on a network file system that caches for
@@ -121,7 +121,7 @@ def campaign(names, count, seed, cache, under_airflow):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--faults", type=int, default=72, help="on each back end")
+    parser.add_argument("--faults", type=int, default=63, help="on each back end")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--airflow", action="store_true", help="run each under a real scheduler")
     parser.add_argument("--cache", type=int, default=0, metavar="SECONDS")
