@@ -156,6 +156,8 @@ class Leader:
         if book.status["cause"] == "terminated":
             crew.pause(_SIGNALS_ARRIVE * crew.may_go_on)
         if not crew.may_go_on:
+            if crew.silent >= crew.needed:  # This may be the node that is cut off, so the job is not declared over.
+                raise _HandOver
             return False
         if crew.peers[context.agent].is_signalled:
             self._publish({})

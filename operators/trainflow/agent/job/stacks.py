@@ -28,6 +28,7 @@ from trainflow.agent.protocol.layout import AttemptFolder
 SECONDS = 60
 """The most that the leader waits for either round."""
 _SPY_SECONDS = 15
+_RECORDER_SECONDS = 20
 _DUMP_SECONDS = 5
 _FROZEN_SECONDS = 0.5
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
@@ -109,7 +110,7 @@ class Subject:
         files.remove(trace)
         with open(os.open(f"{self._env[_PIPE]}{self._stack.rank}.pipe", os.O_WRONLY | os.O_NONBLOCK), "w") as pipe:
             pipe.write("1\n")
-        deadline, size = time.monotonic() + _DUMP_SECONDS, 0
+        deadline, size = time.monotonic() + _RECORDER_SECONDS, 0
         while time.monotonic() < deadline and not (size and size == os.path.getsize(trace)):
             size = os.path.getsize(trace) if os.path.exists(trace) else 0
             time.sleep(0.2)
