@@ -1,6 +1,7 @@
 """A real Airflow on PostgreSQL: API server, scheduler, DAG processor and triggerer, driven by the REST API."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -77,9 +78,16 @@ class Airflow:
         def exists():
             return self.http.get(f"/api/v2/dags/{dag_id}").is_success
 
+        looks = itertools.count()
+
+        def is_parsed():
+            if next(looks) % 20 == 0:  # Airflow misses a change that comes while it parses the file.
+                self.parse_again()
+            time.sleep(1)
+            return exists()
+
         if not exists():
-            self.parse_again()
-            eventually(lambda: time.sleep(1) or exists(), what=f"DAG {dag_id}")
+            eventually(is_parsed, what=f"DAG {dag_id}")
 
     def trigger(self, dag_id, **conf):
         self.await_dag(dag_id)
