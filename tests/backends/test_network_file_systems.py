@@ -10,7 +10,7 @@ from tests.beds import HERE, eventually, output_of
 from tests.beds.slurm import SlurmBed
 from tests.lab import in_background, rank_processes
 from tests.runs.test_housekeeping import findings
-from trainflow.agent import caching
+from trainflow.agent import caching, files
 from trainflow.agent.serve import storage
 from trainflow.artifacts.sources import in_memory
 from trainflow.artifacts.upload import upload
@@ -143,3 +143,10 @@ def test_nodes_can_make_the_same_folders_and_locks_at_once(lab, bed):
         writing.result(200)
 
     assert len(bed.ssh(f"find {root} -type f -name 'n?'", "n3").split()) == 20
+
+
+def test_a_folder_that_another_node_has_removed_is_empty_though_this_one_remembers_it(tmp_path, monkeypatch):
+    """A double gives the stale answer, since the real one depends on what the client's cache has kept."""
+    monkeypatch.setattr("os.path.isdir", lambda _: True)
+    assert files.names(f"{tmp_path}/secrets") == []
+    files.remove(f"{tmp_path}/secrets")

@@ -140,11 +140,12 @@ def await_json(path: JsonFile[T], seconds: float) -> T | None:
 
 @request()
 def names(folder: str) -> list[str]:
-    try:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         return os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        caching.refresh(folder)
-        return os.listdir(folder) if os.path.isdir(folder) else []
+    caching.refresh(folder)
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # A cache may still say that it is a folder.
+        return os.listdir(folder)
+    return []
 
 
 def _open_or_create(path: str) -> BinaryIO:
