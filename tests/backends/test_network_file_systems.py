@@ -1,5 +1,6 @@
 """A root on a real network file system, whose clients cache names and attributes and keep their locks to themselves."""
 
+import os
 import sys
 import threading
 import time
@@ -147,6 +148,7 @@ def test_nodes_can_make_the_same_folders_and_locks_at_once(lab, bed):
 
 def test_a_folder_that_another_node_has_removed_is_empty_though_this_one_remembers_it(tmp_path, monkeypatch):
     """A double gives the stale answer, since the real one depends on what the client's cache has kept."""
-    monkeypatch.setattr("os.path.isdir", lambda _: True)
-    assert files.names(f"{tmp_path}/secrets") == []
-    files.remove(f"{tmp_path}/secrets")
+    gone, isdir = f"{tmp_path}/secrets", os.path.isdir
+    monkeypatch.setattr(os.path, "isdir", lambda path: path == gone or isdir(path))
+    assert files.names(gone) == []
+    files.remove(gone)
