@@ -98,7 +98,7 @@ def test_lightning_finds_all_of_its_ranks_under_slurm(lab, slurm_bed, launcher):
         class Model(BoringModel):
             def on_train_start(self):
                 ranks = self.all_gather(torch.tensor(self.global_rank)).tolist()
-                print("sees", ranks, "from node", self.trainer.node_rank, flush=True)
+                print(f"sees {ranks} from node {self.trainer.node_rank}", flush=True)  # Two ranks share the pipe.
 
         trainer = lightning.Trainer(accelerator="cpu", devices=2, num_nodes=2, strategy="ddp", max_steps=2)
         trainer.fit(Model())
