@@ -60,7 +60,10 @@ def test_the_rank_that_is_not_in_the_collective_is_named_though_all_go_on_printi
     command = f"PATH=/usr/bin {sys.executable} train.py"
     setup = [WITH_THIS_PYTHON] if launcher == "torchrun" else ["PATH=/usr/bin:/bin"]
     resources = {"nodes": target, "processes_per_node": 2 // target}
-    attempt = hang(lab, program=ONE_RANK_HANGS, command=command, launcher=launcher, resources=resources, setup=setup)
+    # torchrun imports torch before its ranks do, and both are silent meanwhile.
+    stall = "60s" if launcher == "torchrun" else "20s"
+    keys = {"command": command, "launcher": launcher, "resources": resources, "setup": setup}
+    attempt = hang(lab, stall, program=ONE_RANK_HANGS, **keys)
     assert (attempt.failed_rank, attempt.failed_node) == (1, attempt.nodes[-1])
     assert "the step did not change" in attempt.message
     assert "is not waiting in a collective, but is in read_a_batch (" in attempt.message
