@@ -1,12 +1,14 @@
 """Restarts inside one job, while no controller is looking."""
 
+import json
 import zipfile
 
 import pytest
 
-from tests.beds import WITH_THIS_PYTHON, eventually
+from tests.beds import FRAMEWORKS, WITH_THIS_PYTHON, eventually
 from tests.lab import processes_of, targets_in_ci
 from tests.runs.programs import saving
+from tests.workloads.parity import rank_table
 from trainflow.report.pages import run_page
 from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.plan import unused_settings
@@ -66,6 +68,34 @@ def test_every_launcher_restarts_in_place(lab, target, launcher):
     keys = {"launcher": launcher, "resources": {"nodes": target}, "setup": WITH_THIS_PYTHON}
     assert_one_job(lab.train(command=command, **keys), "killed", "completed")
     assert lab.output().count("up in 2") == (1 if launcher == "script" else target)
+
+
+@targets_in_ci("local")
+def test_ascend_restarts_in_place_with_its_table_and_its_ranks_folders(lab, target):
+    table = lab.write("table.json", json.dumps(rank_table(*[range(2)] * target)))
+    command = f'test -s "$RANK_TABLE_FILE" && echo "up in $TRAINFLOW_ATTEMPT in $(basename "$PWD")"; {DIES_ONCE}'
+    resources = {"nodes": target, "processes_per_node": 2}
+    record = lab.train(command=command, launcher={"type": "ascend", "rank_table": str(table)}, resources=resources)
+    assert_one_job(record, "killed", "completed")
+    for rank in range(2 * target):
+        assert f"up in 2 in rank{rank}" in lab.output(rank=rank)
+
+
+@pytest.mark.frameworks
+def test_msrun_restarts_in_place_and_its_ranks_find_each_other_again(lab, target):
+    program = """
+        import os, mindspore, mindspore.communication as group
+        mindspore.set_device("CPU"), group.init()
+        attempt = os.environ["TRAINFLOW_ATTEMPT"]
+        if (attempt, group.get_rank()) == ("1", 1):
+            os.kill(os.getpid(), 9)
+        total = mindspore.ops.AllReduce()(mindspore.Tensor([1.0], mindspore.float32))
+        print(f"attempt {attempt} counts {int(total[0])}", flush=True)
+    """
+    keys = {"launcher": "msrun", "resources": {"nodes": target, "processes_per_node": 2 // target}}
+    record = lab.train(program=program, command="python train.py", setup=f'export PATH="{FRAMEWORKS}:$PATH"', **keys)
+    assert_one_job(record, "killed", "completed")
+    assert lab.output().count("attempt 2 counts 2") == 2
 
 
 def test_tasks_that_a_scripts_own_srun_started_are_gone_before_the_next_attempt(lab, slurm_bed):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.beds import BASE, HERE, REPOSITORY, TOOLS, WITH_THIS_PYTHON, eventually, output_of
+from tests.beds import BASE, FRAMEWORKS, HERE, REPOSITORY, TOOLS, WITH_THIS_PYTHON, eventually, output_of
 from trainflow.transport.credentials import Connection
 
 
@@ -130,8 +130,9 @@ class Namespace:
         }
 
     def cluster_with_this_machine(self, **keys):
-        """One whose pods borrow this machine's /usr and this environment, for MPI and PyTorch."""
-        paths = dict.fromkeys(["/usr", "/etc/alternatives", "/etc/openmpi", sys.prefix, sys.base_prefix])
+        """One whose pods borrow this machine's /usr and Python environments, for MPI and the frameworks."""
+        frameworks = [str(FRAMEWORKS.parent)] if FRAMEWORKS.exists() else []
+        paths = dict.fromkeys(["/usr", "/etc/alternatives", "/etc/openmpi", sys.prefix, sys.base_prefix, *frameworks])
         options = {
             "volumes": [{"name": f"host-{index}", "hostPath": {"path": path}} for index, path in enumerate(paths)],
             "volume_mounts": [
