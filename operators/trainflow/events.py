@@ -5,14 +5,28 @@ All of it goes through one logger, which Airflow sends to the task log and the c
 
 import logging
 import time
+from contextvars import ContextVar
 
 from trainflow.humanize import human_size
 
 log = logging.getLogger("trainflow")
 
+speaker: ContextVar[str] = ContextVar("speaker", default="")
+"""Names the trial that a thread works for. Its messages say so, and its program's output is not shown."""
+
 # Large output is logged in blocks, since Airflow's logging takes about as long for a long record as for a short one.
 _LINES_LOGGED_SINGLY = 200
 _BLOCK_LINES = 500
+
+
+def _name_the_speaker(record: logging.LogRecord) -> bool:
+    if name := speaker.get():
+        record.msg = f"{name}: {record.msg}"
+        record.kind = "detail" if record.levelno < logging.WARNING else ""
+    return True
+
+
+log.addFilter(_name_the_speaker)
 
 
 def show_output(text: str) -> None:

@@ -1,4 +1,4 @@
-"""Formats sizes, durations and counts for messages and pages."""
+"""Formats sizes, durations, counts and metrics for messages and pages."""
 
 
 def human_size(size: float) -> str:
@@ -19,3 +19,7 @@ def human_duration(seconds: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def number(value: float | None) -> str:
+    return "NaN" if value is None else f"{value:.5g}"

@@ -7,7 +7,7 @@ from trainflow.agent import files
 from trainflow.agent.checkpoints.areas import Area, Folder
 from trainflow.agent.protocol.launch import Launch
 from trainflow.agent.protocol.layout import Root, RunFolder
-from trainflow.agent.serve import cleanup, storage
+from trainflow.agent.serve import cleanup, made, storage
 from trainflow.artifacts.store import Store
 from trainflow.backends.base import Backend, Job
 from trainflow.humanize import counted, human_size
@@ -16,6 +16,7 @@ from trainflow.runs.attempts.watch import request_cancel
 from trainflow.runs.results import side_files
 from trainflow.runs.results.checkpoints import inventory_on
 from trainflow.runs.state.run import Run
+from trainflow.spec.config import is_stage
 from trainflow.transport.remote import Remote
 
 
@@ -58,7 +59,9 @@ def clean_up(
         for run_id in sorted(set(names) - set(leaving)):
             marker = remote.read_json(root.run(run_id).marker)
             store = marker and ours.get(marker.get("store_id") or "")
-            if not (marker and store):
+            if not (marker and store) or (
+                is_stage(run_id) and remote.call(made.leads_to_a_tree, root.run(run_id).path)
+            ):
                 continue
             run = Run(store, marker["model"], run_id, backend.credentials)
             judged.setdefault(run_id, _standing(run))
@@ -91,6 +94,8 @@ def _take_away(remote: Remote, folder: RunFolder, run: Run, judged: object) -> s
 
 def _reason_to_keep(run: Run, has_model: Callable[[str], bool], force: bool) -> str | None:
     record = run.read()
+    if record.collected and record.state == "running":
+        return "it is being evaluated"
     if record.collected or (force and record.state == "failed" and not record.unfinished):
         return None
     if not record.attempts:

@@ -7,6 +7,7 @@ from typing import Any
 from airflow.sdk import Context, conf
 
 from trainflow.runs.state.run import Run
+from trainflow.spec.config import Config
 from trainflow.spec.loading.project import Project
 
 
@@ -43,8 +44,10 @@ def use_own_checkout(run: Run, context: Context) -> Run:
             return section
         return section.model_copy(update={key: ours + path.removeprefix(theirs)})
 
-    model = run.config.model
-    data = {name: moved(dataset, "source") for name, dataset in model.data.items()}
-    model = model.model_copy(update={"code": moved(moved(model.code, "path"), "git"), "data": data})
-    run.config = run.config.model_copy(update={"model": model})
+    def here(config: Config) -> Config:
+        data = {name: moved(dataset, "source") for name, dataset in config.model.data.items()}
+        model = config.model.model_copy(update={"code": moved(moved(config.model.code, "path"), "git"), "data": data})
+        return config.model_copy(update={"model": model, "stages": {k: here(v) for k, v in config.stages.items()}})
+
+    run.config = here(run.config)
     return run

@@ -1,10 +1,10 @@
-"""One DAG per model file. All have the same tasks, even if the file is broken, so an edit never stops an active run."""
+"""A DAG for each model file, and one for its sweep. A broken file keeps its tasks, so an edit never stops a run."""
 
 import contextlib
 import gc
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 from pkgutil import resolve_name
 from typing import Any
@@ -18,36 +18,32 @@ from airflow.sdk import (
     CronTriggerTimetable,
     get_parsing_context,
 )
-from airflow.sdk import Param as FormField
 from airflow.sdk.definitions.param import ParamsDict
 
-from trainflow.airflow import operators
-from trainflow.airflow.launch import LaunchTrainingOperator
-from trainflow.airflow.promote import PromoteOperator, model_asset
+from trainflow.airflow.form import form
+from trainflow.airflow.promote import model_asset
+from trainflow.airflow.tasks import add_tasks
 from trainflow.errors import ConfigError
-from trainflow.spec.config import Config
-from trainflow.spec.keys.fields import as_text
+from trainflow.spec.config import SWEEP_SUFFIX, Config
 from trainflow.spec.keys.model import AirflowOptions
-from trainflow.spec.keys.params import RESERVED, Param
 from trainflow.spec.keys.schedule import Schedule
-from trainflow.spec.loading.project import Project
+from trainflow.spec.loading.project import ModelFile, Project
+from trainflow.spec.loading.stages import outline
 from trainflow.spec.loading.validation import validate
 
 _START = datetime(2025, 1, 1, tzinfo=UTC)
-_RETRY = timedelta(seconds=5)
-_NUMBER = r"^\s*[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*$"
 
 
 def build_dags(configs_dir: str | os.PathLike[str]) -> dict[str, DAG]:
     """The DAGs of the models in `configs_dir`, by id. Put them in a DAG file's globals."""
     project, wanted = Project(configs_dir), get_parsing_context()
     # A worker needs only one DAG, so the others are not built.
-    if wanted.dag_id and project.has_model(wanted.dag_id):
-        names = [wanted.dag_id]
-    else:
-        names = [name for name in project.model_names if wanted.dag_id in (None, _dag_id(name))]
+    names = [name for name in (wanted.dag_id, (wanted.dag_id or "").removesuffix(SWEEP_SUFFIX)) if name]
+    names = list(filter(project.has_model, names))[:1] or [
+        name for name in project.model_names if wanted.dag_id in (None, _dag_id(name), _dag_id(name, sweeps=True))
+    ]
     with _garbage_collection_paused():
-        return {_dag_id(name): _dag_for(project, name, with_form=not wanted.task_id) for name in names}
+        return {dag.dag_id: dag for name in names for dag in _dags_of(project, name, wanted.dag_id, not wanted.task_id)}
 
 
 @contextlib.contextmanager
@@ -62,48 +58,78 @@ def _garbage_collection_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _dag_id(name: str) -> str:
-    return re.sub(r"[^\w.-]", "_", name)[:200].replace("..", "__")
+def _dag_id(name: str, sweeps: bool = False) -> str:
+    return (re.sub(r"[^\w.-]", "_", name)[:200] + (SWEEP_SUFFIX if sweeps else "")).replace("..", "__")
 
 
-def _dag_for(project: Project, name: str, with_form: bool) -> DAG:
+def _dags_of(project: Project, name: str, wanted: str | None, with_form: bool) -> Iterator[DAG]:
+    """The model's DAG, and its sweep's if it has one."""
+    try:
+        file, problem = project.model(name), None
+    except ConfigError as error:
+        file, problem = None, str(error)
+    document = file.document if file else {}
+    overrides = document.get("overrides")
+    variants = [document, *(overrides.values() if isinstance(overrides, dict) else ())]
+    has_sweep = any(isinstance(keys, dict) and keys.get("sweep") for keys in variants)
+    # A sweep that is active keeps its DAG while the file cannot be read.
+    might_have = problem and wanted is None and _mentions_a_sweep(project, name)
+    for sweeps in (False, True):
+        dag_id = _dag_id(name, sweeps)
+        exists = not sweeps or ((has_sweep or might_have or wanted) and not project.has_model(dag_id))
+        if exists and wanted in (None, dag_id):
+            yield (
+                _dag_for(project, name, file, sweeps, with_form)
+                if file
+                else _broken_dag(project, name, {}, sweeps, problem or "")
+            )
+
+
+def _mentions_a_sweep(project: Project, name: str) -> bool:
+    with contextlib.suppress(OSError):
+        return any(re.search(rb"(?m)^sweep:", path.read_bytes()) for path in project.folder.glob(f"models/{name}.y*ml"))
+    return False
+
+
+def _dag_for(project: Project, name: str, file: ModelFile, sweeps: bool, with_form: bool) -> DAG:
     """A worker gets no form, since Airflow would check a run's old values against a file that may have changed."""
     try:
-        config = project.model(name).preview()
-        model = config.model
-        summary = model.description.strip().partition("\n")[0]
-        schedule = _timetable(model.schedule)
+        config = file.preview()
+        model, sweep = config.model, config.model.sweep if sweeps else None
+        summary = ("Sweep: " if sweeps else "") + model.description.strip().partition("\n")[0]
+        schedule = _timetable((sweep.schedule if sweep else None) if sweeps else model.schedule)
         notifiers = _notifiers(model.airflow, config.where("airflow"))
-        dag = _new_dag(name, model.airflow, summary, _describe(config), schedule, notifiers)
-        _add_tasks(dag, project, name, model.airflow, promotes=bool(model.promote))
+        page = _describe_sweep(config) + _describe(config) if sweep else _describe(config)
+        dag = _new_dag(_dag_id(name, sweeps), model.airflow, summary.removesuffix(": "), page, schedule, notifiers)
+        add_tasks(dag, project, name, model.airflow, outline(file.document), sweeps)
         if with_form:  # After the tasks, each of which would otherwise copy it several times.
-            dag.params = ParamsDict(_form(project, config))
+            dag.params = ParamsDict(form(project, config, without=sweep.params if sweep else ()))
         return dag
     except ConfigError as error:
-        return _broken_dag(project, name, str(error))
+        return _broken_dag(project, name, file.document, sweeps, str(error))
     except Exception as error:  # If Airflow refuses one model, the others must still get their DAGs.
-        return _broken_dag(project, name, f"{name}: Airflow cannot use this model: {error}")
+        return _broken_dag(project, name, file.document, sweeps, f"{name}: Airflow cannot use this model: {error}")
 
 
-def _broken_dag(project: Project, name: str, problem: str) -> DAG:
+def _broken_dag(project: Project, name: str, written: Mapping[str, Any], sweeps: bool, problem: str) -> DAG:
     """The DAG of a broken model. It keeps any readable schedule and notifiers, so that scheduled runs fail visibly."""
-    options = AirflowOptions()
+    options, stages = AirflowOptions(), {}
     schedule = notifiers = None
     with contextlib.suppress(Exception):
-        written = project.model(name).document
+        stages = outline(written)
         options = validate(AirflowOptions, written.get("airflow") or {}, []) or options
-        schedule = _timetable(validate(Schedule, written.get("schedule") or {}, []))
+        schedule = _timetable(validate(Schedule, (written["sweep"] if sweeps else written).get("schedule") or {}, []))
         notifiers = _notifiers(options, name)
     options = options.model_copy(update={"tags": (*options.tags, "broken")})
     page = f"### This model's file has errors\n\n{_verbatim(problem)}"
-    dag = _new_dag(name, options, f"Broken: {problem}", page, schedule, notifiers)
-    _add_tasks(dag, project, name, options, problem=problem)
+    dag = _new_dag(_dag_id(name, sweeps), options, f"Broken: {problem}", page, schedule, notifiers)
+    add_tasks(dag, project, name, options, stages, sweeps, problem)
     return dag
 
 
-def _new_dag(name: str, options: AirflowOptions, summary: str, page: str, schedule: Any, notifiers: Any) -> DAG:
+def _new_dag(dag_id: str, options: AirflowOptions, summary: str, page: str, schedule: Any, notifiers: Any) -> DAG:
     return DAG(
-        _dag_id(name),
+        dag_id,
         description=summary[:2000] or None,
         doc_md=page,
         schedule=schedule,
@@ -117,23 +143,6 @@ def _new_dag(name: str, options: AirflowOptions, summary: str, page: str, schedu
     )
 
 
-def _add_tasks(
-    dag: DAG, project: Project, name: str, options: AirflowOptions, promotes: bool = False, problem: str | None = None
-) -> None:
-    common: dict[str, Any] = {"dag": dag, "owner": options.owner, "retries": options.retries, "retry_delay": _RETRY}
-    common |= {"queue": options.queue} if options.queue else {}
-    common["configs"] = str(project.folder)
-    prepare = operators.PrepareRunOperator(task_id="prepare", model=name, problem=problem, **common)
-    common["prepared_by"] = prepare.task_id
-    stage = operators.StageDatasetOperator(task_id="stage_data", **common)
-    package = operators.PackageCodeOperator(task_id="package_code", **common)
-    train = LaunchTrainingOperator(task_id="train", pool=options.pool, **common)
-    collect = operators.CollectCheckpointsOperator(task_id="collect", **common).as_teardown(on_failure_fail_dagrun=True)
-    promote = PromoteOperator(task_id="promote", outlets=[model_asset(name)] if promotes else None, **common)
-    prepare >> [stage, package] >> train >> collect
-    [train, collect] >> promote
-
-
 def _timetable(schedule: Schedule | None) -> Any:
     if not schedule:
         return None
@@ -143,32 +152,6 @@ def _timetable(schedule: Schedule | None) -> Any:
         return either or schedule.cron
     cron = CronTriggerTimetable(schedule.cron, timezone=schedule.timezone)
     return AssetOrTimeSchedule(timetable=cron, assets=either) if either else cron
-
-
-def _form(project: Project, config: Config) -> dict[str, FormField]:
-    fields = {name: _field(param) for name, param in config.model.params.items()}
-    placing: dict[str, Any] = {"section": "Where and how"}
-    where = RESERVED["cluster"].description
-    fields["cluster"] = FormField(config.model.cluster, where, type="string", enum=project.cluster_names, **placing)
-    for name in ("nodes", "processes_per_node", "start_from"):
-        fields[name] = _field(RESERVED[name], optional=True, **placing)
-    return fields
-
-
-def _field(param: Param, optional: bool = False, **schema: Any) -> FormField:
-    schema |= {key: value for key, value in param if key in ("minimum", "maximum", "enum") and value is not None}
-    types, value = [str(param.type)], param.default
-    if param.type in ("integer", "number") and not param.enum:
-        # Airflow's number field drops the 'e' of 1e-4 and clamps to the limits. This schema gets a plain text field,
-        # and `prepare` reads the text. Only `examples` keeps Airflow from reformatting a value of two types.
-        types.insert(0, "string")
-        schema |= {"pattern": _NUMBER, "examples": [] if value is None else [as_text(value)]}
-        value = str(value) if isinstance(value, int) and abs(value) > 2**53 else value  # JavaScript would round it.
-    if optional or value in ("", []):  # Airflow's form will not send an empty field unless it may be null.
-        types.append("null")
-    schema["type"] = types if len(types) > 1 else types[0]
-    default = {} if param.required and not optional else {"default": value}
-    return FormField(description=param.description or None, **default, **schema)
 
 
 def _notifiers(options: AirflowOptions, where: str) -> list[Any] | None:
@@ -194,6 +177,14 @@ def _describe(config: Config) -> str:
         f"{model.processes_per_node} process(es){devices}, under the `{model.launcher.type}` launcher.\n\n"
         f"{_verbatim(command)}\n\nResults go to `{config.store.url}`."
     )
+
+
+def _describe_sweep(config: Config) -> str:
+    sweep = config.model.sweep
+    assert sweep
+    searched = ", ".join(f"`{name}`" for name in sweep.params)
+    ranked = f"`{config.model.ranked_by(config.metrics)}`"
+    return f"A {sweep.search} search over {searched} by {ranked}: {sweep.total} trial(s), {sweep.parallel} at once.\n\n"
 
 
 def _verbatim(text: str) -> str:

@@ -22,6 +22,7 @@ from trainflow.runs.state.run import Run
 from trainflow.runs.steps import package, stage
 from trainflow.runs.steps.collect import collect
 from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
+from trainflow.runs.sweeps import opening
 from trainflow.spec.config import RunStamp
 from trainflow.spec.hiding import hidden
 
@@ -33,10 +34,11 @@ _PATIENCE = 1800
 class PrepareRunOperator(Step):
     """Reads the model's file, once for the whole run, and checks all that can be checked before submitting."""
 
-    def __init__(self, *, model: str, problem: str | None = None, **kwargs: Any) -> None:
+    def __init__(self, *, model: str, problem: str | None = None, sweeps: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.model = model
         self.problem = problem
+        self.sweeps = sweeps
 
     def execute(self, context: Context) -> dict[str, Any]:
         with self.working(context):
@@ -46,7 +48,12 @@ class PrepareRunOperator(Step):
                 context["ti"].xcom_push("return_value", earlier)
             if self.problem:
                 raise ConfigError(self.problem)
-            config = project.model(self.model).resolve(context["dag_run"].conf or {}, self.stamp(context, self.model))
+            file, given, stamp = (
+                project.model(self.model),
+                context["dag_run"].conf or {},
+                self.stamp(context, self.model),
+            )
+            config = opening.resolve_sweep(file, given, stamp) if self.sweeps else file.resolve(given, stamp)
             preflight.check(config)
             if not (earlier or is_scheduled(context)):
                 check_answers(config.store, CREDENTIALS)
@@ -57,6 +64,8 @@ class PrepareRunOperator(Step):
                 earlier and identity["bundle"] and run.read().config == hidden(config.model_dump(mode="json"))
             ):  # Frozen again, with this worker's paths.
                 run.update(lambda record: record.airflow.update(identity))
+            if self.sweeps:
+                opening.open_sweep(run, file, given)
             state.set("trainflow_run", run.reference, retention=NEVER_EXPIRE)
             step = functools.partial(prepare, run, project.store_of)
             try:

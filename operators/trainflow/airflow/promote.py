@@ -22,7 +22,7 @@ def model_asset(model: str) -> Asset:
 
 
 class PromoteOperator(Step, HITLOperator):
-    """Skipped when the run is not promoted, since Airflow emits a task's asset whenever it succeeds."""
+    """Skipped when `promote` turns the run down, since Airflow emits a task's asset whenever it succeeds."""
 
     template_fields = ()
 
@@ -34,13 +34,13 @@ class PromoteOperator(Step, HITLOperator):
 
     def execute(self, context: Context) -> str | None:
         with self.working(context):
-            run = self.require_run(context)
+            run = promote.candidate(self.require_run(context))
             if not (rule := run.config.model.promote):
-                self.outlets = []
+                self._announce(context, run)
                 return None
             if rule.approval and not promote.review(run):
                 if is_dags_test(context):
-                    self._decline(run, "it needs a person's approval, which only Airflow's UI can ask for")
+                    self._decline(context, run, "it needs a person's approval, which only Airflow's UI can ask for")
                 value = run.read().metrics[rule.metric]
                 self.subject = f"Promote {run.id}?"
                 page = f"{base_path()}/runs/{quote(run.model)}/{run.id}"
@@ -48,30 +48,37 @@ class PromoteOperator(Step, HITLOperator):
                 HITLOperator.execute(self, context)
             return self._promote(context, run)
 
-    def execute_complete(self, context: Context, event: dict[str, Any]) -> str:
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> str | None:
         with self.working(context):
-            run, answer = self.require_run(context), super().execute_complete(context, event)
+            run, answer = promote.candidate(self.require_run(context)), super().execute_complete(context, event)
             if answer["chosen_options"] != [APPROVE]:
-                self._decline(run, f"{answer['responded_by_user']['name']} rejected it")
+                self._decline(context, run, f"{answer['responded_by_user']['name']} rejected it")
             return self._promote(context, run)
 
-    def _promote(self, context: Context, run: Run) -> str:
+    def _promote(self, context: Context, run: Run) -> str | None:
         if reason := promote.promote(run):
-            self._decline(run, reason)
-        store_report(run)
-        record = run.read()
-        assert record.result
-        asset = model_asset(run.model)
-        self.outlets = [asset]
-        path = record.result.path
-        details = {"run_id": run.id, "checkpoint": path, "result": path, "step": record.result.step}
-        context["outlet_events"][asset].extra = {**details, "metrics": record.metrics}  # type: ignore[dict-item]
+            self._decline(context, run, reason)
+        self._store_reports(context, run)
         log.info("run %s is now the best of %s", run.id, run.model)
+        return self._announce(context, run)
+
+    def _announce(self, context: Context, run: Run) -> str | None:
+        """Starts the models that follow this one. Returns the result's address."""
+        record, asset = run.read(), model_asset(run.model)
+        self.outlets = [asset]
+        path, step = (record.result.path, record.result.step) if record.result else (None, None)
+        details = {"run_id": run.id, "checkpoint": path, "result": path, "step": step, "metrics": record.metrics}
+        outputs = f"{record.directory}/outputs" if record.outputs else None
+        context["outlet_events"][asset].extra = {**details, "outputs": outputs}  # type: ignore[dict-item]
         return path
 
-    def _decline(self, run: Run, reason: str) -> None:
-        message = f"not promoted: {reason}"
-        run.set(promotion=message)
+    def _decline(self, context: Context, run: Run, reason: str) -> None:
+        promote.note_decision(run, reason)
+        self._store_reports(context, run)
+        log.info("not promoted: %s", reason)
+        raise AirflowSkipException(f"not promoted: {reason}")
+
+    def _store_reports(self, context: Context, run: Run) -> None:
         store_report(run)
-        log.info("%s", message)
-        raise AirflowSkipException(message)
+        if run.read().parent:
+            store_report(self.require_run(context))

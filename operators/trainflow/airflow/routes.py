@@ -21,6 +21,7 @@ from trainflow.artifacts.store import Store, open_store
 from trainflow.errors import TrainflowError
 from trainflow.report import run_page, runs_page
 from trainflow.runs.state.run import Run
+from trainflow.spec.config import SWEEP_SUFFIX, is_stage
 
 PAGE_SIZE = 50
 _STORES_SECONDS = 30
@@ -45,12 +46,13 @@ def all_runs(user: User, page: Page = 1) -> Response:
 
 @app.get("/runs/{model}")
 def runs_of_model(model: str, user: User, page: Page = 1) -> Response:
+    model = _model_of(model)
     return _listing(_runs_of(model, user), model, page)
 
 
 @app.get("/runs/{model}/{run_id}")
 def one_run(model: str, run_id: str, user: User) -> Response:
-    if not (run := next((run for run in _runs_of(model, user) if run.id == run_id), None)):
+    if not (run := next((run for run in _runs_of(model, user, is_stage(run_id)) if run.id == run_id), None)):
         raise HTTPException(404, "There is no such run")
     with_logs = _may_see(user, model, DagAccessEntity.TASK_LOGS)
     return HTMLResponse(run_page(run, base_path(), with_logs), headers=_HEADERS)
@@ -58,8 +60,12 @@ def one_run(model: str, run_id: str, user: User) -> Response:
 
 @app.get("/dag-runs/{model}")
 def run_of_dag_run(model: str, run_id: str, user: User) -> Response:
-    recent = readable(_runs_of(model, user)[:1000])
-    found = next((f"/{record.run_id}" for record in recent if record.airflow.get("run_id") == run_id), "")
+    dag_id, model = model, _model_of(model)
+    recent = readable(_runs_of(model, user)[:2000])
+    ours = (
+        record for record in recent if (record.airflow.get("dag_id"), record.airflow.get("run_id")) == (dag_id, run_id)
+    )
+    found = next((f"/{record.parent or record.run_id}" for record in ours), "")
     return RedirectResponse(f"{base_path()}/runs/{quote(model)}{found}")
 
 
@@ -68,10 +74,15 @@ def _may_see(user: BaseUser, model: str, entity: DagAccessEntity = DagAccessEnti
     return get_auth_manager().is_authorized_dag(method="GET", access_entity=entity, details=details, user=user)
 
 
-def _runs_of(model: str, user: BaseUser) -> list[Run]:
+def _model_of(dag_id: str) -> str:
+    is_a_model = dag_id.endswith(SWEEP_SUFFIX) and any(store.names(dag_id) for store in _stores())
+    return dag_id if is_a_model else dag_id.removesuffix(SWEEP_SUFFIX)
+
+
+def _runs_of(model: str, user: BaseUser, stages: bool = False) -> list[Run]:
     if not _may_see(user, model):
         raise HTTPException(403, "You may not see this DAG's runs")
-    return runs_in(_stores(), _credentials, lambda name: name == model)
+    return runs_in(_stores(), _credentials, lambda name: name == model, stages)
 
 
 def _listing(runs: list[Run], model: str | None, page: int) -> Response:

@@ -19,6 +19,7 @@ from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.runs.retrying import until_reachable
 from trainflow.runs.state.run import Run
+from trainflow.runs.sweeps.opening import swept_params
 from trainflow.spec.config import Config, RunStamp
 from trainflow.spec.document import Place
 from trainflow.spec.loading.project import Project
@@ -100,8 +101,9 @@ class Step(BaseOperator):
 
     def with_own_files(self, run: Run, context: Context) -> Run:
         """Lets a run find its code, its data and its addresses' credentials on this worker."""
-        given = context["dag_run"].conf or {}
-        run.read_again = lambda: self.project().model(run.model).resolve(given, run.config.run)
+        given, project = context["dag_run"].conf or {}, self.project()
+        run.read_again = lambda: project.model(run.model).resolve({**swept_params(run.config), **given}, run.config.run)
+        run.store_of = project.store_of
         return until_reachable(lambda: use_own_checkout(run, context))
 
     def stamp(self, context: Context, model: str) -> RunStamp:

@@ -7,6 +7,7 @@ from airflow.utils.session import create_session
 from sqlalchemy import func, select
 
 from trainflow.airflow.configs import find_project
+from trainflow.spec.config import SWEEP_SUFFIX
 from trainflow.spec.keys.results import StoreAddress
 
 
@@ -20,7 +21,8 @@ def known_stores() -> list[StoreAddress]:
     query = select(XComModel.dag_id, XComModel.value).join(runs, XComModel.dag_run_id == runs.c.run).where(*prepared)
     with create_session() as session:
         for dag_id, reference in session.execute(query):
-            if isinstance(reference, dict) and reference.get("model") == dag_id and not project.has_model(dag_id):
+            model = reference.get("model") if isinstance(reference, dict) else None
+            if model and dag_id in (model, f"{model}{SWEEP_SUFFIX}") and not project.has_model(model):
                 with contextlib.suppress(ValueError):
                     stores.append(StoreAddress.model_validate(reference.get("store")))
     return list(dict.fromkeys(stores))

@@ -1,4 +1,4 @@
-"""Watches a job from the triggerer, so that no worker is held while it runs."""
+"""Watches a task's jobs from the triggerer, so that no worker is held while they run."""
 
 import asyncio
 import functools
@@ -30,9 +30,9 @@ def _threads(cluster: str) -> ThreadPoolExecutor:
 
 
 class TrainingTrigger(BaseTrigger):
-    """Fires, with `resume` as its payload, when the job has ended or a worker has something to do for it."""
+    """Fires, with `resume` as its payload, when a job has ended or a worker has something to do for it."""
 
-    def __init__(self, watch: str, resume: dict[str, Any]) -> None:
+    def __init__(self, watch: str | list[str], resume: dict[str, Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.watch = watch
         self.resume = resume
@@ -42,11 +42,12 @@ class TrainingTrigger(BaseTrigger):
         return f"{__name__}.{type(self).__name__}", {"watch": self.watch, "resume": self.resume}
 
     @functools.cached_property
-    def _watcher(self) -> Watcher:
-        return Watcher(Watch.from_json(self.watch), AirflowCredentials())
+    def _watchers(self) -> list[Watcher]:
+        texts = [self.watch] if isinstance(self.watch, str) else self.watch
+        return [Watcher(Watch.from_json(text), AirflowCredentials()) for text in texts]
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
-        cluster = self._watcher.watch.cluster
+        cluster = self._watchers[0].watch.cluster
         threads = _threads(f"{cluster.type} {cluster.connection} {cluster.hosts}")
         return await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, work)
 
@@ -62,13 +63,15 @@ class TrainingTrigger(BaseTrigger):
         yield TriggerEvent(self.resume)  # type: ignore[no-untyped-call]
 
     async def _wait(self) -> None:
+        due = dict.fromkeys(self._watchers, 0.0)
         while not interrupts.requested:
-            pause = await self._in_thread(self._watcher.poll)
-            if pause is None:
+            watcher = min(due, key=due.__getitem__)
+            if (left := due[watcher] - time.monotonic()) > 0:
+                await asyncio.sleep(min(left, 0.5))
+            elif (pause := await self._in_thread(watcher.poll)) is None:
                 return
-            again = time.monotonic() + pause
-            while not interrupts.requested and time.monotonic() < again:
-                await asyncio.sleep(min(again - time.monotonic(), 0.5))
+            else:
+                due[watcher] = time.monotonic() + pause
 
     async def on_kill(self) -> None:
         await asyncio.shield(self._begin_stopping())
@@ -91,4 +94,5 @@ class TrainingTrigger(BaseTrigger):
     def _cancel_unless_moved(self) -> None:
         """A triggerer that was late with its heartbeat is told to kill the triggers that another has taken over."""
         if not self.task_instance or states.state_of(self.task_instance) not in states.AT_WORK:
-            self._watcher.cancel(STOPPED_IN_AIRFLOW)
+            for watcher in self._watchers:
+                watcher.cancel(STOPPED_IN_AIRFLOW)

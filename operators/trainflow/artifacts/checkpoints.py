@@ -3,8 +3,9 @@
 import hashlib
 import posixpath
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from trainflow.agent import files
 from trainflow.agent.checkpoints.areas import Folder
 from trainflow.agent.checkpoints.inventory import Inventory
 from trainflow.agent.checkpoints.saves import SETTLE_SECONDS, Candidate, Stored
@@ -14,7 +15,8 @@ from trainflow.agent.protocol.requests import Disk
 from trainflow.agent.serve import storage
 from trainflow.artifacts import download
 from trainflow.artifacts.download import Vanished
-from trainflow.artifacts.sources import Source, SourceFile
+from trainflow.artifacts.patterns import rules
+from trainflow.artifacts.sources import Missing, Source, SourceFile
 from trainflow.artifacts.store import Store
 from trainflow.artifacts.upload import upload
 from trainflow.errors import TrainflowError
@@ -76,6 +78,22 @@ def as_source(stored: Stored, store: Store, folder: str) -> Source:
             raise TrainflowError(f"{stored.path} has lost the file {file.path}; choose another checkpoint") from None
 
     return Source(store.url(f"{folder}/{stored.label}"), sorted(listed), read, over_network=True)
+
+
+def outputs_as_source(hashes: Mapping[str, str], store: Store, folder: str, include: Sequence[str]) -> Source:
+    """A run's `outputs` in the store (under `folder`), checked in the same way."""
+    selection = rules(include)
+    listed = [SourceFile(path, None, sha, sha) for path, sha in hashes.items() if files.selected(path, selection)]
+    if not listed:
+        raise Missing(f"{store.url(folder)} has no file that matches {', '.join(include)}; correct 'include'")
+
+    def read(file: SourceFile) -> Iterator[bytes]:
+        try:
+            yield from store.chunks(f"{folder}/{file.path}")
+        except FileNotFoundError:
+            raise TrainflowError(f"{store.url(folder)} has lost the file {file.path}; run its model again") from None
+
+    return Source(store.url(folder), sorted(listed), read, include, over_network=True)
 
 
 def restore(remotes: Sequence[Remote], target: str, root: str, run: RunFolder, source: Source) -> None:

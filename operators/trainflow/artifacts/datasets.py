@@ -32,6 +32,9 @@ class Staged(BaseModel):
     """For data in place: the patterns that pick its files."""
     scratch: bool = False
     origin: str | None = None
+    """Its address, or the id of the preprocessing step's run that made it."""
+    key: str | None = None
+    """The key of that step."""
 
 
 def stage(

@@ -45,6 +45,7 @@ class Attempt:
     list_files: Callable[[Staged], list[str]] = lambda staged: [f"{staged.path}/EACH-FILE"]
     resume_from: str = ""
     start_from: str = ""
+    """The warm start, or the checkpoint to evaluate."""
     history: Sequence[Outcome] = ()
     """How the run's earlier attempts ended."""
     codes: Sequence[str | None] = ()
@@ -99,9 +100,11 @@ class Attempt:
 
     @cached_property
     def _context(self) -> dict[str, Any]:
+        stage = self.config.stage
         return {
             "params": self.config.params,
-            "run": self.config.run,
+            "run": stage.run if stage else self.config.run,
+            "checkpoint": self.start_from,
             "data": self.data_paths,
             "output_dir": self.run.output,
             "resume_from": self.resume_from,
@@ -126,6 +129,7 @@ class Attempt:
             "TRAINFLOW_OUTPUT_DIR": self.run.output,
             "TRAINFLOW_RESUME_FROM": self.resume_from,
             "TRAINFLOW_START_FROM": self.start_from,
+            **({"TRAINFLOW_CHECKPOINT": self.start_from} if self.config.evaluates else {}),
             "TRAINFLOW_NUM_NODES": str(self.config.model.nodes),
             **{f"TRAINFLOW_DATA_{name.upper()}": str(path) for name, path in self.data_paths.items()},
         }

@@ -20,8 +20,8 @@ app = typer.Typer(
     context_settings={"terminal_width": 118},
 )
 for command in (
-    files.init, files.validate, files.plan, training.run, history.runs, history.logs, history.report, training.cancel,
-    training.collect, clusters.doctor, clusters.gc, training.ui, files.schema,
+    files.init, files.validate, files.plan, training.run, training.sweep, history.runs, history.logs, history.report,
+    training.cancel, training.collect, clusters.doctor, clusters.gc, training.ui, files.schema,
 ):  # fmt: skip
     app.command()(command)
 app.command("import")(files.import_file)

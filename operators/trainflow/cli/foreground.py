@@ -1,5 +1,6 @@
-"""`trainflow run`: the model's real DAG, through `airflow dags test`, with its events on the terminal."""
+"""`trainflow run` and `sweep`: the real DAG, through `airflow dags test`, with its events on the terminal."""
 
+import contextlib
 import json
 import logging
 import os
@@ -10,10 +11,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainflow.cli import embedded, relay
-from trainflow.cli.terminal import Display, print_json, print_table
-from trainflow.humanize import human_duration
-from trainflow.report.pages import number
-from trainflow.runs.state.record import Record
+from trainflow.cli.options import credentials
+from trainflow.cli.terminal import Display, complain, print_json, print_table
+from trainflow.errors import TrainflowError
+from trainflow.humanize import human_duration, number
+from trainflow.report import store_report
+from trainflow.runs import preflight
+from trainflow.runs.state.run import Run
+from trainflow.runs.steps.collect import collect
+from trainflow.runs.sweeps import table
+from trainflow.spec.config import Config
 
 
 class Outcome(NamedTuple):
@@ -23,7 +30,31 @@ class Outcome(NamedTuple):
     log: Path
 
 
-def run_dag(configs: Path, model: str, values: dict[str, Any], display: Display) -> Outcome:
+def run_in_foreground(configs: Path, config: Config, dag_id: str, values: dict[str, Any], as_json: bool) -> bool:
+    """Prints the run's record, and returns whether it succeeded."""
+    preflight.check(config)
+    with contextlib.closing(Display(to_errors=as_json)) as display:
+        outcome = run_dag(configs, dag_id, values, display)
+    unexplained = f"Airflow stopped early; its log is {outcome.log}"
+    if not outcome.reference:
+        raise TrainflowError(outcome.error or unexplained)
+    started = Run.at(outcome.reference, credentials(embedded=True))
+    record = started.read()
+    if record.state == "running" and not outcome.error:
+        record = collect(started, "Airflow stopped early")
+        store_report(started)
+    passed = outcome.passed and record.state == "succeeded"
+    if passed:
+        outcome.log.unlink()
+    else:
+        complain(f"\n{record.error or outcome.error or unexplained}")
+    if not as_json:
+        print()
+    print_record(started, as_json)
+    return passed
+
+
+def run_dag(configs: Path, dag_id: str, values: dict[str, Any], display: Display) -> Outcome:
     embedded.ensure_database(configs)
     log = embedded.airflow_home() / "logs" / f"run-{os.getpid()}.log"
     log.parent.mkdir(exist_ok=True)
@@ -31,9 +62,9 @@ def run_dag(configs: Path, model: str, values: dict[str, Any], display: Display)
     reference = error = None
     with embedded.private_database() as database, log.open("w") as airflow_output, open(reader) as events:
         airflow = subprocess.Popen(
-            [*embedded.AIRFLOW, "dags", "test", model, "--conf", json.dumps(values)],
+            [*embedded.AIRFLOW, "dags", "test", dag_id, "--conf", json.dumps(values)],
             env=embedded.environment(configs, database)
-            | {relay.VARIABLE: str(writer), "_AIRFLOW_PARSING_CONTEXT_DAG_ID": model},
+            | {relay.VARIABLE: str(writer), "_AIRFLOW_PARSING_CONTEXT_DAG_ID": dag_id},
             stdin=subprocess.DEVNULL,
             stdout=airflow_output,
             stderr=airflow_output,
@@ -68,12 +99,19 @@ def run_dag(configs: Path, model: str, values: dict[str, Any], display: Display)
     return Outcome(airflow.returncode == 0, reference, error, log)
 
 
-def print_record(record: Record, as_json: bool) -> None:
+def print_record(run: Run, as_json: bool) -> None:
     """The path of the trained model comes last, where it is easiest to find."""
+    record = run.read()
     if as_json:
         print_json(record.model_dump(mode="json"))
         return
-    rows = [("run", f"{record.run_id}, {record.state} after {human_duration(record.seconds)}")]
+    if record.trials:
+        print_table(table.rows(run.config, record))
+        print()
+    kind = "run" if record.trials is None else "sweep"
+    rows = [(kind, f"{record.run_id}, {record.state} after {human_duration(record.seconds)}")]
+    if record.best:
+        rows.append(("best", f"trial {record.best.number}, run {record.best.run_id}"))
     if len(record.attempts) > 1:
         rows.append(("attempts", ", ".join(attempt.cause or "running" for attempt in record.attempts)))
     if record.metrics:

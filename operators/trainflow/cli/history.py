@@ -1,7 +1,5 @@
 """The commands that look at runs: runs, logs and report."""
 
-import sys
-import time
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +7,6 @@ import typer
 
 from trainflow.cli.options import RunName, credentials, model_name, named_run, stores
 from trainflow.cli.terminal import AsJson, complain, print_json, print_table
-from trainflow.errors import ConfigError
 from trainflow.humanize import human_duration
 
 if TYPE_CHECKING:
@@ -44,35 +41,23 @@ def _row(record: "Record") -> tuple[str, ...]:
     from trainflow.report.pages import headline_metric
 
     outcome = headline_metric(record), (record.result.name or "output_dir") if record.result else ""
-    return record.run_id, record.state, record.cluster, record.live_job or "", human_duration(record.seconds), *outcome
+    state = f"{record.state} ({record.role})" if record.role else record.state
+    return record.run_id, state, record.cluster, record.live_job or "", human_duration(record.seconds), *outcome
 
 
 def logs(
     run: RunName,
     rank: Annotated[int | None, typer.Option(min=0, help="Only this rank's.")] = None,
     attempt: Annotated[int | None, typer.Option(min=1, help="Only this attempt's.")] = None,
+    stage: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only this stage's: a step's name, train or evaluate.")
+    ] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
 ) -> None:
-    """Print what a run's ranks printed: from the store, or from the cluster while it runs."""
-    from trainflow.runs.attempts.logs import LogReader
+    """Print what a run's ranks printed, stage by stage: from the store, or from the cluster while it runs."""
+    from trainflow.cli.logs import print_logs
 
-    found = named_run(run)
-    reader = LogReader(found, rank, sys.stdout.buffer.write)
-    while True:
-        record = found.read()
-        for entry in record.attempts:
-            if attempt in (None, entry.number):
-                reader.copy_new(entry, record.collected)
-        sys.stdout.flush()
-        if not follow or record.state != "running":
-            break
-        time.sleep(1)
-    if attempt and attempt > len(record.attempts):
-        raise ConfigError(f"{found.id} has no attempt {attempt}; it has {len(record.attempts)}")
-    if rank and rank >= found.config.model.world_size:
-        raise ConfigError(f"{found.id} has no rank {rank}; the last is {found.config.model.world_size - 1}")
-    if not reader.copied:
-        complain(f"{found.id} has printed nothing" + (f"; {record.error}" if record.error else ""))
+    print_logs(named_run(run), stage, rank, attempt, follow)
 
 
 def report(

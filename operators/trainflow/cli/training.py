@@ -1,49 +1,40 @@
-"""The commands that start and end runs: run, cancel, collect and ui."""
+"""The commands that start and end runs: run, sweep, cancel, collect and ui."""
 
 from typing import Annotated
 
 import typer
 
-from trainflow.cli.options import ModelName, OnCluster, Params, RunName, credentials, given, model_name, named_run
-from trainflow.cli.terminal import AsJson, Display, complain
+from trainflow.cli.options import ModelName, OnCluster, Params, RunName, given, model_name, named_run
+from trainflow.cli.terminal import AsJson
 from trainflow.errors import TrainflowError
 
 
 def run(model: ModelName, cluster: OnCluster = None, params: Params = None, as_json: AsJson = False) -> None:
     """Train a model now, through its real DAG on an embedded Airflow."""
-    from trainflow.cli.foreground import print_record, run_dag
-    from trainflow.report import store_report
-    from trainflow.runs import preflight
-    from trainflow.runs.state.run import Run
-    from trainflow.runs.steps import collect as step
-    from trainflow.spec.keys.params import bind
+    from trainflow.cli.foreground import run_in_foreground
     from trainflow.spec.loading.project import Project
 
-    project, asked = Project(), given(cluster, params)
-    config = project.model(model_name(model)).resolve(asked)
-    preflight.check(config)
-    outcome = run_dag(project.folder, config.name, bind(config.model.params, asked, model), Display(to_errors=as_json))
-    unexplained = f"Airflow stopped early; its log is {outcome.log}"
-    if not outcome.reference:
-        raise TrainflowError(outcome.error or unexplained)
-    started = Run.at(outcome.reference, credentials(embedded=True))
-    record = started.read()
-    if record.state == "running" and not outcome.error:
-        record = step.collect(started, "Airflow stopped early")
-        store_report(started)
-    passed = outcome.passed and record.state == "succeeded"
-    if passed:
-        outcome.log.unlink()
-    else:
-        complain(f"\n{record.error or outcome.error or unexplained}")
-    if not as_json:
-        print()
-    print_record(record, as_json)
-    raise typer.Exit(not passed)
+    file, asked = Project().model(model_name(model)), given(cluster, params)
+    config = file.resolve(asked)
+    raise typer.Exit(not run_in_foreground(file.project.folder, config, config.name, file.bind(asked), as_json))
+
+
+def sweep(model: ModelName, cluster: OnCluster = None, params: Params = None, as_json: AsJson = False) -> None:
+    """Search a model's params as its `sweep` says, and promote the best trial. A param given here is not searched."""
+    from trainflow.cli.foreground import run_in_foreground
+    from trainflow.runs.sweeps.opening import resolve_sweep, swept_params
+    from trainflow.spec.config import SWEEP_SUFFIX, RunStamp
+    from trainflow.spec.loading.project import Project
+
+    file, asked = Project().model(model_name(model)), given(cluster, params)
+    config = resolve_sweep(file, asked, RunStamp.new(file.name))
+    swept = swept_params(config)
+    values = {name: value for name, value in file.bind({**asked, **swept}).items() if name not in swept}
+    raise typer.Exit(not run_in_foreground(file.project.folder, config, config.name + SWEEP_SUFFIX, values, as_json))
 
 
 def cancel(run: RunName) -> None:
-    """Stop a run's job, giving its ranks their time to save, and wait until it is gone."""
+    """Stop a run's jobs, or a sweep's trials, giving the ranks their time to save, and wait until they are gone."""
     from trainflow.runs.attempts import ending
 
     record = ending.cancel(named_run(run))
@@ -69,16 +60,14 @@ def collect(
     from trainflow.runs.steps import collect as step
 
     found = named_run(run)
-    attempt = found.read().unfinished
-    workspace = found.workspace(attempt)
-    if attempt and ending.is_carrying_on(workspace.backend, workspace.job(attempt)):
+    if busy := ending.carrying_on(found):
         cure = f"wait for it, or stop it with 'trainflow cancel {found.id}'"
-        raise TrainflowError(f"{found.id} is still training; {cure}")
+        raise TrainflowError(f"{busy.id} is still {'running' if busy.config.stage else 'training'}; {cure}")
     record = step.collect(found, "Airflow gave up on it")
     if everything:
         record = step.collect_the_rest(found)
     store_report(found)
-    print_record(record, as_json)
+    print_record(found, as_json)
     if not record.collected:
         raise TrainflowError(record.error or "not everything could be collected")
 

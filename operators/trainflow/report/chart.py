@@ -1,4 +1,4 @@
-"""Lays out a line chart as coordinates, for the template to draw in SVG."""
+"""Lays out line and scatter charts as coordinates, for the templates to draw in SVG."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,20 +8,23 @@ WIDTH, HEIGHT = 520, 220
 LEFT, RIGHT, TOP, BOTTOM = 56, 16, 10, 26
 
 Points = Sequence[tuple[float, float | None]]
+Ticks = list[tuple[float, str]]
 
 
 class Chart(NamedTuple):
-    own: str
-    """An SVG path."""
-    best: str
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
+    paths: list[str]
+    """An SVG path for each curve or point."""
+    x_ticks: Ticks
+    y_ticks: Ticks
     box: tuple[int, int, int, int] = (WIDTH, HEIGHT, LEFT, WIDTH - RIGHT)
 
 
-def chart(own: Points, best: Points) -> Chart:
-    x, x_ticks = _axis([step for step, _ in (*own, *best)], LEFT, WIDTH - RIGHT)
-    y, y_ticks = _axis([value for _, value in (*own, *best) if value is not None], HEIGHT - BOTTOM, TOP)
+def chart(*curves: Points, labels: Sequence[str] = (), log: bool = False, highest: float = math.inf) -> Chart:
+    """With `labels`, each x is the index of one. A value above `highest` is drawn at the top."""
+    xs = [x for points in curves for x, _ in points]
+    x, x_ticks = _categories(labels) if labels else _log_axis(xs) if log else _axis(xs, LEFT, WIDTH - RIGHT)
+    values = [min(value, highest) for points in curves for _, value in points if value is not None]
+    y, y_ticks = _axis(values, HEIGHT - BOTTOM, TOP)
 
     def path(points: Points) -> str:
         """The line has a gap at a NaN, and where a relaunch went back to an earlier step."""
@@ -32,10 +35,23 @@ def chart(own: Points, best: Points) -> Chart:
             last = math.inf if value is None else step
         return "".join(commands)
 
-    return Chart(path(own), path(best), x_ticks, y_ticks)
+    return Chart(list(map(path, curves)), x_ticks, y_ticks)
 
 
-def _axis(values: list[float], start: float, end: float) -> tuple[Callable[[float], float], list[tuple[float, str]]]:
+def _categories(labels: Sequence[str]) -> tuple[Callable[[float], float], Ticks]:
+    def scale(index: float) -> float:
+        return LEFT + (index + 0.5) / len(labels) * (WIDTH - RIGHT - LEFT)
+
+    every = math.ceil(len(labels) / 8)
+    return scale, [(round(scale(index), 1), labels[index][:10]) for index in range(0, len(labels), every)]
+
+
+def _log_axis(values: list[float]) -> tuple[Callable[[float], float], Ticks]:
+    scale, ticks = _axis(list(map(math.log10, values)), LEFT, WIDTH - RIGHT)
+    return lambda value: scale(math.log10(value)), [(x, f"{10 ** float(label):.2g}") for x, label in ticks]
+
+
+def _axis(values: list[float], start: float, end: float) -> tuple[Callable[[float], float], Ticks]:
     """A scale, and ticks at round numbers."""
     limit = 1e300
     low, high = max(min(values, default=0), -limit), min(max(values, default=1), limit)

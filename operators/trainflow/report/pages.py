@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 import jinja2
 
-from trainflow.humanize import human_duration, human_size
+from trainflow.artifacts.datasets import Staged
+from trainflow.humanize import human_duration, human_size, number
 from trainflow.report.chart import chart
+from trainflow.report.sweeps import sweep_values
 from trainflow.runs.results.goodput import goodput
 from trainflow.runs.results.metrics import read_curves
 from trainflow.runs.state.bookmarks import read_bookmark
@@ -30,13 +32,11 @@ def _render(template: str, **values: object) -> str:
     return _templates().get_template(template).render(values)
 
 
-def number(value: float | None) -> str:
-    return "NaN" if value is None else f"{value:.5g}"
-
-
 def headline_metric(record: Record) -> str:
-    """The metric that decides promotion, or else the first."""
-    name = (record.config.get("model", {}).get("promote") or {}).get("metric") or next(iter(record.metrics), None)
+    """The metric that ranks a sweep or decides promotion, or else the first."""
+    keys = ("sweep", "promote") if record.role else ("promote",)
+    chosen = [(record.config.get("model", {}).get(key) or {}).get("metric") for key in keys]
+    name = next(filter(None, (*chosen, *record.metrics)), None)
     return f"{name} {number(record.metrics[name])}" if name and name in record.metrics else ""
 
 
@@ -62,7 +62,7 @@ def run_page(run: Run, base: str | None = None, with_logs: bool = True) -> str:
         for attempt in record.attempts
     ]
     return _render(
-        "run.html",
+        "run.html" if record.trials is None else "sweep.html",
         record=record,
         base=base,
         live=bool(base) and record.state == "running",
@@ -72,7 +72,20 @@ def run_page(run: Run, base: str | None = None, with_logs: bool = True) -> str:
         span=span,
         goodput=goodput(record.attempts),
         with_logs=with_logs,
+        stages=_stages(run, record),
+        evaluated=[name for stage in record.config.get("stages", {}).values() for name in stage["model"]["metrics"]],
+        **({} if record.trials is None else sweep_values(run, record)),
     )
+
+
+def _stages(run: Run, record: Record) -> list[tuple[str, Record | None, Staged | None]]:
+    """Each stage's task, its own record and its dataset. A sweep evaluates only in its trials."""
+    names = {task: stage["stage"]["makes"] for task, stage in record.config.get("stages", {}).items()}
+    return [
+        (task, child.read() if (child := run.child(task)) else None, record.data.get(name))
+        for task, name in names.items()
+        if name or record.trials is None
+    ]
 
 
 def store_report(run: Run) -> str:

@@ -1,6 +1,6 @@
-"""Other runs' checkpoints as a run's inputs. Each is chosen once, at the start, since `latest` and `best` move."""
+"""Other runs' results and outputs as inputs. Each is chosen once, at the start, since `latest` and `best` move."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from trainflow.artifacts.store import Store
 from trainflow.errors import TrainflowError
@@ -20,26 +20,34 @@ StoreOf = Callable[[str], StoreAddress | None]
 """Where a model keeps its runs, if its file says."""
 
 
-def choose_datasets(config: Config, store_of: StoreOf, credentials: Credentials) -> dict[str, InputCheckpoint]:
+def choose_datasets(
+    config: Config, store_of: StoreOf, credentials: Credentials, names: Collection[str] | None = None
+) -> dict[str, InputCheckpoint]:
     inputs = {}
     for name, dataset in config.model.data.items():
-        if not dataset.model:
+        if not dataset.model or (names is not None and name not in names):
             continue
-        store = store_of(dataset.model) or config.store
-        if chosen := _result_of(PatientStore(store, credentials), dataset.model, dataset.checkpoint, credentials):
+        store = PatientStore(store_of(dataset.model) or config.store, credentials)
+        which = dataset.checkpoint or _default_run(store, dataset.model, credentials)
+        other = _run_named(store, dataset.model, which, credentials)
+        if chosen := other and _offer_of(other, dataset.outputs):
             inputs[name] = chosen
         elif not dataset.optional:
-            cure = "train it, with 'promote' in its file" if dataset.checkpoint == "best" else "train it first"
-            problem = f"model '{dataset.model}' has no checkpoint '{dataset.checkpoint}' in {store.url}"
-            raise TrainflowError(f"{config.where(f'data.{name}')}: {problem}; {cure}")
+            problem, cure = f"has no checkpoint '{which}'", "train it first"
+            if other:
+                problem, cure = f"left nothing to use in run {other.id}", "list its files in its 'outputs', and run it"
+            elif dataset.checkpoint == "best" or read_bookmark(store, dataset.model, "latest"):
+                cure = "train it, with 'promote' in its file" if which == "best" else cure
+            where = config.where(f"data.{name}")
+            raise TrainflowError(f"{where}: model '{dataset.model}' {problem} in {store.address.url}; {cure}")
     return inputs
 
 
 def choose_warm_start(run: Run) -> dict[str, InputCheckpoint]:
     if not (which := run.config.model.start_from):
         return {}
-    if chosen := _result_of(run.store, run.model, which, run.credentials):
-        return {WARM_START: chosen}
+    if (other := _run_named(run.store, run.model, which, run.credentials)) and (result := other.read().result):
+        return {WARM_START: InputCheckpoint(**other.reference, checkpoint=result)}
     if which not in ("latest", "best"):
         problem = f"'{which}' is not a run of {run.model} with a checkpoint"
         cure = f"give latest, best, none or an id from 'trainflow runs {run.model}'"
@@ -48,11 +56,21 @@ def choose_warm_start(run: Run) -> dict[str, InputCheckpoint]:
     return {}
 
 
-def _result_of(store: Store, model: str, which: str, credentials: Credentials) -> InputCheckpoint | None:
-    """The result that `latest`, `best` or a run's id stands for now."""
+def _default_run(store: Store, model: str, credentials: Credentials) -> str:
+    """A model that does not promote has no best run."""
+    latest = None if read_bookmark(store, model, "best") else _run_named(store, model, "latest", credentials)
+    return "latest" if latest and not latest.config.model.promote else "best"
+
+
+def _run_named(store: Store, model: str, which: str, credentials: Credentials) -> Run | None:
+    """The run that `latest`, `best` or an id stands for now."""
     run_id = (read_bookmark(store, model, which) or {}).get("run_id") if which in ("latest", "best") else which
-    if not run_id or "/" in run_id:
-        return None
-    run = Run(store, model, run_id, credentials)
-    checkpoint = run.read().result if run.exists() else None
-    return InputCheckpoint(**run.reference, checkpoint=checkpoint) if checkpoint else None
+    run = Run(store, model, run_id, credentials) if run_id and "/" not in run_id else None
+    return run if run and run.exists() else None
+
+
+def _offer_of(run: Run, only_outputs: bool) -> InputCheckpoint | None:
+    record = run.read()
+    if record.result and not only_outputs:
+        return InputCheckpoint(**run.reference, checkpoint=record.result)
+    return InputCheckpoint(**run.reference, outputs=record.outputs) if record.outputs and record.verified else None

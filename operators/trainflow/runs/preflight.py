@@ -21,15 +21,20 @@ _CHANGES_FILES = re.compile(r"\b(cd|pushd|cp|mv|ln|git|make|tar|unzip|curl|wget)
 def check(config: Config) -> None:
     if config.model.checkpoints and config.model.checkpoints.format in FORMATS:
         FORMATS[config.model.checkpoints.format]  # Raises if the plugin cannot be loaded.
-    problems = [*_missing_data(config), *_code_problems(config)]
+    problems = list(_missing_data(config))
+    for job in config.jobs.values():
+        problems += [*_code_problems(job), *_template_problems(job)]
+    if problems:
+        raise ConfigError(*problems)
+
+
+def _template_problems(config: Config) -> Iterator[str]:
     for resuming in (False, True):
         try:
             plan(rehearsal(config, resuming))
         except ConfigError as error:
             # A stand-in value may be what a template refuses.
-            problems += [problem for problem in error.problems if not _is_guess(config, problem)]
-    if problems:
-        raise ConfigError(*problems)
+            yield from (problem for problem in error.problems if not _is_guess(config, problem))
 
 
 def _is_guess(config: Config, text: str) -> bool:

@@ -12,8 +12,17 @@ from pydantic import Field
 from trainflow.spec.keys.cluster import Cluster
 from trainflow.spec.keys.fields import Section
 from trainflow.spec.keys.model import Model
-from trainflow.spec.keys.results import StoreAddress
+from trainflow.spec.keys.results import Metric, StoreAddress
 from trainflow.spec.rank_table import RankTable
+
+TRAIN, EVALUATE = "train", "evaluate"
+SWEEP_SUFFIX = ".sweep"
+"""After a model's name, the id of its sweep's DAG."""
+
+
+def step_task(name: str) -> str:
+    """The name by which a preprocessing step is known as a stage, and as a task."""
+    return f"preprocess_{name}"
 
 
 def home() -> Path:
@@ -31,16 +40,34 @@ class RunStamp(NamedTuple):
     date: str
 
     @classmethod
-    def new(cls, model: str) -> "RunStamp":
+    def new(cls, model: str, stage: str | None = None) -> "RunStamp":
         """A new id that is unique, sorts by time, and is valid as a path and in any Slurm or Kubernetes name."""
         now = datetime.now(UTC)
-        slug = re.sub(r"[^a-z0-9]+", "-", model.lower()).lstrip("-0123456789")[:24].rstrip("-") or "run"
+        slug = f"{_slug(model, 12)}--{_slug(stage, 10)}" if stage else _slug(model, 24)
         return cls(f"{slug}-{now:%Y%m%d-%H%M%S}-{now.microsecond // 3907:02x}{secrets.token_hex(3)}", f"{now:%Y-%m-%d}")
+
+
+def _slug(name: str, length: int) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", name.lower()).lstrip("-0123456789")[:length].rstrip("-") or "run"
+
+
+def is_stage(run_id: str) -> bool:
+    return "--" in run_id
 
 
 def time_part(run_id: str) -> str:
     """The end of a run's id, which starts with its creation time. It sorts runs of different models."""
     return run_id[-24:]
+
+
+class StageOf(Section):
+    """What a configuration is for, if that is not training."""
+
+    task: str
+    run: RunStamp
+    """The run that it is a stage of."""
+    makes: str | None = None
+    """The dataset that a preprocessing step makes. None for an evaluation."""
 
 
 class Config(Section):
@@ -54,6 +81,38 @@ class Config(Section):
     """Where each key was written, so that an error found later can still name the line."""
     guessed: tuple[str, ...] = ()
     """In a preview, the params that were not given and so hold example values."""
+    stages: dict[str, "Config"] = Field(default_factory=dict)
+    """The configuration of each stage, by its task, in an order in which they can run."""
+    stage: StageOf | None = None
+    made: tuple[str, ...] = ()
+    """The datasets that it is given from preprocessing steps."""
+
+    @property
+    def steps(self) -> list[str]:
+        return [task for task, config in self.stages.items() if config.makes]
+
+    @property
+    def evaluations(self) -> list[str]:
+        return [task for task, config in self.stages.items() if config.evaluates]
+
+    @property
+    def jobs(self) -> dict[str, "Config"]:
+        """The configurations of the steps, of training and of the evaluation, by task and in that order."""
+        return {task: self.stages.get(task, self) for task in (*self.steps, TRAIN, *self.evaluations)}
+
+    @property
+    def makes(self) -> str | None:
+        return self.stage.makes if self.stage else None
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.stage and not self.stage.makes)
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        """Those of the evaluation and of training. Where both have a name, the evaluation's counts."""
+        evaluated = {name: each for stage in self.stages.values() for name, each in stage.model.metrics.items()}
+        return evaluated | {name: each for name, each in self.model.metrics.items() if name not in evaluated}
 
     @property
     def store(self) -> StoreAddress:

@@ -8,7 +8,7 @@ from typing import Any
 HIDDEN = "***hidden***"
 FOR_STAGING = ("data", "code")
 FOR_LAUNCHING = ("command", "setup", "env", "launcher", "kubernetes", "slurm", "recovery")
-_MAY_HOLD_THEM = (*FOR_STAGING, *FOR_LAUNCHING, "params", "description", "airflow")
+_MAY_HOLD_THEM = (*FOR_STAGING, *FOR_LAUNCHING, "params", "description", "airflow", "sweep")
 
 # In a list of addresses, one ends where the next begins.
 _URL = re.compile(r"\b([a-z][a-z0-9+.-]*)://((?:(?![,;|][a-z0-9+]+://)[^\s\"'<>])+)", re.IGNORECASE)
@@ -75,9 +75,14 @@ def hidden(config: dict[str, Any]) -> dict[str, Any]:
     params = _changing_text(config["params"], in_addresses)
     for name in [name for name, value in params.items() if isinstance(value, str) and value in found]:
         params[name] = HIDDEN
+    stages = {task: hidden(stage) for task, stage in config.get("stages", {}).items()}
+    for stage in stages.values():
+        params |= {name: value for name, value in stage["params"].items() if value == HIDDEN}
+    for name in [name for name, value in params.items() if value == HIDDEN]:
         if (declared := model["params"].get(name)) and declared.get("default") and not declared.get("enum"):
             declared["default"] = HIDDEN
-    return {**config, "model": model, "cluster": cluster, "params": params}
+    stages = {task: {**stage, "params": params} for task, stage in stages.items()}
+    return {**config, "model": model, "cluster": cluster, "params": params, "stages": stages}
 
 
 def is_hidden_in(config: dict[str, Any], keys: Sequence[str]) -> bool:

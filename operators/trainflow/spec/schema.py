@@ -12,8 +12,8 @@ from pydantic_core import core_schema
 
 from trainflow.plugins import LAUNCHERS
 from trainflow.spec.keys.cluster import Cluster
-from trainflow.spec.keys.model import Model
 from trainflow.spec.keys.params import Param
+from trainflow.spec.keys.stages import ModelWithStages
 
 _SCALAR = {"type": ["string", "number", "boolean"]}
 _TEMPLATE = {"type": "string", "pattern": r"\{[{%]"}
@@ -82,8 +82,10 @@ def _add_keys_of_launchers(definitions: dict[str, Any]) -> None:
 
 
 def json_schema(kind: str) -> dict[str, Any]:
-    schema = (Cluster if kind == "cluster" else Model).model_json_schema(schema_generator=_AsPeopleType)
+    schema = (Cluster if kind == "cluster" else ModelWithStages).model_json_schema(schema_generator=_AsPeopleType)
     del schema["required"]  # A file may leave any key to the one that it extends.
+    for name in schema["$defs"].keys() & {"Stage", "Evaluation", "Sweep"}:
+        del schema["$defs"][name].get("anyOf", [schema["$defs"][name]])[0]["required"]
     keys = schema["properties"]
     if kind == "model":
         _add_keys_of_launchers(schema["$defs"])

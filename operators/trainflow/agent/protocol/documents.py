@@ -110,6 +110,17 @@ class StoredSaves(Versioned):
     saves: list[dict[str, Any]]
 
 
+class Made(Versioned):
+    """The tree that a preprocessing step's output became."""
+
+    tree: str
+    sha256: str
+    bytes: int
+    files: int
+    run_id: str
+    """The step's own run."""
+
+
 class _ManifestOfRelease1(TypedDict):
     files: list[str]
     bytes: int

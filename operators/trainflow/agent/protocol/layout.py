@@ -3,7 +3,7 @@
 format.json
 objects/<size>-<sha256>-<mtime>      every file ever staged, read-only
 trees/<digest>/                      a dataset version or code package: hard links to objects
-sources/  partial/                   what each source held last time; interrupted copies
+sources/  partial/                   what each source held last time, and each step made; interrupted copies
 runs/<run>/
     run.json  owner  claims.json  stored.json  collected  pins/  code-<sha256>/  output/  torn/  kept/
     _submitted_code/model.zip
@@ -25,6 +25,7 @@ from trainflow.agent.protocol.documents import (
     ExitRecord,
     JournalFile,
     KeptSave,
+    Made,
     Manifest,
     Report,
     RunMarker,
@@ -68,6 +69,9 @@ class Root:
 
     def last_tree(self, source: str) -> JsonFile[Tree]:
         return JsonFile(join(self.sources, f"{source}.json"))
+
+    def made(self, key: str) -> JsonFile[Made]:
+        return JsonFile(join(self.sources, f"step-{key}.json"))
 
     def run(self, run_id: str) -> RunFolder:
         return RunFolder(join(self.runs, run_id))

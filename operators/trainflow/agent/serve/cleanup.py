@@ -13,6 +13,7 @@ import time
 from trainflow.agent import files
 from trainflow.agent.protocol.layout import Root, RunFolder
 from trainflow.agent.protocol.requests import BULK_WORK, request
+from trainflow.agent.serve.made import leads_to_a_tree
 
 _DECIDE_SECONDS = 60
 """How long `gc` has between announcing that a run's folder will go and taking it away."""
@@ -75,6 +76,7 @@ def clean(root: str, min_age: float, dry_run: bool, runs: list[str]) -> tuple[in
         ]
         folders = {name: place.tree(name) for name in trees} if dry_run else _take_away(place, trees, runs)
         unwanted = [*(place.run(run).path for run in runs), *folders.values()]
+        unwanted += _steps_without_a_tree(place, {place.tree(name) for name in folders})
         unwanted += [place.manifest(name) + suffix for name in folders for suffix in ("", ".lock")]
         unwanted += [f"{place.partial}/{name}" for name, s in files.walk(place.partial) if is_old(name, s.st_mtime)]
         links: dict[int, int] = {}
@@ -90,6 +92,11 @@ def clean(root: str, min_age: float, dry_run: bool, runs: list[str]) -> tuple[in
         for path in () if dry_run else unwanted:
             files.remove(path)
         return len(folders), sum(sizes[inode] for inode, left in links.items() if not left)
+
+
+def _steps_without_a_tree(root: Root, leaving: set[str]) -> list[str]:
+    steps = [run for run in map(root.run, files.names(root.runs)) if leads_to_a_tree(run.path)]
+    return [run.path for run in steps if os.readlink(run.output) in leaving or not files.exists(run.output)]
 
 
 def _pinned(root: Root, leaving: list[str]) -> set[str]:

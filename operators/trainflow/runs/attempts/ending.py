@@ -6,6 +6,7 @@ import time
 from trainflow.agent import caching, files, policy
 from trainflow.agent.checkpoints.resuming import points_for_policy
 from trainflow.agent.observations import JobState, Observed
+from trainflow.agent.processes import in_parallel
 from trainflow.agent.protocol.documents import Status, StopRequest
 from trainflow.agent.serve import attempts
 from trainflow.backends.base import Backend, Job
@@ -16,7 +17,7 @@ from trainflow.runs.attempts.watch import relay_all, request_cancel
 from trainflow.runs.results.checkpoints import take_inventory, trusted
 from trainflow.runs.results.goodput import goodput
 from trainflow.runs.retrying import only_warning
-from trainflow.runs.state.record import AttemptRecord, Record, now
+from trainflow.runs.state.record import AttemptRecord, Record, State, now
 from trainflow.runs.state.run import Run
 
 # How long after its ranks a job may take to leave the scheduler before it is removed by force.
@@ -27,9 +28,14 @@ def is_over(backend: Backend, job: Job) -> bool:
     return status_of(backend, job).get("state") == "ended" or backend.observe(job).phase == "ended"
 
 
-def is_carrying_on(backend: Backend, job: Job) -> bool:
-    """Alive, and nobody has told it to stop."""
-    return not is_over(backend, job) and not backend.remotes()[0].exists(job.folder.stop)
+def carrying_on(run: Run) -> Run | None:
+    """The run, or one of its children, if that has a job which is alive and has not been told to stop."""
+    if attempt := run.read().unfinished:
+        workspace = run.workspace(attempt)
+        backend, job = workspace.backend, workspace.job(attempt)
+        if not is_over(backend, job) and not backend.remotes()[0].exists(job.folder.stop):
+            return run
+    return next(filter(None, map(carrying_on, run.opened_children())), None)
 
 
 def await_end(backend: Backend, job: Job, seconds: float) -> JobState:
@@ -41,19 +47,26 @@ def await_end(backend: Backend, job: Job, seconds: float) -> JobState:
         time.sleep(min(0.2 + waited / 5, 3))
 
 
-def cancel(run: Run) -> Record:
+def cancel(run: Run, message: str = "cancelled with 'trainflow cancel'", state: State = "cancelled") -> Record:
     """Stop a run for good, from outside Airflow. Its tasks then fail, and `collect` stores what it saved."""
-    message = "cancelled with 'trainflow cancel'"
-    for child in run.children().values():
-        if child.exists():
-            cancel(child)
     record = run.read()
-    if record.trained or (record.state != "running" and not record.unfinished):
+    is_evaluated = bool(run.config.evaluations)
+    is_active = record.unfinished or (record.state == "running" and (is_evaluated or not record.trained))
+    if is_active:  # First, so that it starts no further child.
+        run.set(state=state, error=message)
+    in_parallel(lambda child: cancel(child, message), run.opened_children())
+    if not is_active:
         return record
-    run.set(state="cancelled", error=message)
-    if stop(run, message).trained:  # It finished first.
+    if not record.trained and stop(run, message).trained and not is_evaluated:  # It finished first.
         return run.set(state="running", error=None)
     return run.set(ended_at=now())
+
+
+def stop_family(run: Run, message: str, owner: str) -> None:
+    """`stop` the jobs that `owner` has started for a run and for its children."""
+    in_parallel(lambda child: stop_family(child, message, owner), run.opened_children())
+    if run.read().unfinished:
+        stop(run, message, owner)
 
 
 def stop(run: Run, message: str, owner: str | None = None) -> Record:

@@ -62,11 +62,13 @@ def rehearsal(config: Config, resuming: bool = False) -> Attempt:
             data[name] = Staged(path=dataset.source or "", scratch=dataset.scratch)
         else:
             data[name] = Staged(path=root.tree(f"SHA256-OF-{name}"), scratch=dataset.scratch, tree=name)
+    data |= {name: Staged(path=root.tree(f"SHA256-OF-{name}"), tree=name) for name in config.made}
+    given = "checkpoint" if config.evaluates else "start_from" if config.model.start_from else None
     return Attempt(
         config,
         code_sha256="SHA256" if config.model.code else None,
         data=data,
-        start_from=root.tree("SHA256-OF-start_from") if config.model.start_from else "",
+        start_from=root.tree(f"SHA256-OF-{given}") if given else "",
         resume_from=posixpath.join(root.run(config.run.id).output, "CHECKPOINT") if resuming else "",
     )
 

@@ -6,6 +6,7 @@ from trainflow.agent import trees
 from trainflow.agent.processes import in_parallel
 from trainflow.agent.protocol.layout import CODE_ARCHIVE
 from trainflow.agent.serve import in_place
+from trainflow.artifacts import made
 from trainflow.artifacts.datasets import Staged
 from trainflow.artifacts.patterns import rules
 from trainflow.errors import TrainflowError
@@ -14,11 +15,13 @@ from trainflow.runs.attempts.submission import remotes_of, trees_of
 from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
 from trainflow.runs.steps import package, stage
+from trainflow.spec.config import Config, step_task
 from trainflow.transport.remote import Remote
 
 
 def restore_inputs(run: Run, record: Record, hosts: Sequence[str]) -> bool:
     """Returns whether anything was staged again. A first attempt's files were checked just now, by staging."""
+    check_made(run.config, record)
     remotes, root, is_relaunch = remotes_of(run.workspace().backend, hosts), run.config.cluster.root, record.attempts
     for name, staged in record.data.items() if is_relaunch else ():
         if staged.path and not staged.tree:
@@ -39,8 +42,24 @@ def restore_inputs(run: Run, record: Record, hosts: Sequence[str]) -> bool:
     return bool(lost)
 
 
+def check_made(config: Config, record: Record) -> None:
+    if lacking := [name for name in config.made if name not in record.data]:
+        raise TrainflowError(f"the dataset '{lacking[0]}' has not been made; clear '{step_task(lacking[0])}'")
+
+
+def recall_made(run: Run, key: str) -> Staged | None:
+    """What a preprocessing step made, pinned for this run on every host."""
+    workspace, needed = run.workspace(), stage.Stager(run.config, run.credentials).needed
+    return made.recall(workspace.backend.remotes(), run.config.cluster.root, key, workspace.folder.pins, needed)
+
+
 def _stage_again(run: Run, record: Record, name: str) -> Staged:
     stager, problem = stage.Stager.of(run), f"{run.config.where(f'data.{name}')}: the cluster has lost files of it"
+    if key := record.data[name].key:
+        again = recall_made(run, key)
+        if not again or again.sha256 != record.data[name].sha256:
+            raise TrainflowError(f"{problem}; clear '{step_task(name)}' to make it again")
+        return again
     dataset = stager.config.model.data[name]
     if dataset.in_place:  # A hand-written DAG staged it, and the run does not know from where.
         raise TrainflowError(f"{problem}; clear the task that stages it")

@@ -12,7 +12,7 @@ from trainflow.agent.serve import attempts
 from trainflow.backends import open_backend
 from trainflow.backends.base import Backend, Job
 from trainflow.errors import Busy, TrainflowError, Unreachable
-from trainflow.events import log, show_output
+from trainflow.events import log, show_output, speaker
 from trainflow.runs.retrying import only_warning
 from trainflow.spec.keys.cluster import Cluster
 from trainflow.spec.loading.validation import describe_frozen
@@ -38,6 +38,10 @@ class Watch(BaseModel, frozen=True):
     """The task's log already says that this job is running."""
     submit_at: float | None = None
     """There is no job yet, since the cluster had no room for it. A worker tries again at this time."""
+    relays: bool = True
+    """Whether the job's output is shown."""
+    may_cancel: bool = True
+    """False for another run's job, whose result this one only waits for."""
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -76,14 +80,18 @@ class Watcher:
             return None
         return pause
 
-    def wait(self, until: Callable[[], bool] = lambda: False) -> None:
-        while not until() and (pause := self.poll()) is not None:
+    def wait(self, until: Callable[[], bool] = lambda: False) -> bool:
+        """Returns whether a worker is needed, as opposed to `until` having ended the wait."""
+        while not until():
+            if (pause := self.poll()) is None:
+                return True
             again = time.monotonic() + pause
             while not until() and (left := again - time.monotonic()) > 0:
                 time.sleep(min(left, 0.2))
+        return False
 
     def cancel(self, message: str) -> None:
-        if not self.watch.submit_at:
+        if self.watch.may_cancel and not self.watch.submit_at:
             request_cancel(self.backend, self.watch.job, message, self.watch.owner, self.watch.owner_file)
 
     def _pause(self, longest: float) -> float:
@@ -99,9 +107,11 @@ class Watcher:
         if seen.phase == "ended" or (seen.phase == "queued" and self.has_run):
             return None
         answer = Polled({})
-        if remote := self.backend.log_remote(job):
+        if (remote := self.backend.log_remote(job)) and self.watch.relays:
             answer = relay(remote, job, self.offset)
             self.offset = answer.offset
+        elif remote:
+            answer = Polled(remote.read_json(job.folder.status) or {})
         status = answer.status
         if answer.more:
             return 0
@@ -112,7 +122,9 @@ class Watcher:
             return self._pause(10)
         self.has_run |= seen.phase == "running"
         self._say(f"job {job.id}: {seen.detail}" if seen.detail and seen.phase != "queued" else self.running)
-        return None if self.watch.wake_at and time.time() > self.watch.wake_at else self._pause(3)
+        if self.watch.wake_at and time.time() > self.watch.wake_at:
+            return None
+        return self._pause(3 if self.watch.relays else 1)  # Whoever waits for this job may have a slot to fill.
 
     def _say(self, message: str, warn: bool = False) -> None:
         last, when = self.said
@@ -133,6 +145,8 @@ def relay(remote: Remote, job: Job, offset: int | None) -> Polled:
 
 
 def relay_all(remote: Remote, job: Job) -> None:
+    if speaker.get():
+        return
     answer = relay(remote, job, None)
     while answer.more:
         answer = relay(remote, job, answer.offset)

@@ -14,7 +14,7 @@ from trainflow.artifacts.store import FORMAT
 from trainflow.spec.config import Config
 from trainflow.spec.hiding import hidden
 
-State = Literal["running", "succeeded", "failed", "cancelled", "skipped"]
+State = Literal["running", "succeeded", "failed", "cancelled", "skipped", "pruned"]
 
 
 def now() -> datetime:
@@ -72,12 +72,13 @@ class AttemptRecord(BaseModel, extra="allow"):
 
 
 class InputCheckpoint(BaseModel, extra="allow"):
-    """Another run's result, as it was when this run began."""
+    """Another run's result, or else its outputs, as they were when this run began."""
 
     store: dict[str, Any]
     model: str
     run_id: str
-    checkpoint: Stored
+    checkpoint: Stored | None = None
+    outputs: dict[str, str] = {}
 
 
 class Waiting(BaseModel, extra="allow"):
@@ -99,6 +100,24 @@ class Goodput(BaseModel, extra="allow"):
     """The share of `training`."""
 
 
+class Trial(BaseModel, extra="allow"):
+    """What a sweep knows of one of its runs."""
+
+    number: int
+    run_id: str
+    state: State | Literal["queued"] = "queued"
+    params: dict[str, Any] = {}
+    metrics: dict[str, float | None] = {}
+    error: str | None = None
+    slot: int = 0
+    reached: tuple[float, float | None] | None = None
+    """The last step of the curve by which it may be pruned, and its best value until then."""
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in ("queued", "running")
+
+
 class Record(BaseModel, extra="allow"):
     format: int = FORMAT
     model: str
@@ -106,7 +125,7 @@ class Record(BaseModel, extra="allow"):
     parent: str | None = None
     """The id of the run that this one is a part of."""
     children: dict[str, str] = {}
-    """The ids of this run's child runs, by name."""
+    """The ids of this run's child runs, by name. A stage's name is its task's."""
     state: State = "running"
     cluster: str
     """Where the next attempt goes. `config` is resolved for it."""
@@ -129,6 +148,12 @@ class Record(BaseModel, extra="allow"):
     """A token of the latest try of the training task. Earlier tries may no longer change the run."""
     generation: int | None = None
     """Changes when a person asks for the run again."""
+    generations: dict[str, int] = {}
+    """The same for each stage."""
+    key: str | None = None
+    """If this is a preprocessing step, the key under which its output is kept."""
+    slot: int = 0
+    """In a sweep, which of the parallel places it has. Each starts its search for free hosts at another one."""
     attempts: list[AttemptRecord] = []
     waiting: Waiting | None = None
     goodput: Goodput | None = None
@@ -146,11 +171,17 @@ class Record(BaseModel, extra="allow"):
     metrics: dict[str, float | None] = {}
     collected: bool = False
     """Collecting has finished, so the run's folder on the cluster is no longer needed."""
+    verified: bool = False
+    """Training has succeeded and its result is in the store, or a sweep has its winner. Only evaluation may follow."""
     promotion: str | None = None
+    trials: list[Trial] | None = None
+    """None unless this is a sweep."""
+    best: Trial | None = None
 
     @model_validator(mode="after")
     def _fill_in_older_records(self) -> Self:
         self.result = self.result or self.checkpoint
+        self.verified |= self.state == "succeeded"
         for attempt in self.attempts:
             attempt.cluster = attempt.cluster or self.cluster
         return self
@@ -175,6 +206,24 @@ class Record(BaseModel, extra="allow"):
     def trained(self) -> bool:
         """Every rank has exited 0, whether or not collecting succeeded."""
         return bool(self.attempts) and self.attempts[-1].cause == "completed"
+
+    @property
+    def role(self) -> str | None:
+        """What a listing says of a run that is not an ordinary one."""
+        return "sweep" if self.trials is not None else "trial" if self.parent and not self.config.get("stage") else None
+
+    @property
+    def is_called_off(self) -> bool:
+        return self.state in ("cancelled", "pruned")
+
+    @property
+    def has_given_up(self) -> bool:
+        """No further attempt starts until a person asks for the run again."""
+        return self.is_called_off or bool(self.attempts and self.attempts[-1].verdict == "stop")
+
+    def failure_as_a_stage(self, error: str | None = None) -> str:
+        ended = "was cancelled" if self.state == "cancelled" else "failed"
+        return f"{self.config['stage']['task']} {ended}: {self.error or error}"
 
     @property
     def unfinished(self) -> AttemptRecord | None:

@@ -16,7 +16,7 @@ from trainflow.errors import Busy, ConfigError, TrainflowError
 from trainflow.runs.state.patient_store import PatientStore
 from trainflow.runs.state.record import AttemptRecord, Record
 from trainflow.spec import hiding
-from trainflow.spec.config import Config
+from trainflow.spec.config import Config, is_stage
 from trainflow.spec.keys.results import StoreAddress
 from trainflow.spec.loading.validation import describe_frozen
 from trainflow.transport.credentials import Credentials
@@ -57,10 +57,12 @@ class Run:
         self.model = model
         self.id = run_id
         self.credentials = credentials
-        self.path = f"{model}/runs/{run_id}"
+        self.path = f"{model}/{'stages' if is_stage(run_id) else 'runs'}/{run_id}"
         self.checkpoints = f"{self.path}/checkpoints"
         self.read_again: Callable[[], Config] | None = None
         """Resolves the model's file as it is now, for the credentials that the record does not hold."""
+        self.store_of: Callable[[str], StoreAddress | None] = lambda model: None
+        """Where another model keeps its runs, if its file says."""
         self._file = f"{self.path}/run.json"
 
     @classmethod
@@ -108,8 +110,8 @@ class Run:
         """As resolved for the cluster that gets the next attempt."""
         return self._frozen(self.read().config)
 
-    def with_credentials(self, config: Config, keys: Sequence[str]) -> Config:
-        """One of this run's configurations, with the credentials back in the addresses under `keys`.
+    def with_credentials(self, config: Config, keys: Sequence[str], stage: str | None = None) -> Config:
+        """One of this run's configurations, or its `stage`'s, with the credentials back in the addresses under `keys`.
 
         Raises Busy if the model's file no longer has them, so that a relaunch waits until it is put right.
         """
@@ -117,7 +119,8 @@ class Run:
         if not hiding.is_hidden_in(frozen, keys):
             return config
         try:
-            frozen = hiding.revealed(frozen, self.read_again and self.read_again().model_dump(mode="json"))
+            written = self.read_again().model_dump(mode="json") if self.read_again else None
+            frozen = hiding.revealed(frozen, written["stages"].get(stage) if written and stage else written)
         except ConfigError as error:
             raise Busy(f"an address with a credential is not stored, and its file cannot be read: {error}") from None
         if hiding.is_hidden_in(frozen, keys):
@@ -133,6 +136,14 @@ class Run:
 
     def children(self) -> dict[str, "Run"]:
         return {name: Run(self.store, self.model, id, self.credentials) for name, id in self.read().children.items()}
+
+    def opened_children(self) -> list["Run"]:
+        return [child for child in self.children().values() if child.exists()]
+
+    def child(self, name: str) -> "Run | None":
+        """None until it has a record."""
+        child = self.children().get(name)
+        return child if child and child.exists() else None
 
     def _frozen(self, document: dict[str, Any]) -> Config:
         try:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from trainflow.agent import files
 from trainflow.agent.checkpoints.areas import Folder
+from trainflow.agent.processes import in_parallel
 from trainflow.agent.protocol.layout import CODE_ARCHIVE, RunFolder
 from trainflow.agent.serve import storage
 from trainflow.artifacts.download import Vanished, download, fetch
@@ -17,6 +18,7 @@ from trainflow.humanize import counted
 from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.following import describe_failure
 from trainflow.runs.results.checkpoints import remotes_after, take_inventory
+from trainflow.runs.results.evaluations import judge
 from trainflow.runs.results.last_checkpoints import collect_checkpoints, unreplaced_torn
 from trainflow.runs.results.metrics import collect_metrics, divergence, mismatches
 from trainflow.runs.results.side_files import collect_side_files
@@ -24,6 +26,7 @@ from trainflow.runs.retrying import only_warning, until_reachable
 from trainflow.runs.state.bookmarks import mark_latest
 from trainflow.runs.state.record import Record, State, now
 from trainflow.runs.state.run import Run, assign
+from trainflow.runs.sweeps.outcome import end_sweep
 from trainflow.transport.remote import Remote
 
 _LOG = re.compile(r"logs/.+|[^/]+\.(log|out|sbatch|yaml)")
@@ -31,12 +34,27 @@ _LOG = re.compile(r"logs/.+|[^/]+\.(log|out|sbatch|yaml)")
 
 
 def collect(run: Run, why: str = "its training task has ended") -> Record:
-    """Stop the job if it is still alive, and copy the run's files to the store. Never raises because the run failed."""
+    """Stop any job of a run or its children, and copy their files to the store. Never raises because one failed."""
+    ended = {trial.run_id for trial in until_reachable(run.read).trials or () if trial.has_ended}
+    unended = [child for child in until_reachable(run.children).values() if child.id not in ended]
+    in_parallel(lambda child: until_reachable(child.exists) and collect(child, why), unended)
+    record = store_results(run, why)
+    if record.verified and record.state == "running":
+        return until_reachable(lambda: judge(run, is_final=True))
+    return record
+
+
+def store_results(run: Run, why: str = "its training task has ended") -> Record:
+    """`collect` for training alone. A run that is still to be evaluated stays running."""
     return until_reachable(lambda: _collect(run, why))
 
 
 def _collect(run: Run, why: str) -> Record:
     record = run.read()
+    if record.trials is not None and record.state != "skipped":
+        return end_sweep(run)
+    if record.state == "succeeded" and not record.attempts:  # It only held a step of a hand-written DAG.
+        return record
     if record.state == "skipped" or not record.attempts:
         state: State = record.state if record.state in ("skipped", "cancelled") else "failed"
         error = record.error or "the run ended before training began"
@@ -82,6 +100,7 @@ def _gather(run: Run, record: Record) -> Record:
         run.store.discard_unfinished(run.path)
     state: State = "cancelled" if last.cause == "cancelled" or record.state == "cancelled" else "failed"
     if last.cause != "completed":
+        state = "pruned" if record.state == "pruned" else state
         error = "\n".join(filter(None, (record.error or describe_failure(last), error)))
     else:
         error = error or divergence(run)
@@ -93,7 +112,11 @@ def _gather(run: Run, record: Record) -> Record:
     def finish(current: Record) -> None:
         if (current.owner, len(current.attempts)) != (record.owner, len(record.attempts)):
             raise _restarted(run)
-        assign(current, state=state, error=error, warnings=warnings, ended_at=now(), collected=whole, waiting=None)
+        assign(current, warnings=warnings, collected=whole, waiting=None, verified=state == "succeeded")
+        if not (current.verified and run.config.evaluations):
+            assign(current, state=state, error=error, ended_at=now())
+        elif not current.is_called_off:
+            assign(current, state="running", error=None, ended_at=None)
 
     final = run.update(finish)
     with only_warning("could not mark the run's folder as collected"):

@@ -38,7 +38,7 @@ def open_run(config: Config, credentials: Credentials, airflow: dict[str, Any], 
         moved = last and (record.cluster, record.config["cluster"]["root"]) != place
         if not last or (last.cause not in (None, "completed") and not moved):
             record.freeze(config)
-            assign(record, state="running", error=None, ended_at=None, collected=False)
+            assign(record, state="running", error=None, ended_at=None, collected=False, verified=False)
             return
         log.info("keeping the configuration that run %s began with", run.id)
         if last.cause == "completed" and record.state == "failed":  # It trained, and only collecting needs a fix.
@@ -49,16 +49,28 @@ def open_run(config: Config, credentials: Credentials, airflow: dict[str, Any], 
     directory = run.store.url(run.path)
     blank = Record(model=run.model, run_id=run.id, parent=parent, cluster="", directory=directory, airflow=airflow)
     run.update(freeze, blank)
-    log.info("run %s on %s", run.id, run.config.model.cluster, extra={"kind": "run", "run": run.reference})
+    if not parent:
+        log.info("run %s on %s", run.id, run.config.model.cluster, extra={"kind": "run", "run": run.reference})
     return run
 
 
 def open_child(parent: Run, name: str, resolve: Callable[[RunStamp], Config]) -> Run:
-    """The parent's child run of this name. Its id is recorded first, so that a repeated call finds the same child."""
-    stamp = RunStamp.new(parent.model)
-    record = parent.update(lambda record: record.children.setdefault(name, stamp.id))
-    config = resolve(RunStamp(record.children[name], parent.config.run.date))
-    return open_run(config, parent.credentials, record.airflow, parent.id)
+    """The parent's child run of this name."""
+    config, record = resolve(child_stamp(parent, name)), parent.read()
+    child = open_run(config, parent.credentials, record.airflow, parent.id)
+    child.store_of = parent.store_of
+    if record.slot:
+        child.set(slot=record.slot)
+    return child
+
+
+def child_stamp(parent: Run, name: str) -> RunStamp:
+    """A child's id is recorded before it is opened, so that a repeated call finds the same child."""
+    if not (run_id := parent.read().children.get(name)):
+        stage = parent.config.stages.get(name)
+        stamp = RunStamp.new(parent.model, (stage.makes or name) if stage else None)
+        run_id = parent.update(lambda record: record.children.setdefault(name, stamp.id)).children[name]
+    return RunStamp(run_id, parent.config.run.date)
 
 
 @contextlib.contextmanager
@@ -70,19 +82,23 @@ def recording_failure(run: Run, unless: tuple[type[Exception], ...] = ()) -> Ite
         raise
     except TrainflowError as error:
         with contextlib.suppress(TrainflowError):
-            run.set(error=str(error))
+            if not run.read().is_called_off:
+                run.set(error=str(error))
         raise
 
 
 def prepare(run: Run, store_of: StoreOf) -> None:
     config = run.config
-    for note in unused_settings(config):
+    jobs = config.jobs.values()
+    for note in dict.fromkeys(note for job in jobs for note in unused_settings(job)):
         log.info("%s", note)
-    resolve_secrets(config, run.credentials)
+    for job in jobs:
+        resolve_secrets(job, run.credentials)
     if not run.read().attempts:
         run.set(inputs=choose_datasets(config, store_of, run.credentials) | choose_warm_start(run))
     open_folder(run, run.workspace())
-    run.workspace().backend.check_attempt(rehearsal(config))
+    for job in jobs:
+        Workspace(job, run.credentials).backend.check_attempt(rehearsal(job))
 
 
 def open_folder(run: Run, workspace: Workspace, began: datetime | None = None) -> None:

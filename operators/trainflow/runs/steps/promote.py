@@ -9,7 +9,8 @@ def objection(run: Run, record: Record, best: Bookmark | None) -> str | None:
     """Why the run must not replace `best`; None if it should."""
     rule = run.config.model.promote
     assert rule
-    lower_is_better = run.config.model.metrics[rule.metric].goal == "min"
+    metric = run.config.metrics.get(rule.metric)
+    lower_is_better = metric and metric.goal == "min"
     value = record.metrics.get(rule.metric)
     if record.state != "succeeded" or not record.result:
         return f"the run's state is {record.state}"
@@ -33,5 +34,17 @@ def promote(run: Run) -> str | None:
     reason = objection(run, record, None)
     if not reason and not move_bookmark(run.store, record, "best", lambda best: not objection(run, record, best)):
         reason = review(run)
-    run.set(promotion=f"not promoted: {reason}" if reason else "promoted")
+    note_decision(run, reason)
     return reason
+
+
+def candidate(run: Run) -> Run:
+    """The run itself, or a sweep's winner."""
+    best = run.read().best
+    return Run(run.store, run.model, best.run_id, run.credentials) if best else run
+
+
+def note_decision(run: Run, objection: str | None) -> None:
+    record = run.set(promotion=f"not promoted: {objection}" if objection else "promoted")
+    if record.parent:
+        Run(run.store, run.model, record.parent, run.credentials).set(promotion=record.promotion)

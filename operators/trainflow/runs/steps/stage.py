@@ -64,6 +64,11 @@ class Stager:
             source = open_source(dataset, self.credentials)
             return datasets.stage(remotes, root, name, dataset, source, self.pins, self.needed)
         other = Run.at(chosen.model_dump(), self.credentials)
+        if not chosen.checkpoint:
+            source = checkpoints.outputs_as_source(
+                chosen.outputs, other.store, f"{other.path}/outputs", dataset.include
+            )
+            return datasets.stage(remotes, root, name, dataset, source, self.pins, self.needed)
         source = checkpoints.as_source(chosen.checkpoint, other.store, other.checkpoints)
         staged = datasets.stage(remotes, root, name, dataset, source, self.pins, self.needed)
         path = posixpath.join(staged.path, chosen.checkpoint.name).rstrip("/")
@@ -82,8 +87,10 @@ def stage_data(run: Run) -> dict[str, Staged]:
 
 def stage_warm_start(run: Run) -> None:
     if chosen := run.read().inputs.get(WARM_START):
-        log.info("starting from run %s", chosen.run_id)
-        run.set(start_from=Stager.of(run).dataset("start_from", Dataset(model=run.model), chosen))
+        name = "checkpoint" if run.config.evaluates else "start_from"
+        if not run.config.evaluates:
+            log.info("starting from run %s", chosen.run_id)
+        run.set(start_from=Stager.of(run).dataset(name, Dataset(model=run.model), chosen))
 
 
 def is_fixed(run: Run) -> bool:

@@ -3,20 +3,20 @@
 import time
 import uuid
 
+from trainflow.agent import files
 from trainflow.agent.observations import Event, Observed
 from trainflow.agent.protocol.layout import Root
 from trainflow.errors import Busy, TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.humanize import human_duration
 from trainflow.runs import retrying
-from trainflow.runs.attempts import ending, following
+from trainflow.runs.attempts import ending, following, meanwhile
 from trainflow.runs.attempts.claims import claim_checkpoint_folders
 from trainflow.runs.attempts.restaging import restore_inputs
 from trainflow.runs.attempts.submission import Purged, submit, trees_of
 from trainflow.runs.attempts.watch import Watch
 from trainflow.runs.results import checkpoints
-from trainflow.runs.results.metrics import collect_metrics
-from trainflow.runs.retrying import only_warning, until_reachable
+from trainflow.runs.retrying import until_reachable
 from trainflow.runs.state.record import AttemptRecord, Record, Waiting, now
 from trainflow.runs.state.run import Run, assign
 from trainflow.runs.steps.prepare import open_folder, recording_failure
@@ -30,20 +30,19 @@ def model_of(run: Run) -> Model:
     return until_reachable(lambda: run.config.model)
 
 
-def take_over(run: Run, generation: int) -> str:
+def take_over(run: Run, generation: int, owner: str | None = None) -> str:
     """Become the run's owner, so that a late cancel from the previous owner is ignored.
 
     `generation` changes when a person asks for the run again, but not on a retry after a crash. Only then does a run
     that had given up start another attempt.
     """
-    owner = uuid.uuid4().hex
+    owner = owner or uuid.uuid4().hex
 
     def become_owner(record: Record) -> None:
         last = record.attempts[-1] if record.attempts else None
         again = record.generation not in (None, generation) or bool(last and last.stopped_by)
         assign(record, owner=owner, generation=generation, waiting=None if again else record.waiting)
-        given_up = record.state == "cancelled" or (last and last.verdict == "stop")
-        if record.trained or (given_up and not again):
+        if record.trained or record.state == "pruned" or (record.has_given_up and not again):
             return
         if last and last.verdict == "stop":
             last.verdict = "reopened"
@@ -75,7 +74,7 @@ def _advance(run: Run, owner: str, deadline: float | None) -> Watch | None:
         if record.trained:
             return None
         last = record.attempts[-1] if record.attempts else None
-        if record.state == "cancelled" or (last and last.verdict == "stop"):
+        if record.has_given_up:
             raise TrainflowError(record.error or "the run was cancelled")
         if deadline and time.time() > deadline:
             ending.stop(run, TIMED_OUT, owner)
@@ -85,18 +84,18 @@ def _advance(run: Run, owner: str, deadline: float | None) -> Watch | None:
                 if not last or last.cause:
                     _open_attempt(run, record, owner)
                 elif last := _submit(run, record, last, owner):
-                    return _watch(run, last, owner, deadline)
+                    return meanwhile.watch_of(run, last, owner, deadline)
             except Busy as refusal:
                 return _wait_for_room(run, str(refusal), owner, deadline)
         elif current := _if_alive(run, last):
-            _collect_meanwhile(run, current)
-            return _watch(run, current, owner, deadline).model_copy(update={"announced": True})
+            meanwhile.collect(run, current)
+            return meanwhile.watch_of(run, current, owner, deadline).model_copy(update={"announced": True})
         else:
             ending.conclude(run, last, owner)
 
 
 def _wait_for_room(run: Run, reason: str, owner: str, deadline: float | None) -> Watch:
-    """The attempt stays open and counts for nothing. The wait is a watch, so that it can be left to the triggerer."""
+    """The attempt stays open and counts for nothing."""
 
     def note(record: Record) -> None:
         _check_owner(record, owner)
@@ -112,8 +111,7 @@ def _wait_for_room(run: Run, reason: str, owner: str, deadline: float | None) ->
         raise TrainflowError(message)
     pause = retrying.pause_for_room(waited)
     log.warning("%s; waited %s so far, and trying again in %s", reason, human_duration(waited), human_duration(pause))
-    attempt = record.unfinished or AttemptRecord(number=len(record.attempts) + 1, cluster=record.cluster)
-    return _watch(run, attempt, owner, deadline).model_copy(update={"submit_at": time.time() + pause})
+    return meanwhile.pause(run, owner, pause, deadline)
 
 
 def _if_alive(run: Run, attempt: AttemptRecord) -> AttemptRecord | None:
@@ -149,6 +147,10 @@ def _open_attempt(run: Run, record: Record, owner: str) -> None:
         except retrying.GaveUp as error:  # A source that is down is waited for as room is, without a worker.
             raise Busy(str(error)) from None
     resumed_from = ""
+    if record.attempts and run.config.makes:
+        # A program that skips the files it finds would take a half-written one for done.
+        for remote in run.workspace().backend.remotes(hosts):
+            remote.call(files.remove, run.workspace().folder.output)
     if record.attempts:
         last = record.attempts[-1]
         resumed_from = checkpoints.resume_point(run, last, hosts)
@@ -165,7 +167,7 @@ def _open_attempt(run: Run, record: Record, owner: str) -> None:
     # The attempt is recorded before it is submitted, so that after a crash its job is found and not submitted twice.
     def append(current: Record) -> None:
         _check_owner(current, owner)
-        if len(current.attempts) < attempt.number and current.state != "cancelled":
+        if len(current.attempts) < attempt.number and not current.is_called_off:
             current.attempts.append(attempt)
 
     run.update(append)
@@ -174,7 +176,8 @@ def _open_attempt(run: Run, record: Record, owner: str) -> None:
 def _choose_hosts(run: Run, record: Record) -> tuple[str, ...]:
     needs = [Root(run.config.cluster.root).tree(tree) for tree in trees_of(record)]
     hosts = tuple(host for host in run.config.cluster.hosts if host not in record.excluded)
-    cluster = run.config.cluster.model_copy(update={"hosts": hosts})
+    first = record.slot * run.config.model.nodes % max(len(hosts), 1)
+    cluster = run.config.cluster.model_copy(update={"hosts": hosts[first:] + hosts[:first]})
     return run.workspace().backend.hosts_for(run.config.model_copy(update={"cluster": cluster}), needs)
 
 
@@ -198,42 +201,3 @@ def _submit(run: Run, record: Record, attempt: AttemptRecord, owner: str) -> Att
         current.waiting = None
 
     return run.update(note).attempts[index]
-
-
-def _watch(run: Run, attempt: AttemptRecord, owner: str, deadline: float | None) -> Watch:
-    workspace = run.workspace(attempt)
-    model, submitted_at = workspace.config.model, attempt.submitted_at.timestamp()
-    periods = [_checkpoint_period(run, attempt)] if model.checkpoints else []
-    if model.metrics:  # Metrics are refreshed less often as the job gets older.
-        periods.append(min(max((time.time() - submitted_at) / 10, 20), 600))
-    return Watch(
-        cluster=workspace.config.cluster,
-        start_timeout=model.recovery.start_timeout,
-        job=workspace.job(attempt),
-        owner=owner,
-        owner_file=workspace.folder.owner,
-        submitted_at=submitted_at,
-        wake_at=time.time() + min(periods) if periods else None,
-        deadline=deadline,
-    )
-
-
-def _checkpoint_period(run: Run, attempt: AttemptRecord) -> float:
-    assert run.config.model.checkpoints
-    age = (now() - attempt.submitted_at).total_seconds()
-    return run.config.model.checkpoints.collect_every or min(max(age / 4, 60), 1800)
-
-
-def _collect_meanwhile(run: Run, attempt: AttemptRecord) -> None:
-    """Nothing here may fail the task: the job is alive, and `collect` will try again."""
-    settings, last = run.config.model.checkpoints, run.read().checkpoints_sought_at or attempt.submitted_at
-    with only_warning("could not collect metrics"):
-        collect_metrics(run, run.workspace(attempt).backend.remotes())
-    if settings and (now() - last).total_seconds() >= _checkpoint_period(run, attempt):
-        with only_warning("could not collect checkpoints during training"):
-            run.set(checkpoints_sought_at=now())
-            inventory = checkpoints.take_inventory(run, attempt)
-            saves = checkpoints.worth_storing(run, inventory)
-            # A save with no number is overwritten by the next, so it is copied even without collect_every.
-            wanted = [save for save in saves if settings.collect_every or save.step is None]
-            checkpoints.store(run, inventory, wanted, live=True)

@@ -56,9 +56,11 @@ class Dataset(Section):
     in_place: bool = False
     """`source` is an absolute path on the cluster. It is checked and not copied."""
     model: Line | None = None
-    """Use the result of a run of this other model, in place of `source`."""
-    checkpoint: Line = "best"
-    """Which run of `model` to use: best, latest or a run's id."""
+    """Use the result of a run of this other model, in place of `source`. If it has no checkpoints, its outputs."""
+    checkpoint: Line | None = None
+    """Which run of `model` to use: best, latest or an id. The default is best, or latest if it has no `promote`."""
+    outputs: bool = False
+    """Use that run's `outputs`, although it has a result."""
 
     @model_validator(mode="before")
     @classmethod
@@ -70,6 +72,8 @@ class Dataset(Section):
     def _check(self) -> Self:
         if (self.source and self.model) or not (self.source or self.model or self.optional):
             raise ValueError("give either 'source' or 'model'")
+        if self.outputs and not self.model:
+            raise ValueError("'outputs' needs 'model', the name of the model whose outputs to use")
         if self.in_place and (self.extract or self.connection or self.model):
             raise ValueError("in_place data is used as it lies; remove 'extract', 'connection' and 'model'")
         if self.in_place and self.source and not self.source.startswith("/"):

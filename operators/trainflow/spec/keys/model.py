@@ -1,5 +1,6 @@
 """The keys of a model file."""
 
+from collections.abc import Mapping
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field
@@ -25,6 +26,7 @@ from trainflow.spec.keys.recovery import Recovery
 from trainflow.spec.keys.resources import KubernetesOptions, Manifest, Resources, SlurmOptions
 from trainflow.spec.keys.results import Checkpoints, Collect, Metric, Promote, StoreAddress
 from trainflow.spec.keys.schedule import Schedule
+from trainflow.spec.keys.sweep import Sweep
 
 
 class Notifier(Section):
@@ -93,13 +95,15 @@ class Model(Section):
     checkpoints: Checkpoints | None = None
     """How to find the program's checkpoints, to resume from and to store: a format, or a mapping."""
     outputs: Lines = ()
-    """Files in output_dir to store whatever their size, as .gitignore patterns."""
+    """Files in output_dir to store whatever their size, as .gitignore patterns. Other models can take them as data."""
     collect: Collect = Field(default_factory=Collect)
     """Limits on the other files that are copied from the cluster to the store."""
     metrics: Annotated[dict[Line, Metric], NoNulls] = Field(default_factory=dict)
     """Values to read from the program's output or files, by name."""
     promote: Promote | None = None
     """When a run becomes the model's best: a metric's name, or a mapping."""
+    sweep: Sweep | None = None
+    """A search over params, for `trainflow sweep` and the DAG MODEL.sweep. A plain run ignores it."""
     recovery: Recovery = Field(default_factory=Recovery)
     """When a failed job is relaunched, and how a job is stopped."""
     store: StoreAddress | None = None
@@ -121,10 +125,24 @@ class Model(Section):
 
     @property
     def goal(self) -> tuple[str, Metric] | None:
-        """The metric that the model is judged by: the one that promotes it, or else the first with a goal."""
-        names = [self.promote.metric] if self.promote else self.metrics
-        return next(((name, self.metrics[name]) for name in names if self.metrics[name].goal), None)
+        """The training metric that its saves are judged by: the one that promotes, or else the first with a goal."""
+        name = _first_with_a_goal(self.metrics, self.promote.metric if self.promote else None)
+        return (name, self.metrics[name]) if name else None
+
+    def ranked_by(self, metrics: Mapping[str, Metric]) -> str | None:
+        """The metric that a sweep ranks by. `metrics` are those of training and of the evaluation."""
+        promoting = self.promote.metric if self.promote else None
+        return (self.sweep.metric if self.sweep else None) or _first_with_a_goal(metrics, promoting)
+
+    def pruned_by(self, metrics: Mapping[str, Metric]) -> str | None:
+        if not (self.sweep and self.sweep.prune):
+            return None
+        return self.sweep.prune.metric or _first_with_a_goal(self.metrics, self.ranked_by(metrics))
 
     @property
     def world_size(self) -> int:
         return self.nodes * self.processes_per_node
+
+
+def _first_with_a_goal(metrics: Mapping[str, Metric], preferred: str | None) -> str | None:
+    return next((name for name in (preferred or "", *metrics) if name in metrics and metrics[name].goal), None)

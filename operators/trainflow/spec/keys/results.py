@@ -85,6 +85,11 @@ class Metric(Section):
             raise ValueError("'use: best' must know which way is better; add 'goal: min' or 'goal: max'")
         return self
 
+    @property
+    def sign(self) -> int:
+        """Multiplied by this, a lower value is a better one."""
+        return -1 if self.goal == "max" else 1
+
 
 class Promote(Section):
     short = "metric"

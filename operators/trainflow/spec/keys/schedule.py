@@ -34,6 +34,6 @@ class Schedule(Section):
     timezone: Annotated[Line, checked(_check_timezone)] = "UTC"
     """The time zone of `cron`, such as Europe/Berlin."""
     assets: Lines = ()
-    """Also run when one of these is updated: a model's name, for its promotion, or an Airflow asset's URI."""
+    """Also run when one of these is updated: a model's name, for its new result, or an Airflow asset's URI."""
     only_if_changed: bool = False
     """Skip a scheduled run whose code, data and settings match those of the last successful run."""

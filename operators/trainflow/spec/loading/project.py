@@ -114,12 +114,15 @@ class ModelFile:
 
     def resolve(self, given: Mapping[str, Any], run: RunStamp | None = None) -> Config:
         """The configuration of a run with the given params."""
+        return self._resolver(self.bind(given), run).resolve(self.document)
+
+    def bind(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Every param's value, and each of the reserved ones that was given."""
         problems = [*self.problems, *self._override_problems()]
         params = self._params(problems)
         if problems:
             self.preview(given)  # Raises with these problems and all the others.
-        values = bind(params, given, str(Place(self.path)))
-        return self._resolver(values, run).resolve(self.document)
+        return bind(params, given, str(Place(self.path)))
 
     def preview(self, given: Mapping[str, Any] | None = None) -> Config:
         """Like `resolve`, with example values for required params that were not given."""

@@ -3,17 +3,18 @@
 import os
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainflow.errors import ConfigError
-from trainflow.spec.config import Config, RunStamp
+from trainflow.spec.config import EVALUATE, Config, RunStamp, StageOf
 from trainflow.spec.document import Items, KeyPath, Place, Table, locate, merge, place_of, rewrite
 from trainflow.spec.keys.cluster import Cluster
 from trainflow.spec.keys.model import Model
 from trainflow.spec.keys.params import RESERVED
-from trainflow.spec.loading.rules import conflicts, misfits
+from trainflow.spec.loading.rules import conflicts, judging, misfits
+from trainflow.spec.loading.stages import KEYS, StageFile, read_stages
 from trainflow.spec.loading.validation import Problem, at, dotted, validate
 from trainflow.spec.rank_table import RankTable, read_rank_table
 from trainflow.spec.templates import jinja
@@ -21,7 +22,7 @@ from trainflow.spec.templates import jinja
 # Templates in _EARLY are filled in here. Those in _LATE need paths on the cluster, so here they are only checked.
 _EARLY = (
     "code", "data", "resources", "launcher", "image", "workdir", "start_from", "checkpoints", "outputs",
-    "collect", "slurm", "kubernetes",
+    "collect", "slurm", "kubernetes", "sweep",
 )  # fmt: skip
 _LATE = (("command",), ("setup",), ("env",), ("launcher", "worker_command"))
 _IN_OUTPUT_DIR = re.compile(r"^\{\{\s*output_dir\s*\}\}(/|$)")
@@ -44,11 +45,24 @@ class Resolver:
     """Required params that were not given. Errors in keys that use their example values are not reported."""
     has_cluster: bool = True
     """False for a preview of a model that names no cluster, which may be meant for any."""
+    stage: StageOf | None = None
+    made: tuple[str, ...] = ()
+    datasets: Collection[str] = ()
+    """For a stage, all of the model's, so that a misspelt one gets the right suggestion."""
     problems: list[Problem] = field(default_factory=list)
     _guesses: list[KeyPath] = field(default_factory=list)
 
     def resolve(self, written: Mapping[str, Any], earlier: Collection[str] = ()) -> Config:
-        document = self._combine(written)
+        own = merge(written, (written.get("overrides") or {}).get(self.cluster.name) or {})
+        messages, stages = list(earlier), {}
+        files = read_stages(own, self.problems) if own.keys() & KEYS else []
+        self.made = self.made or tuple(file.makes for file in files if file.makes)
+        for file in files:
+            try:
+                stages[file.task] = self._resolve_stage(file, own)
+            except ConfigError as error:
+                messages += error.problems
+        document = self._combine(own)
         self._check_late_templates(document)
         for key in _EARLY:
             if key in document:
@@ -57,10 +71,11 @@ class Resolver:
             if key in document:
                 document[key] = rewrite(document[key], (key,), lambda path, text: self._absolute(document, path, text))
         model = self._validate(document)
-        messages = list(earlier)
         table = None
         if model:
             self.problems += conflicts(model)
+            if len(stages) == len(files):
+                self.problems += judging(model, stages[EVALUATE].model.metrics if EVALUATE in stages else None)
             self.problems += misfits(model, self.cluster.cluster) if self.has_cluster else ()
             table = self._rank_table(model)
         located = sorted((locate(document, path, self.origin), message) for path, message in self.problems)
@@ -77,15 +92,26 @@ class Resolver:
             rank_table=table,
             places={dotted(key): str(locate(document, key, self.origin)) for key in keys},
             guessed=(*self.guessed, *(() if self.has_cluster else ("cluster",))),
+            stages=stages,
+            stage=self.stage,
+            made=self.made,
         )
+
+    def _resolve_stage(self, file: StageFile, model: Mapping[str, Any]) -> Config:
+        stage = StageOf(task=file.task, run=self.run, makes=file.makes)
+        origin = locate(model, file.path, self.origin)
+        resolver = replace(
+            self, origin=origin, values=self._params, stage=stage, made=file.needs, problems=[], _guesses=[]
+        )
+        resolver.datasets = [*(model["data"] if isinstance(model.get("data"), dict) else ()), *self.made]
+        return resolver.resolve(file.document)
 
     @property
     def _params(self) -> dict[str, Any]:
         return {name: value for name, value in self.values.items() if name not in RESERVED}
 
-    def _combine(self, written: Mapping[str, Any]) -> Table:
-        """Merges the cluster's defaults, the model, its override and the run's params. Later ones win."""
-        own = merge(written, (written.get("overrides") or {}).get(self.cluster.name) or {})
+    def _combine(self, own: Table) -> Table:
+        """Merges the cluster's defaults, the model and the run's params. Later ones win."""
         defaults = Table()
         for key in self.cluster.document.keys() & {"env", "slurm", "kubernetes", "recovery"}:
             defaults.put(key, self.cluster.document[key], place_of(self.cluster.document, key))
@@ -112,7 +138,9 @@ class Resolver:
     def _check_late_templates(self, document: Table) -> None:
         data = document.get("data")
         names = self._early_names() | dict.fromkeys(("output_dir", "resume_from", "start_from", "nodes", "world_size"))
-        names["data"] = {name: {"files": None} for name in data} if isinstance(data, dict) else {}
+        datasets = (*(data if isinstance(data, dict) else ()), *self.made, *self.datasets)
+        names["data"] = {name: {"files": None} for name in datasets}
+        names |= {"checkpoint": None} if self.stage and not self.stage.makes else {}
 
         def check(path: KeyPath, text: str) -> str:
             if _is_late(path) and jinja.is_template(text):
@@ -162,6 +190,7 @@ class Resolver:
 
     def _validate(self, document: Table) -> Model | None:
         found: list[Problem] = []
+        document = merge(document, dict.fromkeys(document.keys() & KEYS))
         model = validate(Model, document, found)
         real = [problem for problem in found if not any(problem.path[: len(g)] == g for g in self._guesses)]
         self.problems += real

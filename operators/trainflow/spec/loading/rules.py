@@ -1,12 +1,14 @@
 """Checks that involve several keys of a model, or a model and its cluster."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from trainflow.errors import suggest
 from trainflow.spec.hiding import has_password
 from trainflow.spec.keys.cluster import Cluster
 from trainflow.spec.keys.model import Model
+from trainflow.spec.keys.results import Metric
+from trainflow.spec.loading.sweeps import sweep_problems
 from trainflow.spec.loading.validation import Problem, at
 
 _SLURM_EQUIVALENTS = {
@@ -19,7 +21,7 @@ _SLURM_EQUIVALENTS = {
 
 
 def conflicts(model: Model) -> Iterator[Problem]:
-    yield from _results(model)
+    yield from _outputs(model)
     yield from _passwords(model)
     yield from model.launcher.problems(model)
     yield from _passed_through(model)
@@ -58,15 +60,24 @@ def _spares(model: Model) -> Iterator[Problem]:
         yield at(where, f"'setup' uses {found[0]}, but runs once, and a node's number may change later; {cure}")
 
 
-def _results(model: Model) -> Iterator[Problem]:
+def judging(model: Model, evaluated: Mapping[str, Metric] | None) -> Iterator[Problem]:
+    """What keeps a model's runs from being evaluated or compared. `evaluated` are its evaluation's metrics."""
+    metrics = {**model.metrics, **(evaluated or {})}
+    if evaluated is not None and not model.checkpoints:
+        yield at(("evaluate",), "there is nothing to evaluate; add 'checkpoints: auto'")
     if model.promote:
         name = model.promote.metric
-        if name not in model.metrics:
-            yield at(("promote", "metric"), f"'{name}' is not in 'metrics'; {suggest(name, model.metrics)}")
-        elif not model.metrics[name].goal:
-            yield at(("metrics", name), "say which way is better with 'goal: min' or 'goal: max'")
+        if name not in metrics:
+            yield at(("promote", "metric"), f"'{name}' is not in 'metrics'; {suggest(name, metrics)}")
+        elif not metrics[name].goal:
+            where = ("evaluate", "metrics", name) if name in (evaluated or ()) else ("metrics", name)
+            yield at(where, "say which way is better with 'goal: min' or 'goal: max'")
         if not model.checkpoints:
             yield at(("promote",), "there is nothing to promote; add 'checkpoints: auto'")
+    yield from sweep_problems(model, metrics)
+
+
+def _outputs(model: Model) -> Iterator[Problem]:
     for index, pattern in enumerate(model.outputs):
         if pattern.startswith("/") or ".." in pattern.split("/"):
             yield at(("outputs", index), "give a pattern inside output_dir, such as 'eval/*.json'")

@@ -24,7 +24,7 @@ _EXPECTED = {
     "list": "a list, such as [a, b]",
 }
 # Valid in a model file, but consumed before validation.
-_FILE_KEYS = ("extends", "overrides")
+_FILE_KEYS = ("extends", "overrides", "preprocess", "evaluate")
 
 
 class Problem(NamedTuple):

@@ -35,7 +35,7 @@ def is_template(text: str) -> bool:
 
 def check(text: str, names: Names) -> None:
     """Refuse bad syntax and unknown names, even in a branch that this run would not take."""
-    for reference in _references(text):
+    for reference in references(text):
         known: Names | None = names
         for depth, name in enumerate(reference):
             if known is None:
@@ -225,7 +225,8 @@ def _compile(text: str) -> jinja2.Template:
 
 
 @functools.lru_cache(maxsize=1024)
-def _references(text: str) -> list[tuple[str, ...]]:
+def references(text: str) -> list[tuple[str, ...]]:
+    """Each name that a template uses, with its attributes, such as ("data", "corpus")."""
     tree = _parse(text)
     local = {"loop", "range", *(name.name for name in tree.find_all(nodes.Name) if name.ctx != "load")}
 

@@ -1,0 +1,62 @@
+"""While a job runs: what a watcher is told, and what a worker collects each time that it is woken."""
+
+import time
+
+from trainflow.runs.attempts import ending
+from trainflow.runs.attempts.watch import Watch
+from trainflow.runs.results import checkpoints
+from trainflow.runs.results.metrics import collect_metrics
+from trainflow.runs.retrying import only_warning
+from trainflow.runs.state.record import AttemptRecord, now
+from trainflow.runs.state.run import Run
+
+
+def is_alive(run: Run, attempt: AttemptRecord) -> bool:
+    workspace = run.workspace(attempt)
+    return bool(attempt.job_id) and not ending.is_over(workspace.backend, workspace.job(attempt))
+
+
+def pause(run: Run, owner: str, seconds: float, deadline: float | None = None) -> Watch:
+    """A wait with no job to look at, as a watch, so that it can be left to the triggerer."""
+    record = run.read()
+    attempt = record.unfinished or AttemptRecord(number=len(record.attempts) + 1, cluster=record.cluster)
+    return watch_of(run, attempt, owner, deadline).model_copy(update={"submit_at": time.time() + seconds})
+
+
+def watch_of(run: Run, attempt: AttemptRecord, owner: str, deadline: float | None) -> Watch:
+    workspace = run.workspace(attempt)
+    model, submitted_at = workspace.config.model, attempt.submitted_at.timestamp()
+    periods = [_checkpoint_period(run, attempt)] if model.checkpoints else []
+    if model.metrics:  # Metrics are refreshed less often as the job gets older.
+        periods.append(min(max((time.time() - submitted_at) / 10, 20), 600))
+    return Watch(
+        cluster=workspace.config.cluster,
+        start_timeout=model.recovery.start_timeout,
+        job=workspace.job(attempt),
+        owner=owner,
+        owner_file=workspace.folder.owner,
+        submitted_at=submitted_at,
+        wake_at=time.time() + min(periods) if periods else None,
+        deadline=deadline,
+    )
+
+
+def _checkpoint_period(run: Run, attempt: AttemptRecord) -> float:
+    assert run.config.model.checkpoints
+    age = (now() - attempt.submitted_at).total_seconds()
+    return run.config.model.checkpoints.collect_every or min(max(age / 4, 60), 1800)
+
+
+def collect(run: Run, attempt: AttemptRecord) -> None:
+    """Nothing here may fail the task: the job is alive, and `collect` will try again."""
+    settings, last = run.config.model.checkpoints, run.read().checkpoints_sought_at or attempt.submitted_at
+    with only_warning("could not collect metrics"):
+        collect_metrics(run, run.workspace(attempt).backend.remotes())
+    if settings and (now() - last).total_seconds() >= _checkpoint_period(run, attempt):
+        with only_warning("could not collect checkpoints during training"):
+            run.set(checkpoints_sought_at=now())
+            inventory = checkpoints.take_inventory(run, attempt)
+            saves = checkpoints.worth_storing(run, inventory)
+            # A save with no number is overwritten by the next, so it is copied even without collect_every.
+            wanted = [save for save in saves if settings.collect_every or save.step is None]
+            checkpoints.store(run, inventory, wanted, live=True)

@@ -1,0 +1,54 @@
+"""A model's file as JSON, with its lines. A sweep resolves each trial from this, so a later edit changes none."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainflow.spec.config import Config, RunStamp
+from trainflow.spec.document import Items, Place, Plain, Table, merge, place_of
+from trainflow.spec.hiding import hide
+from trainflow.spec.loading.project import ModelFile
+from trainflow.spec.loading.resolve import ClusterFile, Resolver
+
+
+def take_snapshot(file: ModelFile, config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The params are left out, since `config` holds them without their credentials."""
+    return {
+        "path": str(file.path),
+        "model": _encode(merge(file.document, {"params": None})),
+        "cluster": _encode(file.project.cluster(config.model.cluster).document),
+        "given": {name: value for name, value in file.bind(given).items() if name not in config.params},
+    }
+
+
+def resolve_snapshot(snapshot: Mapping[str, Any], sweep: Config, params: Mapping[str, Any], run: RunStamp) -> Config:
+    cluster = ClusterFile(sweep.model.cluster, sweep.cluster, _decode(snapshot["cluster"]))
+    resolver = Resolver(sweep.name, Place(Path(snapshot["path"]), 1), cluster, run, {**snapshot["given"], **params})
+    return resolver.resolve(merge(_decode(snapshot["model"]), {"params": sweep.model.params}))
+
+
+def _encode(value: Any) -> Any:
+    def entry(key: str | int) -> list[Any]:
+        place = place_of(value, key)
+        return [key, _encode(value[key]), place and [str(place.file), place.line]]
+
+    if isinstance(value, dict):
+        return {"table": list(map(entry, value))}
+    if isinstance(value, list):
+        return {"items": list(map(entry, range(len(value))))}
+    if isinstance(value, Plain):
+        return {"plain": hide(value)}
+    return hide(value) if isinstance(value, str) else value
+
+
+def _decode(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if "plain" in value:
+        return Plain(value["plain"])
+    table, items = Table(), Items()
+    for key, inner, place in value.get("table", ()):
+        table.put(key, _decode(inner), place and Place(Path(place[0]), place[1]))
+    for _, inner, place in value.get("items", ()):
+        items.add(_decode(inner), place and Place(Path(place[0]), place[1]))
+    return table if "table" in value else items
