@@ -63,7 +63,7 @@ def lab(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield lab
     close_backends()
-    for run in lab.store.glob("*/runs/*"):  # After a failed test.
+    for run in lab.store.glob("*/*/*"):  # After a failed test.
         for pid in processes_of(run.name):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)

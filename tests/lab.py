@@ -22,8 +22,12 @@ from trainflow.errors import TrainflowError
 from trainflow.runs import preflight
 from trainflow.runs.attempts.logs import LogReader
 from trainflow.runs.attempts.watch import Watcher
-from trainflow.runs.steps import collect, package, stage, train
+from trainflow.runs.children import Driver
+from trainflow.runs.steps import collect, evaluate, package, preprocess, stage, sweep, train
 from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
+from trainflow.runs.sweeps import opening
+from trainflow.runs.sweeps.trials import Trials
+from trainflow.spec.config import RunStamp
 from trainflow.spec.loading.project import Project
 
 BIN = Path(sys.executable).parent
@@ -107,7 +111,10 @@ class Lab:
     def stage(self, name="model", given=None, **keys):
         """A run that is ready to train."""
         preflight.check(config := self.resolve(name, given, **keys))
-        run = open_run(config, self.credentials, {})
+        return self._staged(open_run(config, self.credentials, {}))
+
+    def _staged(self, run):
+        run.store_of = self.project.store_of
         with recording_failure(run):
             prepare(run, self.project.store_of)
             stage.stage_data(run)
@@ -115,12 +122,46 @@ class Lab:
         return run
 
     def drive(self, run, generation=0):
-        """Train and collect. Returns the record, whether or not the run succeeded."""
+        """Preprocess, train, evaluate and collect. Returns the record, whether or not the run succeeded."""
         with contextlib.suppress(TrainflowError):
+            for task in run.config.steps:
+                self.run_stage(run, task, generation)
             owner = train.take_over(run, generation)
             while watch := train.advance(run, owner):
                 Watcher(watch, self.credentials).wait()
+            for task in run.config.evaluations:
+                self.run_stage(run, task, generation)
         return collect.collect(run)
+
+    def run_stage(self, run, task, generation=0):
+        step, driver = preprocess if task in run.config.steps else evaluate, Driver.new(generation)
+        step.begin(run, task, driver)
+        while watch := step.advance(run, task, driver):
+            Watcher(watch, self.credentials).wait()
+
+    def stage_sweep(self, name="model", given=None, **keys):
+        if keys:
+            self.model(name, **keys)
+        file = self.project.model(name)
+        preflight.check(config := opening.resolve_sweep(file, given or {}, RunStamp.new(name)))
+        opening.open_sweep(run := open_run(config, self.credentials, {}), file, given or {})
+        self.run = self._staged(run)
+        return run
+
+    def drive_sweep(self, run, generation=0):
+        with contextlib.suppress(TrainflowError):
+            for task in run.config.steps:
+                self.run_stage(run, task, generation)
+            sweep.begin(run, driver := Driver.new(generation))
+            sweep.advance(Trials(run, driver), stay=True)
+        return collect.collect(run)
+
+    def sweep(self, name="model", given=None, **keys):
+        return self.drive_sweep(self.stage_sweep(name, given, **keys))
+
+    def stage_records(self):
+        """Of every preprocessing step and evaluation that has been opened."""
+        return [json.loads(path.read_text()) for path in sorted(self.store.glob("*/stages/*/run.json"))]
 
     def train(self, name="model", given=None, **keys):
         self.run = self.stage(name, given, **keys)

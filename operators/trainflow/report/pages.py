@@ -36,8 +36,8 @@ def headline_metric(record: Record) -> str:
     """The metric that ranks a sweep or decides promotion, or else the first."""
     keys = ("sweep", "promote") if record.role else ("promote",)
     chosen = [(record.config.get("model", {}).get(key) or {}).get("metric") for key in keys]
-    name = next(filter(None, (*chosen, *record.metrics)), None)
-    return f"{name} {number(record.metrics[name])}" if name and name in record.metrics else ""
+    name = next((name for name in (*chosen, *record.metrics) if name in record.metrics), None)
+    return f"{name} {number(record.metrics[name])}" if name else ""
 
 
 def runs_page(records: Sequence[Record], base: str, model: str | None, page: int, pages: int) -> str:

@@ -151,7 +151,7 @@ def record_end(run: Run, attempt: AttemptRecord, owner: str | None, observed: Ob
         rules = policy.Rules(model.recovery.restarts, model.recovery.max_attempts, shortage if is_short else None)
         decision = policy.decide(observed, history, rules, owner)
         record.attempts[index] = final = ended.model_copy(update=decision.outcome._asdict())
-        if final.verdict == "stop" and final.cause != "completed":
+        if final.verdict == "stop" and final.cause != "completed" and record.state != "pruned":
             record.error = describe_failure(final, decision.refusal)
         record.goodput = goodput(record.attempts)
 
