@@ -3,6 +3,8 @@
 import importlib
 import sys
 
-for name in sys.argv[1:] or ("transfers", "jobs", "restarts", "goodput", "dags", "growth", "triggerer", "outages"):
+PARTS = ("transfers", "jobs", "restarts", "goodput", "sweeps", "pruning", "dags", "growth", "triggerer", "outages")
+
+for name in sys.argv[1:] or PARTS:
     print(f"\n{name}", flush=True)
     importlib.import_module(f"benchmarks.{name}").main()

@@ -153,9 +153,8 @@ class DagRun:
 
     @property
     def record(self):
-        records = (
-            json.loads(path.read_text()) for path in self.airflow.lab.store.glob(f"{self.dag_id}/runs/*/run.json")
-        )
+        paths = self.airflow.lab.store.glob(f"{self.dag_id.removesuffix('.sweep')}/runs/*/run.json")
+        records = (record for record in (json.loads(path.read_text()) for path in paths) if not record.get("parent"))
         return next((record for record in records if record["airflow"].get("run_id") == self.run_id), None)
 
     @property

@@ -152,3 +152,47 @@ def test_a_hand_written_teardown_collects_after_a_failure_and_the_dag_run_stays_
     done = dags_test(airflow_lab, "failing", dags=airflow_lab.write("dags/failing.py", dag).parent)
     (record,) = records(airflow_lab)
     assert (done.returncode, record["state"], record["checkpoint"]["step"]) == (1, "failed", 2)
+
+
+def test_stages_are_tasks_in_order_and_a_sweep_is_a_second_dag_even_if_the_file_has_errors(lab):
+    keys = {
+        "command": "x",
+        "checkpoints": "auto",
+        "params": {"rate": 0.1, "steps": 5},
+        "metrics": {"loss": {"pattern": "(.)", "goal": "min"}},
+        "preprocess": {"b": "x {{ data.a }}", "a": "x", "c": "x"},
+        "evaluate": "x",
+        "schedule": "@daily",
+        "sweep": {"params": {"rate": [1, 2]}},
+    }
+    lab.model("good", **keys)
+    lab.model("typo", **keys, resources={"node": 2})
+
+    dags = REPOSITORY / "dags/trainflow_dags.py"
+    found = json.loads(output_of(sys.executable, "-c", DESCRIBE, dags, env=airflow_environment(lab)).splitlines()[-1])
+
+    def edges(job, *later):
+        firsts = ["preprocess_a", "preprocess_c"]
+        steps = {"preprocess_a": ["preprocess_b"], "preprocess_b": [job], "preprocess_c": [job]}
+        own = {job: list(later), later[0]: EDGES["train"]} if later else {job: EDGES["train"]}
+        rest = {task: after for task, after in EDGES.items() if task != "train"}
+        return rest | {"stage_data": firsts, "package_code": firsts} | steps | own
+
+    for name in ("good", "typo"):
+        assert found["dags"][name]["edges"] == edges("train", "evaluate")
+        assert found["dags"][f"{name}.sweep"]["edges"] == edges("sweep")
+    sweep = found["dags"]["good.sweep"]
+    assert ("rate" in sweep["form"], "steps" in sweep["form"], sweep["timetable"][0]) == (False, True, "NullTimetable")
+    assert "optuna" not in found["imported"]
+
+
+def test_the_stages_operators_stand_alone(airflow_lab):
+    example = str(REPOSITORY / "examples/custom_pipeline_dag.py")
+    text = f"# An Airflow DAG.\nimport runpy\ndag = runpy.run_path({example!r})['dag']\ndag.fileloc = __file__"
+    dags = airflow_lab.write("dags/custom.py", text).parent
+
+    done = dags_test(airflow_lab, "custom_pipeline", "--conf", '{"steps": 300}', dags=dags)
+
+    holder, run = records(airflow_lab)
+    assert (done.returncode, holder["state"], run["state"]) == (0, "succeeded", "succeeded"), done.stdout
+    assert (run["metrics"]["accuracy"] > 0.5, run["data"]["splits"]) == (True, holder["data"]["splits"])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from trainflow.errors import suggest
 from trainflow.spec.config import EVALUATE, step_task
 from trainflow.spec.document import Items, KeyPath, Table, merge, place_of, rewrite
+from trainflow.spec.keys.fields import without_nulls
 from trainflow.spec.keys.stages import Evaluation, Stage
 from trainflow.spec.loading.validation import Problem, at, dotted
 from trainflow.spec.templates import jinja
@@ -33,14 +34,14 @@ class StageFile(NamedTuple):
 
 def read_stages(model: Mapping[str, Any], problems: list[Problem]) -> list[StageFile]:
     """The steps in an order in which they can run, and then the evaluation."""
-    steps, data = _steps_in(model, problems), _mapping(model.get("data"))
+    steps, data = _steps_in(model, problems), without_nulls(_mapping(model.get("data")))
     found = {}
     for name in steps:
         own = _own_keys(model["preprocess"], name, ("preprocess", name), Stage, problems)
         document = merge(merge(_inherited(model, without=steps), own), _OF_EVERY_STEP)
         named = _named([document.get(key) for key in ("command", "setup", "env", "launcher")], [*data, *steps])
-        sources = {key: value for key, value in data.items() if key in named or not named}
-        document.put("data", _only(data, sources), place_of(model, "data"))
+        sources = [key for key in data if key in named or not named]
+        document.put("data", _only(_mapping(model.get("data")), sources), place_of(model, "data"))
         needs = tuple(step for step in steps if step in named)
         found[name] = StageFile(step_task(name), name, needs, ("preprocess", name), document)
         if name.upper() in [other.upper() for other in (*data, *steps.keys() - {name})]:
