@@ -19,6 +19,16 @@ def shipped(lab, name, **changes):
     return lab.model(name, extends=str(MODELS / f"{name}.yaml"), **changes)
 
 
+def from_the_manual(lab, base, *programs):
+    """The model in docs/workloads.md that extends `base`. The recorder stands for its further programs."""
+    blocks = re.findall(r"```yaml\n(.*?)```", (REPOSITORY / "docs/workloads.md").read_text(), re.DOTALL)
+    (text,) = [block for block in blocks if block.startswith(f"extends: {base}.yaml")]
+    lab.write("configs/models/_manual.yaml", text.replace(f"{base}.yaml", str(MODELS / f"{base}.yaml"), 1))
+    for name in programs:
+        lab.write(f"code/{name}", (HERE / "recorder.py").read_bytes())
+    return lab.model("manual", extends="_manual.yaml")
+
+
 def fill(folder, *names):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A double for the five training programs, none of which can run here. It is copied to each one's file name.
+"""A double for the five workloads' programs, none of which can run here. It is copied to each one's file name.
 
 It records what it was given, and leaves what that program would leave. Standard library only.
 """
@@ -47,12 +47,26 @@ def mindspore():
     record(table=Path(os.environ["RANK_TABLE_FILE"]).read_text())
 
 
+def tfrecords():
+    record()
+    write(option("output_file"), option("input_file").encode())
+
+
+def mindspore_evaluation():
+    record(weights=Path(option("checkpoint_path")).read_bytes().hex())
+    print("result:", {"top_5_accuracy": 0.94, "top_1_accuracy": 0.78}, "ckpt=", option("checkpoint_path"))
+
+
 def horovod():
     output = Path(option("output_dir"))
     record()
+    if "--do_train=False" in sys.argv:
+        rate = float(Path(option("init_checkpoint") + ".data-00000-of-00001").read_text())
+        print("INFO:tensorflow:  masked_lm_accuracy =", 0.7 - abs(rate - 3e-5))
+        return
     if os.environ["OMPI_COMM_WORLD_RANK"] == "0" and output.is_dir():
         print("loss = 2.5, step = 1000")
-        write(output / "model.ckpt-1000.data-00000-of-00001")
+        write(output / "model.ckpt-1000.data-00000-of-00001", option("learning_rate").encode())
         write(output / "model.ckpt-1000.index", bytes(40) + struct.pack("<Q", 0xDB4775248B80FB57))
 
 
@@ -88,6 +102,8 @@ def ffdl():
 {
     "train.py": mindspore,
     "run_pretrain.py": mindspore,
+    "eval.py": mindspore_evaluation,
+    "create_pretraining_data.py": tfrecords,
     "run_pretraining_hvd.py": horovod,
     "of_cnn_train_val.py": oneflow,
     "convolutional_network.py": ffdl,

@@ -17,6 +17,7 @@ from tests.workloads.parity import (
     HERE,
     assert_as_expected,
     fill,
+    from_the_manual,
     options_of,
     rank_table,
     recorded,
@@ -265,3 +266,15 @@ def test_an_hccn_conf_that_cannot_give_a_table_stops_the_job(lab, text, complain
 
     assert [attempt.cause for attempt in record.attempts] == ["cannot_start"]
     assert complaint in record.error
+
+
+def test_the_manuals_resnet_is_evaluated_by_one_process_on_the_stored_checkpoint(lab, slurm_bed):
+    folder = on_hosts(lab, slurm_bed)
+    given = inputs(lab, RESNET, range(8), dataset=folder) | {"validation": folder}
+
+    record = lab.train(from_the_manual(lab, RESNET, "eval.py"), given)
+
+    assert (record.error, record.metrics) == (None, {"top1": 0.78})
+    lab.run = lab.run.child("evaluate")
+    (seen,) = recorded(lab, lab.run.config.model.world_size)
+    assert (bytes.fromhex(seen["weights"]), seen["environment"]["DEVICE_ID"]) == (b"\x0a\x03abc", "0")

@@ -13,6 +13,7 @@ from tests.workloads.parity import (
     EXPECTED,
     assert_as_expected,
     fill,
+    from_the_manual,
     options_of,
     recorded,
     recorded_in,
@@ -20,6 +21,7 @@ from tests.workloads.parity import (
     shipped,
 )
 from trainflow.errors import TrainflowError
+from trainflow.runs.steps import promote
 
 NAME = "horovod-bert"
 MODULES = f"{WITH_THIS_PYTHON} LD_LIBRARY_PATH=/opt/rocm/lib"
@@ -88,3 +90,21 @@ def test_a_missing_initial_checkpoint_is_named_before_the_queue(lab, slurm_bed, 
 
     with pytest.raises(TrainflowError, match=r"data\.weights: .*/base has no files"):
         lab.stage(shipped(lab, NAME), given)
+
+
+@pytest.mark.soak
+def test_the_manuals_bert_builds_tfrecords_once_and_its_sweep_is_won_by_the_best_evaluation(lab, slurm_bed, given):
+    fill(slurm_bed.path(given["dataset"]), "train/a.txt", "train/b.txt", "held_out/c.txt")
+    fill(slurm_bed.path(given["pretrained"]), "vocab.txt")
+
+    record = lab.sweep(from_the_manual(lab, NAME, "create_pretraining_data.py"), given)
+
+    assert (record.error, record.best.params["learning_rate"], record.metrics["masked_lm_accuracy"]) == (
+        None,
+        3e-5,
+        0.7,
+    )
+    assert len([stage for stage in lab.stage_records() if stage["key"]]) == 2
+    lab.run = promote.candidate(lab.run)
+    shard = options_of(recorded(lab, 4)[3])["input_file"]
+    assert slurm_bed.path(shard).read_text() == ",".join(f"{given['dataset']}/train/{name}.txt" for name in "ab")

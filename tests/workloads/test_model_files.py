@@ -24,7 +24,7 @@ def test_a_workload_validates_is_not_scheduled_and_first_says_what_it_needs(lab,
 
 
 def test_the_model_file_in_the_manual_is_valid(lab):
-    (text,) = re.findall(r"```yaml\n(.*?)```", (REPOSITORY / "docs/workloads.md").read_text(), re.DOTALL)
+    text, *_ = re.findall(r"```yaml\n(.*?)```", (REPOSITORY / "docs/workloads.md").read_text(), re.DOTALL)
     lab.cluster({"type": "ssh", "hosts": ["n1", "n2"], "root": "/scratch"}, name="lab")
     lab.write("configs/models/model.yaml", text)
 
