@@ -168,8 +168,13 @@ def test_stages_are_tasks_in_order_and_a_sweep_is_a_second_dag_even_if_the_file_
     lab.model("good", **keys)
     lab.model("typo", **keys, resources={"node": 2})
 
-    dags = REPOSITORY / "dags/trainflow_dags.py"
-    found = json.loads(output_of(sys.executable, "-c", DESCRIBE, dags, env=airflow_environment(lab)).splitlines()[-1])
+    lab.model("torn", **keys)
+    for _ in range(2):
+        said = output_of(
+            sys.executable, "-c", DESCRIBE, REPOSITORY / "dags/trainflow_dags.py", env=airflow_environment(lab)
+        )
+        lab.write("configs/models/torn.yaml", "preprocess: {a: [")
+    found = json.loads(said.splitlines()[-1])
 
     def edges(job, *later):
         firsts = ["preprocess_a", "preprocess_c"]
@@ -178,7 +183,7 @@ def test_stages_are_tasks_in_order_and_a_sweep_is_a_second_dag_even_if_the_file_
         rest = {task: after for task, after in EDGES.items() if task != "train"}
         return rest | {"stage_data": firsts, "package_code": firsts} | steps | own
 
-    for name in ("good", "typo"):
+    for name in ("good", "typo", "torn"):
         assert found["dags"][name]["edges"] == edges("train", "evaluate")
         assert found["dags"][f"{name}.sweep"]["edges"] == edges("sweep")
     sweep = found["dags"]["good.sweep"]

@@ -1,6 +1,7 @@
 """Stages and sweeps under a real scheduler and triggerer."""
 
 import json
+import time
 
 import pytest
 
@@ -131,6 +132,8 @@ def test_marking_a_step_failed_stops_its_job_and_a_broken_file_does_not(airflow)
     airflow.lab.write("configs/models/stepped.yaml", "command: x\npreprocess:\n  slow: [")
     airflow.parse_again()
     eventually(lambda: "Broken" in (airflow.api("GET", "dags/stepped")["description"] or "") or airflow.parse_again())
+    time.sleep(10)  # For the scheduler to look at the run with the broken file's tasks.
+    assert run.tasks["preprocess_slow"] == "deferred"
     airflow.lab.write("stepped", "")
     assert (run.wait(), "[rank 0] done" in run.log("train")) == ("success", True)
 

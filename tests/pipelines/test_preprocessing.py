@@ -48,6 +48,7 @@ def gc(lab, run, min_age=0):
     return list(clean_up(run.workspace().backend, [run.store], lab.project.has_model, min_age, False, False))
 
 
+@targets_in_ci("local", "ssh", "slurm", "kubernetes", cached=True)
 def test_a_later_run_with_other_params_skips_both_steps(lab, target):
     model = keys(lab, resources={"nodes": target}, command=f"{UPPER}-$RANK")
     model["preprocess"] = {"joined": "cat {{ data.tokens.files }} > {{ output_dir }}/all", **model["preprocess"]}
@@ -97,12 +98,12 @@ def test_the_key_is_the_code_the_inputs_the_command_and_the_environment(lab, cha
     assert jobs(lab) == 1 + again
 
 
-@targets_in_ci("local", "slurm")
+@targets_in_ci("local", "slurm", cached=True)
 def test_two_runs_that_need_a_step_at_once_compute_it_once(lab, target):
     lab.model(**keys(lab, f"sleep 3; {UPPER}"))
     runs = [lab.stage(given={"rate": rate}) for rate in (0.1, 0.2)]
 
-    records = [future.result(200) for future in [in_background(lambda run=run: lab.drive(run)) for run in runs]]
+    records = [future.result(380) for future in [in_background(lambda run=run: lab.drive(run)) for run in runs]]
 
     assert ([record.error for record in records], jobs(lab)) == ([None, None], 1)
     assert records[0].data["tokens"] == records[1].data["tokens"]

@@ -191,3 +191,16 @@ def test_the_page_has_the_ranking_every_curve_and_each_param_against_the_metric(
     assert (page.count('<path class="curve '), page.count('<path class="point ')) == (3, 6)
     assert all(f'aria-label="{title}"' in page for title in ("loss by step", "loss by x", "loss by note"))
     assert json.loads((lab.store / lab.run.path / "model.json").read_text())["format"] == 1
+
+
+def test_a_sweep_with_stages_keeps_its_record_straight_on_s3(lab, s3):
+    lab.credentials.connections["s3"] = s3.connection
+    stages = {
+        "preprocess": {"made": "echo {{ params.x > 2 }} > {{ output_dir }}/a"},
+        "evaluate": "cat {{ checkpoint }}",
+    }
+
+    record = lab.sweep(**keys([1, 2, 3, 4], parallel=4), **stages, store={"url": s3.bucket(), "connection": "s3"})
+
+    assert (states(record), s3.files.cat(record.result.path)) == (dict.fromkeys([1, 2, 3, 4], "succeeded"), b"1\n")
+    assert len({each.data["made"].origin for each in records(lab, record)}) == 2

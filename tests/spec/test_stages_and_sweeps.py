@@ -126,7 +126,7 @@ def test_steps_are_ordered_by_the_datasets_that_they_name(lab):
         ("c", ([], ("b", "a"))),
         ("d", ([], ("c",))),
     ]
-    assert outline(lab.project.model("model").document)["preprocess_d"] == {"preprocess_c"}
+    assert outline(lab.project.model("model").document)["preprocess_d"] == ["preprocess_c"]
 
 
 def test_the_method_and_the_number_of_trials_follow_from_the_params(lab):

@@ -22,13 +22,13 @@ from airflow.sdk.definitions.param import ParamsDict
 
 from trainflow.airflow.form import form
 from trainflow.airflow.promote import model_asset
+from trainflow.airflow.shapes import Shape, shape_of
 from trainflow.airflow.tasks import add_tasks
 from trainflow.errors import ConfigError
 from trainflow.spec.config import SWEEP_SUFFIX, Config
 from trainflow.spec.keys.model import AirflowOptions
 from trainflow.spec.keys.schedule import Schedule
-from trainflow.spec.loading.project import ModelFile, Project
-from trainflow.spec.loading.stages import outline
+from trainflow.spec.loading.project import Project
 from trainflow.spec.loading.validation import validate
 
 _START = datetime(2025, 1, 1, tzinfo=UTC)
@@ -64,66 +64,59 @@ def _dag_id(name: str, sweeps: bool = False) -> str:
 
 def _dags_of(project: Project, name: str, wanted: str | None, with_form: bool) -> Iterator[DAG]:
     """The model's DAG, and its sweep's if it has one."""
+    written: Mapping[str, Any] = {}
+    config, problem = None, ""
     try:
-        file, problem = project.model(name), None
-    except ConfigError as error:
-        file, problem = None, str(error)
-    document = file.document if file else {}
-    overrides = document.get("overrides")
-    variants = [document, *(overrides.values() if isinstance(overrides, dict) else ())]
-    has_sweep = any(isinstance(keys, dict) and keys.get("sweep") for keys in variants)
-    # A sweep that is active keeps its DAG while the file cannot be read.
-    might_have = problem and wanted is None and _mentions_a_sweep(project, name)
-    for sweeps in (False, True):
-        dag_id = _dag_id(name, sweeps)
-        exists = not sweeps or ((has_sweep or might_have or wanted) and not project.has_model(dag_id))
-        if exists and wanted in (None, dag_id):
-            yield (
-                _dag_for(project, name, file, sweeps, with_form)
-                if file
-                else _broken_dag(project, name, {}, sweeps, problem or "")
-            )
-
-
-def _mentions_a_sweep(project: Project, name: str) -> bool:
-    with contextlib.suppress(OSError):
-        return any(re.search(rb"(?m)^sweep:", path.read_bytes()) for path in project.folder.glob(f"models/{name}.y*ml"))
-    return False
-
-
-def _dag_for(project: Project, name: str, file: ModelFile, sweeps: bool, with_form: bool) -> DAG:
-    """A worker gets no form, since Airflow would check a run's old values against a file that may have changed."""
-    try:
+        written = (file := project.model(name)).document
         config = file.preview()
-        model, sweep = config.model, config.model.sweep if sweeps else None
-        summary = ("Sweep: " if sweeps else "") + model.description.strip().partition("\n")[0]
-        schedule = _timetable((sweep.schedule if sweep else None) if sweeps else model.schedule)
-        notifiers = _notifiers(model.airflow, config.where("airflow"))
-        page = _describe_sweep(config) + _describe(config) if sweep else _describe(config)
-        dag = _new_dag(_dag_id(name, sweeps), model.airflow, summary.removesuffix(": "), page, schedule, notifiers)
-        add_tasks(dag, project, name, model.airflow, outline(file.document), sweeps)
-        if with_form:  # After the tasks, each of which would otherwise copy it several times.
-            dag.params = ParamsDict(form(project, config, without=sweep.params if sweep else ()))
-        return dag
-    except ConfigError as error:
-        return _broken_dag(project, name, file.document, sweeps, str(error))
-    except Exception as error:  # If Airflow refuses one model, the others must still get their DAGs.
-        return _broken_dag(project, name, file.document, sweeps, f"{name}: Airflow cannot use this model: {error}")
+    except Exception as error:
+        problem = _explained(name, error)
+    shape = shape_of(project, name, written, is_broken=not config)
+    for sweeps in (False, True) if shape.has_sweep and not project.has_model(name + SWEEP_SUFFIX) else (False,):
+        if wanted not in (None, _dag_id(name, sweeps)):
+            continue
+        try:
+            dag = config and _dag_for(project, config, shape, sweeps, with_form)
+        except Exception as error:
+            dag, problem = None, _explained(name, error)
+        yield dag or _broken_dag(project, name, written, shape, sweeps, problem)
 
 
-def _broken_dag(project: Project, name: str, written: Mapping[str, Any], sweeps: bool, problem: str) -> DAG:
+def _explained(name: str, error: Exception) -> str:
+    """Whatever is wrong with one model, the others must still get their DAGs."""
+    return str(error) if isinstance(error, ConfigError) else f"{name}: Airflow cannot use this model: {error}"
+
+
+def _dag_for(project: Project, config: Config, shape: Shape, sweeps: bool, with_form: bool) -> DAG:
+    """A worker gets no form, since Airflow would check a run's old values against a file that may have changed."""
+    model, sweep = config.model, config.model.sweep if sweeps else None
+    summary, page = model.description.strip().partition("\n")[0], _describe(config)
+    if sweep:
+        summary, page = f"Sweep: {summary or config.name}", _describe_sweep(config) + page
+    schedule = _timetable((sweep.schedule if sweep else None) if sweeps else model.schedule)
+    notifiers = _notifiers(model.airflow, config.where("airflow"))
+    dag = _new_dag(_dag_id(config.name, sweeps), model.airflow, summary, page, schedule, notifiers)
+    add_tasks(dag, project, config.name, model.airflow, shape.stages, sweeps)
+    if with_form:  # After the tasks, each of which would otherwise copy it several times.
+        dag.params = ParamsDict(form(project, config, without=sweep.params if sweep else ()))
+    return dag
+
+
+def _broken_dag(
+    project: Project, name: str, written: Mapping[str, Any], shape: Shape, sweeps: bool, problem: str
+) -> DAG:
     """The DAG of a broken model. It keeps any readable schedule and notifiers, so that scheduled runs fail visibly."""
-    options, stages = AirflowOptions(), {}
+    options = AirflowOptions()
     schedule = notifiers = None
     with contextlib.suppress(Exception):
-        stages = outline(written)
         options = validate(AirflowOptions, written.get("airflow") or {}, []) or options
-        schedule = _timetable(validate(Schedule, (written["sweep"] if sweeps else written).get("schedule") or {}, []))
+        when = (written.get("sweep") or {} if sweeps else written).get("schedule")
+        schedule = _timetable(validate(Schedule, when or {}, []))
         notifiers = _notifiers(options, name)
     options = options.model_copy(update={"tags": (*options.tags, "broken")})
     page = f"### This model's file has errors\n\n{_verbatim(problem)}"
     dag = _new_dag(_dag_id(name, sweeps), options, f"Broken: {problem}", page, schedule, notifiers)
-    add_tasks(dag, project, name, options, stages, sweeps, problem)
+    add_tasks(dag, project, name, options, shape.stages, sweeps, problem)
     return dag
 
 

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from airflow.sdk import DAG, BaseOperator, get_parsing_context
+from airflow.sdk import DAG, BaseOperator
 
 from trainflow.airflow import operators
 from trainflow.airflow.launch import LaunchTrainingOperator
 from trainflow.airflow.promote import PromoteOperator, model_asset
 from trainflow.airflow.stages import EvaluateOperator, PreprocessOperator
 from trainflow.airflow.sweep import SweepOperator
-from trainflow.spec.config import EVALUATE, step_task
+from trainflow.spec.config import EVALUATE
 from trainflow.spec.keys.model import AirflowOptions
 from trainflow.spec.loading.project import Project
 
@@ -23,7 +23,7 @@ def add_tasks(
     project: Project,
     name: str,
     options: AirflowOptions,
-    stages: Mapping[str, set[str]],
+    stages: Mapping[str, list[str]],
     sweeps: bool,
     problem: str | None = None,
 ) -> None:
@@ -39,7 +39,6 @@ def add_tasks(
     ]
     prepare >> inputs
 
-    stages = _with_the_wanted_task(stages)
     steps = {task: PreprocessOperator(task_id=task, **common) for task in stages if task != EVALUATE}
     for task, step in steps.items():
         step << ([steps[other] for other in stages[task]] or inputs)
@@ -54,9 +53,3 @@ def add_tasks(
     collect = operators.CollectCheckpointsOperator(task_id="collect", **common).as_teardown(on_failure_fail_dagrun=True)
     jobs[-1] >> collect
     [jobs[-1], collect] >> PromoteOperator(task_id="promote", outlets=[model_asset(name)], **common)
-
-
-def _with_the_wanted_task(stages: Mapping[str, set[str]]) -> Mapping[str, set[str]]:
-    """A worker must find the task that it was sent to run, even if the file has lost that stage since."""
-    wanted = get_parsing_context().task_id or ""
-    return {wanted: set(), **stages} if wanted == EVALUATE or wanted.startswith(step_task("")) else stages

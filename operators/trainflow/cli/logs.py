@@ -1,5 +1,6 @@
 """`trainflow logs`: the output of a run's jobs on standard output, and which stage each is on standard error."""
 
+import functools
 import sys
 import time
 
@@ -26,7 +27,7 @@ def print_logs(run: Run, stage: str | None, rank: int | None, attempt: int | Non
         record = run.read()
         for task in tasks:
             if job := _job_of(run, task, or_its_maker=bool(stage)):
-                reader = readers.setdefault(job.id, LogReader(job, rank, lambda chunk, task=task: write(task, chunk)))  # type: ignore[misc]
+                reader = readers.setdefault(job.id, LogReader(job, rank, functools.partial(write, task)))
                 own = job.read()
                 for entry in [entry for entry in own.attempts if attempt in (None, entry.number)]:
                     reader.copy_new(entry, own.collected)

@@ -4,6 +4,7 @@ The store holds a note for each key, naming the step's run. Its driver renews th
 takes the turn only when that run has no job and its driver has been silent, so two jobs never compute one key.
 """
 
+import functools
 import hashlib
 import json
 import time
@@ -30,9 +31,13 @@ def take_turn(run: Run, key: str, own_id: str) -> Run | None:
             other = Run(run.store, held["model"], held["run_id"], run.credentials)
             if _is_at_work(other, held["at"]):
                 return other
-        run.store.update(path, lambda data, seen=seen: note if data == seen else None)  # type: ignore[misc]
+        run.store.update(path, functools.partial(_replacing, seen, note))
         if run.store.read(path) == note:
             return None
+
+
+def _replacing(expected: bytes | None, note: bytes, found: bytes | None) -> bytes | None:
+    return note if found == expected else None
 
 
 def _is_at_work(other: Run, renewed: float) -> bool:

@@ -1,6 +1,7 @@
 """Gives a run the output of one preprocessing step: from the cluster's cache, from another run's job, or its own."""
 
 import contextlib
+import functools
 import time
 
 from trainflow.agent import trees
@@ -66,7 +67,7 @@ def _advance(run: Run, task: str, driver: Driver) -> Watch | None:
         elif staged := recall_made(run, key):
             _accept(run, task, staged)
         elif has_turn or (own and own.read().has_given_up):
-            child = lifecycle.ready_child(run, task, driver, lambda child, key=key: _give_inputs(child, run, key))  # type: ignore[misc]
+            child = lifecycle.ready_child(run, task, driver, functools.partial(_give_inputs, run, key))
             if watch := lifecycle.drive(child, driver):
                 return watch
             _publish(run, child)
@@ -99,7 +100,7 @@ def _key(run: Run, record: Record, task: str) -> str:
     return key_of(step, record.code, record.data)
 
 
-def _give_inputs(child: Run, run: Run, key: str) -> None:
+def _give_inputs(run: Run, key: str, child: Run) -> None:
     children.inherit_data(child, run)
     children.inherit_code(child, run)
     child.set(key=key)
@@ -140,7 +141,7 @@ def _follow(run: Run, other: Run, name: str, driver: Driver) -> Watch | None:
     if record and record.trained:
         with contextlib.suppress(TrainflowError):  # Then this run's own job is next, and says what is wrong.
             retrying.until_reachable(lambda: _publish(run, other))
-        return None
+            return None
     if driver.deadline and time.time() > driver.deadline:
         raise TrainflowError(train.TIMED_OUT)
     attempt = record.unfinished if record else None

@@ -4,7 +4,6 @@ A trial is in the sweep's record, with its values and its run's id, before anyth
 over after a crash finds every trial, and starts none twice.
 """
 
-import itertools
 import threading
 from collections.abc import Callable
 
@@ -73,6 +72,8 @@ def advance(trials: Trials, stay: bool, until: Callable[[], bool] = lambda: Fals
     except Exception:
         _leave(slots, leaving)
         raise
+    finally:
+        leaving.set()  # A worker that is stopping has no time to wait for them.
 
 
 def _leave(slots: dict[int, Slot], leaving: threading.Event) -> None:
@@ -94,18 +95,11 @@ def _fill(trials: Trials, shown: table.Live, may_start: bool) -> list[Trial]:
         assert record.trials is not None
         if record.owner != trials.driver.owner or record.is_called_off or _has_failed_from_the_start(run, record):
             return
-        while (
-            may_start
-            and len(taken := [each.slot for each in record.trials if each.state == "running"]) < settings.parallel
-        ):
-            if not (trial := next((each for each in record.trials if each.state == "queued"), None)):
-                if len(record.trials) >= settings.total:
-                    return
-                params = {**run.config.params, **choose(run.config, record.trials)}
-                trial = Trial(number=len(record.trials) + 1, run_id=RunStamp.new(run.model).id, params=params)
-                record.trials.append(trial)
-                record.children[f"trial-{trial.number}"] = trial.run_id
-            assign(trial, state="running", slot=next(slot for slot in itertools.count() if slot not in taken))
+        taken = {trial.slot for trial in record.trials if trial.state == "running"}
+        free = [slot for slot in range(settings.parallel) if slot not in taken]
+        for slot in free[: max(0, settings.parallel - len(taken)) if may_start else 0]:
+            if trial := _next_trial(run, record):
+                assign(trial, state="running", slot=slot)
 
     record = run.update(start)
     shown.announce(record)
@@ -118,6 +112,20 @@ def _fill(trials: Trials, shown: table.Live, may_start: bool) -> list[Trial]:
                 f"the first {count} trials failed, so the sweep stops. Trial 1: {record.trials[0].error}"
             )
     return [trial for trial in record.trials or () if trial.state == "running"]
+
+
+def _next_trial(run: Run, record: Record) -> Trial | None:
+    """One that waits to be tried again, or else a new one, which is added to the record."""
+    assert record.trials is not None
+    waiting = next((trial for trial in record.trials if trial.state == "queued"), None)
+    if waiting or len(record.trials) >= _settings(run).total:
+        return waiting
+    params = {**run.config.params, **choose(run.config, record.trials)}
+    record.trials.append(
+        trial := Trial(number=len(record.trials) + 1, run_id=RunStamp.new(run.model).id, params=params)
+    )
+    record.children[f"trial-{trial.number}"] = trial.run_id
+    return trial
 
 
 def _has_failed_from_the_start(run: Run, record: Record) -> bool:

@@ -31,9 +31,13 @@ def trial_run(sweep: Run, trial: Trial) -> Run:
     return Run(sweep.store, sweep.model, trial.run_id, sweep.credentials)
 
 
-def note_trial(sweep: Run, number: int, **fields: object) -> Record:
+def note_trial(sweep: Run, owner: str | None, number: int, **fields: object) -> Record:
+    """What a replaced owner has to say is left out, since the new one may have started the trial again."""
+
     def change(record: Record) -> None:
         assert record.trials
+        if record.owner != owner:
+            return
         assign(record.trials[number - 1], **fields)
         first = ranking(sweep.config, record.trials)[0]
         record.best = first if first.state == "succeeded" else None
@@ -41,21 +45,22 @@ def note_trial(sweep: Run, number: int, **fields: object) -> Record:
     return sweep.update(change)
 
 
-def note_end(sweep: Run, trial: Trial, ended: Record) -> Record:
+def note_end(sweep: Run, owner: str | None, trial: Trial, ended: Record) -> Record:
     name = ranked_by(sweep.config)
     if ended.state == "succeeded" and ended.metrics.get(name) is None:
         error = f"it reported no number for {name}, by which the sweep ranks; check that metric"
         ended = trial_run(sweep, trial).set(state="failed", error=error)
-    return note_trial(sweep, trial.number, state=ended.state, metrics=ended.metrics, error=ended.error)
+    return note_trial(sweep, owner, trial.number, state=ended.state, metrics=ended.metrics, error=ended.error)
 
 
 def end_sweep(sweep: Run) -> Record:
     """Its trials have been collected. The winner's result is the sweep's, and becomes the model's latest."""
-    for trial in [trial for trial in sweep.read().trials or () if not trial.has_ended]:
+    before = sweep.read()
+    for trial in [trial for trial in before.trials or () if not trial.has_ended]:
         if (run := trial_run(sweep, trial)).exists():
-            note_end(sweep, trial, run.read())
+            note_end(sweep, before.owner, trial, run.read())
         else:
-            note_trial(sweep, trial.number, state="cancelled")
+            note_trial(sweep, before.owner, trial.number, state="cancelled")
     best = sweep.read().best
     winner = trial_run(sweep, best).read() if best else None
 

@@ -1,5 +1,6 @@
 """A thread that drives one trial, so that collecting or stopping it holds up no other."""
 
+import functools
 import threading
 import time
 from contextvars import copy_context
@@ -39,10 +40,12 @@ class Slot:
         while True:
             self.watch = watch
             self.changed.set()
-            due = self.trials.next_review(watch)
-            is_needed = watcher.wait(until=lambda due=due: self.leaving.is_set() or time.time() > due)  # type: ignore[misc]
+            is_needed = watcher.wait(until=functools.partial(self._is_time, self.trials.next_review(watch)))
             if self.leaving.is_set() and not is_needed:
                 return False
             self.watch = None
             if is_needed or (watcher.has_run and self.trials.review(self.trial)):
                 return True
+
+    def _is_time(self, to_review: float) -> bool:
+        return self.leaving.is_set() or time.time() > to_review

@@ -49,11 +49,11 @@ class Trials:
         except TrainflowError as error:
             self.check_owner()
             if not run.exists():
-                outcome.note_trial(self.sweep, trial.number, state="failed", error=str(error))
+                outcome.note_trial(self.sweep, self.driver.owner, trial.number, state="failed", error=str(error))
                 return None
             if not run.read().error:
                 run.set(error=str(error))
-        outcome.note_end(self.sweep, trial, collect(run))
+        outcome.note_end(self.sweep, self.driver.owner, trial, collect(run))
         self.on_end(run)
         return None
 
@@ -82,7 +82,7 @@ class Trials:
                 metric, step = config.model.metrics[name], own[-1][0]
                 facts["reached"] = (step, pruning.best_until(metric, own, step))
                 reason = pruning.objection(name, metric, own, self._rivals(trial, name), config.model.sweep.prune.after)
-            outcome.note_trial(self.sweep, trial.number, **facts)
+            outcome.note_trial(self.sweep, self.driver.owner, trial.number, **facts)
         return bool(reason) and until_reachable(lambda: ending.cancel(run, reason or "", "pruned")).state == "pruned"
 
     def _rivals(self, trial: Trial, name: str) -> list[pruning.Rival]:

@@ -54,17 +54,20 @@ def read_stages(model: Mapping[str, Any], problems: list[Problem]) -> list[Stage
     return stages
 
 
-def outline(model: Mapping[str, Any]) -> dict[str, set[str]]:
+def on_each_cluster(model: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The model as it is written, and with each of its overrides."""
+    return [model, *(merge(model, _mapping(keys)) for keys in _mapping(model.get("overrides")).values())]
+
+
+def outline(model: Mapping[str, Any]) -> dict[str, list[str]]:
     """The task of each stage on any cluster, with the steps' tasks that it needs. It never refuses a file."""
-    tasks: dict[str, set[str]] = {}
-    for override in (None, *_mapping(model.get("overrides")).values()):
-        document = merge(model, _mapping(override))
-        for stage in read_stages(document, []) if document.keys() & KEYS else ():
-            tasks.setdefault(stage.task, set()).update(map(step_task, stage.needs))
+    tasks: dict[str, list[str]] = {}
+    for stage in (stage for keys in on_each_cluster(model) if keys.keys() & KEYS for stage in read_stages(keys, [])):
+        tasks[stage.task] = sorted({*tasks.get(stage.task, ()), *map(step_task, stage.needs)})
     with contextlib.suppress(graphlib.CycleError):
         graphlib.TopologicalSorter(tasks).prepare()
         return tasks
-    return {task: set() for task in tasks}
+    return {task: [] for task in tasks}
 
 
 def _mapping(value: Any) -> dict[str, Any]:
