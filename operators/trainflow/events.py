@@ -3,8 +3,10 @@
 All of it goes through one logger, which Airflow sends to the task log and the command line to the terminal.
 """
 
+import contextlib
 import logging
 import time
+from collections.abc import Iterator
 from contextvars import ContextVar
 
 from trainflow.humanize import human_size
@@ -17,6 +19,15 @@ speaker: ContextVar[str] = ContextVar("speaker", default="")
 # Large output is logged in blocks, since Airflow's logging takes about as long for a long record as for a short one.
 _LINES_LOGGED_SINGLY = 200
 _BLOCK_LINES = 500
+
+
+@contextlib.contextmanager
+def speaking(name: str) -> Iterator[None]:
+    token = speaker.set(name)
+    try:
+        yield
+    finally:
+        speaker.reset(token)
 
 
 def _name_the_speaker(record: logging.LogRecord) -> bool:

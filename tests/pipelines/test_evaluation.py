@@ -1,5 +1,7 @@
 """The evaluation judges the stored result, and the run depends on it."""
 
+import json
+
 import pytest
 
 from tests.beds import eventually
@@ -101,3 +103,13 @@ def test_while_it_runs_the_run_is_running_and_gc_and_collect_keep_off_and_cancel
 
     record = end.result(60)
     assert (record.state, record.result.step, processes_of(evaluation.id), latest(lab)) == ("cancelled", 1, [], None)
+
+
+def test_metrics_are_read_from_an_indented_json_file(lab):
+    results = json.dumps({"eval_accuracy": 0.75, "tasks": {"mmlu": {"acc": 0.5}}}, indent=4)
+    metrics = {
+        "accuracy": {"file": "r.json", "key": "eval_accuracy", "goal": "max"},
+        "mmlu": {"file": "r.json", "key": "tasks.mmlu.acc"},
+    }
+    record = lab.train(**evaluating(f"echo '{results}' > $TRAINFLOW_OUTPUT_DIR/r.json", metrics=metrics))
+    assert record.metrics == {"accuracy": 0.75, "mmlu": 0.5, "loss": 2}

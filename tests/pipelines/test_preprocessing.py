@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.beds import eventually
+from tests.beds import eventually, output_of
 from tests.lab import in_background, processes_of, targets_in_ci
 from trainflow.admin.gc import clean_up
 from trainflow.runs.attempts import ending
@@ -226,3 +226,44 @@ def test_a_signed_address_in_a_step_reaches_its_job_and_not_the_store(lab):
 
     assert (record.error, lab.output(rank=0)) == (None, "35\n at 0.1\n")
     assert [path for path in lab.store.rglob("*.json") if "SECRET-7" in json.dumps(path.read_text())] == []
+
+
+@pytest.mark.parametrize("harm", ["rm {}/b", "rm {}/*", "touch {}/index"])
+def test_the_input_that_an_output_links_to_is_kept_whole(lab, harm):
+    for name in "ab":
+        lab.write(f"corpus/{name}", name)
+    lab.cluster({"type": "local", "scratch": str(lab.folder / "scratch")})
+    model = keys(lab, "ln -s {{ data.corpus }} {{ output_dir }}/train") | {"command": "cat {{ data.tokens }}/train/?"}
+    first = lab.train(**model | {"data": {"corpus": {"source": "../../corpus", "scratch": True}}})
+    output_of("sh", "-c", harm.format(first.data["corpus"].path))
+
+    second = lab.stage()
+    lab.run_stage(second, TASK)
+    gc(lab, second)
+
+    assert (first.error, lab.drive(second).error, lab.output(second, rank=0).strip()) == (None, None, "ab")
+    assert jobs(lab) == 1
+
+
+def test_a_relaunch_finds_the_purged_input_that_an_output_links_to_put_back(lab):
+    for name in "ab":
+        lab.write(f"corpus/{name}", name)
+    command = (
+        "cat {{ data.tokens }}/train/?; echo; [ $TRAINFLOW_ATTEMPT != 1 ] || { rm {{ data.corpus }}/b; kill -9 $$; }"
+    )
+    record = lab.train(**keys(lab, "ln -s {{ data.corpus }} {{ output_dir }}/train") | {"command": command})
+    assert (record.error, lab.output(rank=0), jobs(lab)) == (None, "ab\nab\n", 1)
+
+
+def test_a_step_whose_writers_had_to_be_stopped_fails_and_one_whose_writers_end_soon_does_not(lab):
+    def writing_for(seconds):
+        return keys(lab, f"(printf half; sleep {seconds}; printf rest) > {{{{ output_dir }}}}/part & sleep .3")
+
+    assert "End a script with 'wait'" in lab.train(**writing_for(600)).error
+    assert (lab.train(**writing_for(3)).error, lab.output(rank=0)) == (None, "halfrest at 0.1\n")
+
+
+def test_a_step_keeps_the_other_lines_of_a_setup_block_that_names_its_output(lab):
+    setup = "export WORD=kept\nif true; then\n  ln -s \\\n    {{ data.tokens }} here\nfi\n"
+    model = keys(lab, "echo $WORD > {{ output_dir }}/part") | {"command": "cat here/part"}
+    assert (lab.train(**model, setup=setup).error, lab.output(rank=0)) == (None, "kept\n")

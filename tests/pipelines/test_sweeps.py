@@ -204,3 +204,19 @@ def test_a_sweep_with_stages_keeps_its_record_straight_on_s3(lab, s3):
 
     assert (states(record), s3.files.cat(record.result.path)) == (dict.fromkeys([1, 2, 3, 4], "succeeded"), b"1\n")
     assert len({each.data["made"].origin for each in records(lab, record)}) == 2
+
+
+def test_a_step_that_fails_for_one_value_fails_only_that_trial_whichever_comes_first(lab):
+    steps = {
+        "same": "touch {{ output_dir }}/a",
+        "own": f"mkdir {lab.folder}/first && exit 1; touch {{{{ output_dir }}}}/{{{{ params.x }}}}",
+    }
+    steps["later"] = "ls {{ data.own }} > {{ output_dir }}/list"
+
+    record = lab.sweep(**keys([1, 2], parallel=1), preprocess=steps)
+
+    assert (record.state, list(states(record).values()), list(record.data)) == (
+        "succeeded",
+        ["failed", "succeeded"],
+        ["same"],
+    )

@@ -44,6 +44,8 @@ def problems(lab, text):
         ("cluster: local\nevaluate: python evalute.py", 7, "nothing brings 'evalute.py'"),
         ("evaluate: {command: x, metrics: {top1: '(.+)'}}\npromote: top1", 6, "say which way is better"),
         ("evaluate: {command: x, metrics: {top1: '(.+)'}}\npromote: top", 7, "did you mean 'top1'?"),
+        ("evaluate: true", 6, "give the command to run"),
+        ("sweep:\n  params:\n    rate: {minimum: -1e308, maximum: 1}", 8, "should be greater than"),
         ("evaluation: x", 6, "did you mean 'evaluate'?"),
         ("sweep:\n  params:\n    rat: [1]", 8, "did you mean 'rate'?"),
         ("sweep:\n  params:\n    rate: []", 8, "the list is empty"),
@@ -154,3 +156,30 @@ def test_a_value_that_the_cluster_cannot_take_is_refused_before_the_first_trial(
     lab.model(command="x", metrics={"m": {"pattern": "(.)", "goal": "min"}}, **keys)
     with pytest.raises(ConfigError, match=r"model.yaml:\d+: resources.nodes: this machine is one node, not 2"):
         lab.stage_sweep()
+
+
+def test_an_override_turns_a_stage_off(lab):
+    off = {"local": {"evaluate": False, "preprocess": {"a": None, "b": False}}}
+    assert lab.resolve(command="x", preprocess={"a": "x", "b": "x"}, evaluate="x", overrides=off).stages == {}
+
+
+def test_parallel_trials_may_not_save_in_one_folder_and_each_values_data_must_exist(lab):
+    keys = {"command": "x", "params": {"n": 1}, "metrics": {"m": {"pattern": "(.)", "goal": "min"}}}
+    keys["sweep"] = {"params": {"n": [1, 2]}, "parallel": 2}
+    with pytest.raises(
+        ConfigError, match=r"yaml:\d+: checkpoints.path: a sweep's trials would all save in /saves; put"
+    ):
+        lab.resolve(**keys, checkpoints={"path": "/saves"})
+    for present, missing in ("12", "21"):
+        lab.write(f"{present}/part{present}", "x")
+        with pytest.raises(ConfigError, match=f"part{missing} does not exist"):
+            lab.stage_sweep(
+                **keys, checkpoints={"path": "/{{ run.id }}"}, data={"d": f"../../{present}/part{{{{ params.n }}}}"}
+            )
+
+
+def test_validate_notes_a_schedule_that_follows_no_known_model(lab):
+    lab.model("tok", command="x")
+    lab.model(command="x", schedule={"assets": ["tok", "tokk", "s3://bucket/key"]})
+    (note,) = lab.cli("validate").stderr.splitlines()
+    assert note.endswith("there is no model 'tokk' here, so it may never start this; did you mean 'tok'?")

@@ -50,6 +50,8 @@ class Rules(NamedTuple):
     max_attempts: int
     shortage: str | None = None
     """Why the cluster has too few hosts for another attempt, if it has."""
+    fruitless: str = "saved no new checkpoint"
+    """What to say of an attempt that made no progress."""
 
 
 class Decision(NamedTuple):
@@ -217,9 +219,9 @@ def _refusal(attempts: Sequence[Outcome], rules: Rules) -> str | None:
         return None
     had_a_whole_job = last.cause == "time_limit" and not last.in_job_of
     if (last.cause in _ERRORS or had_a_whole_job) and not last.then:
-        return "it saved no new checkpoint, so another attempt would end the same way"
+        return f"it {rules.fruitless}, so another attempt would end the same way"
     fruitless = sum(each.cause != "cancelled" for each in takewhile(lambda each: not each.progress, newest_first))
-    return f"{fruitless} attempts in a row saved no new checkpoint" if fruitless > rules.restarts else None
+    return f"{fruitless} attempts in a row {rules.fruitless}" if fruitless > rules.restarts else None
 
 
 def _since_reopened(attempts: Sequence[Outcome]) -> Sequence[Outcome]:

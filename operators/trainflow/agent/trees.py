@@ -73,11 +73,30 @@ def renew(root: Root, name: str, pins: str | None, number: int | None = None) ->
             elif os.path.isdir(source):
                 os.mkdir(target)
             else:
-                try:
-                    os.link(source, target)
-                except OSError:  # Too many links to one file, or a file system without them.
-                    shutil.copy2(source, target)
+                link_or_copy(source, target)
         return publish(root, name, work, manifest["files"], pins, number=number)
+
+
+def mend(root: Root, name: str, whole: str, pins: str | None) -> None:
+    """Give an edition back what it has lost, from another that is `whole`. For one that something names by path."""
+    manifest = files.read_json(root.manifest(whole))
+    if not (manifest and files.names(root.tree(name))):
+        renew(root, whole, pins, edition(name)[1])
+        return
+    for path in manifest["files"]:
+        source, target = os.path.join(root.tree(whole), path), os.path.join(root.tree(name), path)
+        if not os.path.isfile(target) or os.path.getsize(target) != os.path.getsize(source):
+            files.make_folder(os.path.dirname(target))
+            link_or_copy(source, temporary := files.temporary_name(target))
+            os.replace(temporary, target)
+    files.write_json(root.manifest(name), manifest, replace=False)
+
+
+def link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Too many links to one file, another user's file, or a file system without links.
+        shutil.copy2(source, target)
 
 
 @contextlib.contextmanager

@@ -35,9 +35,9 @@ class _StageOperator(JobStep):
         self.code = code
 
     def lacks(self, run: Run) -> bool:
-        """In a model's DAG, a run may not have a stage: on another cluster, or if its file was edited since."""
+        """A run may lack a stage of its DAG: on another cluster, after an edit, or in a sweep whose trials run it."""
         if lacking := self.task_id not in until_reachable(lambda: run.config.stages):
-            log.info("run %s has no such stage", run.id)
+            log.info("%s", "each trial sees to this step" if run.read().role else f"run {run.id} has no such stage")
         return lacking
 
 

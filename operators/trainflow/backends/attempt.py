@@ -80,8 +80,11 @@ class Attempt:
 
     @cached_property
     def scratch(self) -> Scratch | None:
-        """The datasets that each node copies to its own disk, if there are any."""
-        if not self.config.cluster.scratch:
+        """The datasets that each node copies to its own disk, if there are any.
+
+        A preprocessing step reads the cache itself, since its output may name its inputs by their paths.
+        """
+        if not self.config.cluster.scratch or self.config.makes:
             return None
         folder = posixpath.join(self.config.cluster.scratch, f"trainflow-{self.name}")
         wanted = {name: staged.path for name, staged in self.data.items() if staged.scratch and staged.path}

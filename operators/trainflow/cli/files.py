@@ -47,6 +47,8 @@ def validate(models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]
         try:
             for config in project.model(name).previews():
                 preflight.check(config)
+            for note in project.unknown_models_followed(config):
+                complain(f"note: {note}")
         except ConfigError as error:
             problems += error.problems
     if problems:

@@ -166,7 +166,8 @@ class Builder:
         argv = self.launch.commands[process.command].argv or [os.path.join(self.folder, process.command)]
         cpus = sorted(os.sched_getaffinity(0))[first : first + cores]
         logs = [self.attempt.log(process.name)]
-        return self._contained(Start(process.name.replace("-", " "), argv, env, process.cwd or self.cwd, logs, cpus))
+        start = Start(process.name.replace("-", " "), argv, env, process.cwd or self.cwd, logs, cpus)
+        return self._contained(start._replace(must_finish=self.launch.makes_data))
 
     def _ascend_rank(self, process: Process, device: int) -> tuple[Process, Start]:
         self.values["DEVICE_ID"] = str(device)

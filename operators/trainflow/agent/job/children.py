@@ -25,6 +25,8 @@ class Start(NamedTuple):
     cpus: Sequence[int] = ()
     descriptors: Sequence[int] = ()
     may_daemonize: bool = False
+    must_finish: bool = False
+    """It has failed if any of its processes has to be stopped, since their files may be half written."""
 
 
 class Child:
@@ -66,11 +68,15 @@ class Child:
         on_exit(self)
 
     def _stop_leftovers(self) -> None:
-        if left := self._left_after(1):
-            self._forward(
-                f"[trainflow] warning: {self.start.label} returned with {len(left)} of its processes still running; "
-                "stopping them. End a script with 'wait' if they are meant to finish.\n"
+        if left := self._left_after(10 if self.start.must_finish else 1):
+            text = (
+                f"{self.start.label} returned with {len(left)} of its processes still running; "
+                "stopping them. End a script with 'wait' if they are meant to finish."
             )
+            self._forward(f"[trainflow] {'error' if self.start.must_finish else 'warning'}: {text}\n")
+            if self.start.must_finish:
+                self.code = 1
+                self.pump.recent.append(text)
             processes.send(left, signal.SIGTERM)
             processes.send(self._left_after(2), signal.SIGKILL)
 

@@ -119,6 +119,8 @@ class Made(Versioned):
     files: int
     run_id: str
     """The step's own run."""
+    inputs: list[str]
+    """The very trees that it read. Its files may link to them or name them, so they are kept whole with it."""
 
 
 class _ManifestOfRelease1(TypedDict):

@@ -154,6 +154,8 @@ class Launch(NamedTuple):
     step_files: Sequence[str] = ()
     restart: Restart | None = None
     """None if every attempt needs a job of its own."""
+    makes_data: bool = False
+    """It is a preprocessing step, whose output must be whole."""
     # The launcher sets the rest.
     processes: Sequence[Process] = ()
     shims: bool = False

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import shutil
 import stat
 from typing import Dict, Iterator
 
@@ -44,15 +43,23 @@ def _entries(folder: str, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 
 @request(BULK_WORK)
-def recall(root: str, key: str, pins: str | None) -> Made | None:
-    """What the step with this key made, if all of it is still here."""
+def recall(root: str, key: str, pins: str | None, checked: list[str]) -> Made | None:
+    """What the step with this key made, if all of it is still here. The trees in `checked` are known to be whole."""
     place = Root(root)
     with files.locked(place.lock, shared=True):
-        made = files.read_json(place.made(key))
-        if not (made and (name := trees.find(place, made["tree"], pins))):
+        if not (made := files.read_json(place.made(key))):
             return None
-        _link(place.run(made["run_id"]), place.tree(name))
-        return {**made, "tree": name}
+        inputs = [name for name in made["inputs"] if name not in checked]
+        for name in inputs:
+            trees.pin(pins, name)
+        for name in trees.incomplete(root, inputs):
+            for whole in [other for other in checked if trees.edition(other)[0] == trees.edition(name)[0]][:1]:
+                with contextlib.suppress(OSError):  # Then the step runs again.
+                    trees.mend(place, name, whole, pins)
+        if trees.incomplete(root, inputs) or not (found := trees.find(place, made["tree"], pins)):
+            return None
+        _link(place.run(made["run_id"]), place.tree(found))
+        return {**made, "tree": found}
 
 
 def _link(run: RunFolder, tree: str) -> None:
@@ -106,10 +113,7 @@ class Assembly:
         for path in paths:
             source, target = os.path.join(folder, path), os.path.join(self.work, path)
             status = os.stat(source)
-            try:
-                os.link(source, target)
-            except OSError:  # Another user's file, or a file system without links.
-                shutil.copy2(source, target)
+            trees.link_or_copy(source, target)
             if status.st_nlink == 1:  # Otherwise it is a hard link to one of the user's own files.
                 with contextlib.suppress(OSError):
                     os.chmod(target, stat.S_IMODE(status.st_mode) & ~0o222)
@@ -128,12 +132,12 @@ class Assembly:
         if self.digest.hexdigest() != self.listing[path]:
             raise files.AgentError(f"{path} changed or was damaged on its way from another host; try again")
 
-    def finish(self, key: str, run_id: str, pins: str | None) -> Made:
+    def finish(self, key: str, run_id: str, inputs: list[str], pins: str | None) -> Made:
         sha256 = digest_of((path, what) for path, what in self.listing.items() if what != FOLDER)
         paths = sorted(path for path in self.listing if os.path.isfile(os.path.join(self.work, path)))
         size = sum(os.path.getsize(os.path.join(self.work, path)) for path in paths)
         name = trees.find(self.root, sha256, pins) or trees.publish(self.root, sha256, self.work, paths, pins)
-        made = Made(format=FORMAT, tree=name, sha256=sha256, bytes=size, files=len(paths), run_id=run_id)
+        made = Made(format=FORMAT, tree=name, sha256=sha256, bytes=size, files=len(paths), run_id=run_id, inputs=inputs)
         files.write_json(self.root.made(key), made)
         return made
 

@@ -1,10 +1,11 @@
-"""Reads metrics out of logs and JSON Lines files on the cluster, so that only the numbers are sent."""
+"""Reads metrics out of logs and JSON files on the cluster, so that only the numbers are sent."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import math
+import os
 import re
 from typing import Iterator
 
@@ -12,6 +13,7 @@ from trainflow.agent.protocol.replies import Curve
 from trainflow.agent.protocol.requests import SCAN, request
 
 MAX_POINTS = 2000
+_LARGEST_DOCUMENT = 16 << 20
 _PREFIX = re.compile(r"\[rank (\d+)\] ")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _NOT_FINITE = re.compile(r"(?<![A-Za-z_])[-+]?(nan|inf(inity)?)(?![A-Za-z_])", re.IGNORECASE)
@@ -113,9 +115,27 @@ def _point(pattern: re.Pattern[str], text: str) -> tuple[str | None, str] | None
 @request(SCAN)
 def from_file(path: str, key: str) -> Curve:
     series = _Series()
+    for entry in _entries(path):
+        if isinstance(entry, dict):
+            series.add(entry.get("step", entry.get("epoch")), _under(entry, key))
+    return series.answer()
+
+
+def _entries(path: str) -> Iterator[object]:
+    """Of a file that is one JSON document, as evaluations write them, or else of each of its lines."""
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        if os.path.getsize(path) <= _LARGEST_DOCUMENT:
+            whole = json.loads("".join(_lines(path)))
+            yield from whole if isinstance(whole, list) else [whole]
+            return
     for line in _lines(path):
         with contextlib.suppress(ValueError):  # The last line may be half written.
-            entry = json.loads(line)
-            if isinstance(entry, dict):
-                series.add(entry.get("step", entry.get("epoch")), entry.get(key))
-    return series.answer()
+            yield json.loads(line)
+
+
+def _under(entry: object, key: str) -> object:
+    """A key with dots may also be a path through nested objects."""
+    if not isinstance(entry, dict):
+        return None
+    first, dot, rest = key.partition(".")
+    return entry.get(key) if key in entry or not dot else _under(entry.get(first), rest)

@@ -2,6 +2,7 @@
 
 import posixpath
 import time
+from collections.abc import Callable, Collection
 
 from trainflow.agent import caching, files, policy
 from trainflow.agent.checkpoints.resuming import points_for_policy
@@ -11,12 +12,12 @@ from trainflow.agent.protocol.documents import Status, StopRequest
 from trainflow.agent.serve import attempts
 from trainflow.backends.base import Backend, Job
 from trainflow.errors import Unreachable
-from trainflow.events import log
+from trainflow.events import log, speaker, speaking
 from trainflow.runs.attempts.following import catch_up, describe_failure, status_of
 from trainflow.runs.attempts.watch import relay_all, request_cancel
 from trainflow.runs.results.checkpoints import take_inventory, trusted
 from trainflow.runs.results.goodput import goodput
-from trainflow.runs.retrying import only_warning
+from trainflow.runs.retrying import only_warning, until_reachable
 from trainflow.runs.state.record import AttemptRecord, Record, State, now
 from trainflow.runs.state.run import Run
 
@@ -54,7 +55,7 @@ def cancel(run: Run, message: str = "cancelled with 'trainflow cancel'", state: 
     is_active = record.unfinished or (record.state == "running" and (is_evaluated or not record.trained))
     if is_active:  # First, so that it starts no further child.
         run.set(state=state, error=message)
-    in_parallel(lambda child: cancel(child, message), run.opened_children())
+    each_child(run, lambda child: cancel(child, message))
     if not is_active:
         return record
     if not record.trained and stop(run, message).trained and not is_evaluated:  # It finished first.
@@ -62,9 +63,21 @@ def cancel(run: Run, message: str = "cancelled with 'trainflow cancel'", state: 
     return run.set(ended_at=now())
 
 
+def each_child(run: Run, work: Callable[[Run], object], without: Collection[str] = ()) -> None:
+    """All at once. What is said of a trial names it."""
+
+    def on(pair: tuple[str, Run]) -> None:
+        name, child = pair
+        if child.id not in without and until_reachable(child.exists):
+            with speaking(name.replace("-", " ") if name.startswith("trial-") else speaker.get()):
+                work(child)
+
+    in_parallel(on, until_reachable(run.children).items())
+
+
 def stop_family(run: Run, message: str, owner: str) -> None:
     """`stop` the jobs that `owner` has started for a run and for its children."""
-    in_parallel(lambda child: stop_family(child, message, owner), run.opened_children())
+    each_child(run, lambda child: stop_family(child, message, owner))
     if run.read().unfinished:
         stop(run, message, owner)
 
@@ -149,6 +162,7 @@ def record_end(run: Run, attempt: AttemptRecord, owner: str | None, observed: Ob
         shortage = f"without {', '.join(blamed)}, the cluster has too few hosts; repair or add one, and clear the task"
         is_short = blamed and hosts is not None and len(set(hosts) - set(blamed)) < model.nodes
         rules = policy.Rules(model.recovery.restarts, model.recovery.max_attempts, shortage if is_short else None)
+        rules = rules._replace(fruitless="did not finish") if workspace.config.stage else rules
         decision = policy.decide(observed, history, rules, owner)
         record.attempts[index] = final = ended.model_copy(update=decision.outcome._asdict())
         if final.verdict == "stop" and final.cause != "completed" and record.state != "pruned":

@@ -53,6 +53,7 @@ def _for_one_attempt(attempt: Attempt, placement: Placement) -> Launch:
         attempt=attempt.number,
         resumed_from=attempt.resume_from or None,
         spares=model.recovery.spares,
+        makes_data=bool(config.makes),
         health_check=shlex.join(check) if isinstance(check := model.recovery.health_check, tuple) else check,
         rules=[Rule(rule.then, rule.log, rule.exit_code) for rule in model.recovery.rules],
         step_patterns=[

@@ -30,8 +30,11 @@ def restore_inputs(run: Run, record: Record, hosts: Sequence[str]) -> bool:
     found = in_parallel(lambda remote: remote.call(trees.incomplete, root, names, bool(is_relaunch)), remotes)
     lost = set().union(*found)
     for name, staged in record.data.items():
-        if staged.tree in lost:
+        if staged.tree in lost and not staged.key:
             run.set(data={**run.read().data, name: _stage_again(run, record, name)})
+    for name, staged in record.data.items():
+        if lost and staged.key:  # It may name files of a dataset that was lost, which recalling it puts back.
+            run.set(data={**run.read().data, name: _recall_again(run, name, staged, staged.tree in lost)})
     if record.start_from and record.start_from.tree in lost:
         stage.stage_warm_start(run)
     if record.code and record.code.tree in lost:
@@ -47,19 +50,29 @@ def check_made(config: Config, record: Record) -> None:
         raise TrainflowError(f"the dataset '{lacking[0]}' has not been made; clear '{step_task(lacking[0])}'")
 
 
+def output_of_step(run: Run, key: str) -> made.Output:
+    return made.Output(run.config.cluster.root, key, run.workspace().folder.pins, trees_of(run.read()))
+
+
 def recall_made(run: Run, key: str) -> Staged | None:
     """What a preprocessing step made, pinned for this run on every host."""
-    workspace, needed = run.workspace(), stage.Stager(run.config, run.credentials).needed
-    return made.recall(workspace.backend.remotes(), run.config.cluster.root, key, workspace.folder.pins, needed)
+    needed = stage.Stager(run.config, run.credentials).needed
+    return output_of_step(run, key).recall(run.workspace().backend.remotes(), needed)
+
+
+def _recall_again(run: Run, name: str, staged: Staged, is_lost: bool) -> Staged:
+    again = recall_made(run, staged.key or "")
+    if again and again.sha256 == staged.sha256:
+        return again
+    if again and not is_lost:  # Another run has made it anew since.
+        return staged
+    raise TrainflowError(
+        f"the cluster has lost files of the dataset '{name}'; clear '{step_task(name)}' to make it again"
+    )
 
 
 def _stage_again(run: Run, record: Record, name: str) -> Staged:
     stager, problem = stage.Stager.of(run), f"{run.config.where(f'data.{name}')}: the cluster has lost files of it"
-    if key := record.data[name].key:
-        again = recall_made(run, key)
-        if not again or again.sha256 != record.data[name].sha256:
-            raise TrainflowError(f"{problem}; clear '{step_task(name)}' to make it again")
-        return again
     dataset = stager.config.model.data[name]
     if dataset.in_place:  # A hand-written DAG staged it, and the run does not know from where.
         raise TrainflowError(f"{problem}; clear the task that stages it")

@@ -58,8 +58,9 @@ def divergence(run: Run) -> str | None:
     curves = read_curves(run)
     for name, metric in run.config.model.metrics.items():
         if metric.goal and not metric.allow_nan and curves.get(name) and curves[name][-1][1] is None:
-            cure = f"if that is expected, set metrics.{name}.allow_nan: true"
-            return f"every rank exited 0, but {name} ended as NaN or infinite, so training has diverged; {cure}"
+            key, meaning = ("evaluate.metrics", "") if run.config.stage else ("metrics", ", so training has diverged")
+            cure = f"if that is expected, set {key}.{name}.allow_nan: true"
+            return f"every rank exited 0, but {name} ended as NaN or infinite{meaning}; {cure}"
     return None
 
 

@@ -30,6 +30,6 @@ def key_of(step: Config, code: Packaged | None, data: Mapping[str, Staged]) -> s
 
 
 def _unplaced(staged: Staged) -> Staged:
-    """The same whichever edition of its tree a run got, and whether or not it is copied to scratch."""
+    """The same whichever edition of its tree a run got."""
     path = staged.path.replace(staged.tree, trees.edition(staged.tree)[0]) if staged.tree else staged.path
-    return staged.model_copy(update={"path": path, "scratch": False})
+    return staged.model_copy(update={"path": path})

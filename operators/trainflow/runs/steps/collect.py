@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from trainflow.agent import files
 from trainflow.agent.checkpoints.areas import Folder
-from trainflow.agent.processes import in_parallel
 from trainflow.agent.protocol.layout import CODE_ARCHIVE, RunFolder
 from trainflow.agent.serve import storage
 from trainflow.artifacts.download import Vanished, download, fetch
@@ -33,20 +32,21 @@ _LOG = re.compile(r"logs/.+|[^/]+\.(log|out|sbatch|yaml)")
 """In an attempt's folder: what was printed, and what was submitted."""
 
 
-def collect(run: Run, why: str = "its training task has ended") -> Record:
+def collect(run: Run, why: str | None = None) -> Record:
     """Stop any job of a run or its children, and copy their files to the store. Never raises because one failed."""
-    ended = {trial.run_id for trial in until_reachable(run.read).trials or () if trial.has_ended}
-    unended = [child for child in until_reachable(run.children).values() if child.id not in ended]
-    in_parallel(lambda child: until_reachable(child.exists) and collect(child, why), unended)
+    trials = until_reachable(run.read).trials
+    for_children = why or f"its {'run' if trials is None else 'sweep'} has ended"
+    ended = {trial.run_id for trial in trials or () if trial.has_ended}
+    ending.each_child(run, lambda child: collect(child, for_children), without=ended)
     record = store_results(run, why)
     if record.verified and record.state == "running":
         return until_reachable(lambda: judge(run, is_final=True))
     return record
 
 
-def store_results(run: Run, why: str = "its training task has ended") -> Record:
+def store_results(run: Run, why: str | None = None) -> Record:
     """`collect` for training alone. A run that is still to be evaluated stays running."""
-    return until_reachable(lambda: _collect(run, why))
+    return until_reachable(lambda: _collect(run, why or "its training task has ended"))
 
 
 def _collect(run: Run, why: str) -> Record:

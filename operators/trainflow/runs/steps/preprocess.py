@@ -5,14 +5,13 @@ import functools
 import time
 
 from trainflow.agent import trees
-from trainflow.artifacts import made
 from trainflow.artifacts.datasets import Staged
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.humanize import counted, human_size
 from trainflow.runs import children, retrying
 from trainflow.runs.attempts import meanwhile
-from trainflow.runs.attempts.restaging import check_made, recall_made
+from trainflow.runs.attempts.restaging import check_made, output_of_step, recall_made
 from trainflow.runs.attempts.submission import remotes_of
 from trainflow.runs.attempts.watch import Watch
 from trainflow.runs.children import Driver
@@ -108,11 +107,12 @@ def _give_inputs(run: Run, key: str, child: Run) -> None:
 
 def _publish(run: Run, step: Run) -> None:
     """`step` has completed. If its output is no use, it is recorded as failed."""
-    record, root = step.read(), run.config.cluster.root
+    record = step.read()
     assert record.key
     remotes = remotes_of(run.workspace().backend, record.attempts[-1].hosts_with_files)
     try:
-        made.publish(remotes, root, record.key, step.id, run.workspace().folder.pins)
+        inputs = [staged.tree for staged in record.data.values() if staged.tree]
+        output_of_step(run, record.key).publish(remotes, step.id, inputs)
         if not recall_made(run, record.key):
             raise TrainflowError("its output changed while it was being kept; stop whatever writes to it")
     except Unreachable:

@@ -1,14 +1,17 @@
 """Starts a sweep: a run that stages code and data for its trials, and that trains nothing itself."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainflow.artifacts.store import FORMAT
 from trainflow.errors import ConfigError
+from trainflow.runs import preflight
+from trainflow.runs.attempts.plan import rehearsal
+from trainflow.runs.stages.keys import key_of
 from trainflow.runs.state.record import Record, Trial
 from trainflow.runs.state.run import Run
-from trainflow.spec.config import Config, RunStamp
+from trainflow.spec.config import Config, RunStamp, step_task
 from trainflow.spec.loading.project import ModelFile
 from trainflow.spec.loading.snapshot import resolve_snapshot, take_snapshot
 
@@ -33,9 +36,27 @@ def resolve_sweep(file: ModelFile, given: Mapping[str, Any], stamp: RunStamp) ->
 
     values = {**given, **choose(narrowed(preview), [])}
     # A value that the rest of the file cannot take, such as too many nodes, is found now and not by its trial.
-    for other in [{name: value} for name in spaces for value in spaces[name].landmarks][:_VALUES_CHECKED]:
-        file.resolve(values | other, stamp)
-    return narrowed(file.resolve(values, stamp))
+    others = [{name: value} for name in spaces for value in spaces[name].landmarks][:_VALUES_CHECKED]
+    first, variants = file.resolve(values, stamp), [file.resolve(values | other, stamp) for other in others]
+    preflight.check(first)
+    for variant in variants:
+        if (variant.model.data, variant.model.code) != (first.model.data, first.model.code):
+            preflight.check(variant)
+    return narrowed(first.model_copy(update={"stages": _shared_stages(first, variants)}))
+
+
+def _shared_stages(first: Config, variants: Sequence[Config]) -> dict[str, Config]:
+    """Without the steps that depend on a searched param. Trials run those, so that a failure is only theirs."""
+
+    def recipe(step: Config) -> object:
+        return step.model, key_of(step, None, rehearsal(step).data)
+
+    shared: dict[str, Config] = {}
+    for task, stage in first.stages.items():
+        has_its_inputs = all(step_task(name) in shared for name in stage.made)
+        if stage.evaluates or (has_its_inputs and all(recipe(each.stages[task]) == recipe(stage) for each in variants)):
+            shared[task] = stage
+    return shared
 
 
 def open_sweep(run: Run, file: ModelFile, given: Mapping[str, Any]) -> None:

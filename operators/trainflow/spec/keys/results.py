@@ -67,9 +67,9 @@ class Metric(Section):
     pattern: Annotated[Line, checked(_check_metric_pattern)] | None = None
     """A regular expression for a line of output. Its first group is the value, and a group named step the step."""
     file: Line | None = None
-    """A JSON Lines file in output_dir to read the values from, in place of `pattern`."""
+    """A JSON or JSON Lines file in output_dir to read the values from, in place of `pattern`."""
     key: Line | None = None
-    """The value's key in each line of `file`. The default is the metric's name."""
+    """The value's key in `file`, with dots for a nested one. The default is the metric's name."""
     goal: Literal["min", "max"] | None = None
     """Whether lower or higher is better."""
     use: Literal["last", "best"] | None = None

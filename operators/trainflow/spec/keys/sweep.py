@@ -12,7 +12,7 @@ from trainflow.spec.keys.schedule import Schedule
 MAX_TRIALS = 1000
 _DEFAULT_TRIALS = 20
 
-Finite = Annotated[float, Field(allow_inf_nan=False)]
+Finite = Annotated[float, Field(allow_inf_nan=False, ge=-1e18, le=1e18)]
 
 
 def _typed_lists(values: tuple[Any, ...]) -> tuple[Any, ...]:

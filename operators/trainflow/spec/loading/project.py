@@ -70,6 +70,15 @@ class Project:
         except ConfigError:
             return None
 
+    def unknown_models_followed(self, config: Config) -> Iterator[str]:
+        """Not an error, since such a model may be in another configs folder of the same Airflow."""
+        sweep = config.model.sweep
+        for key, schedule in (("schedule", config.model.schedule), ("sweep", sweep.schedule if sweep else None)):
+            for name in schedule.assets if schedule else ():
+                if "://" not in name and not self.has_model(name):
+                    cure = suggest(name, self.model_names)
+                    yield f"{config.where(key)}: there is no model '{name}' here, so it may never start this; {cure}"
+
     def stores(self) -> list[StoreAddress]:
         return list(dict.fromkeys([default_store(), *filter(None, map(self.store_of, self.model_names))]))
 

@@ -75,7 +75,8 @@ class Resolver:
         if model:
             self.problems += conflicts(model)
             if len(stages) == len(files):
-                self.problems += judging(model, stages[EVALUATE].model.metrics if EVALUATE in stages else None)
+                evaluated = stages[EVALUATE].model.metrics if EVALUATE in stages else None
+                self.problems += judging(model, evaluated, self.run.id)
             self.problems += misfits(model, self.cluster.cluster) if self.has_cluster else ()
             table = self._rank_table(model)
         located = sorted((locate(document, path, self.origin), message) for path, message in self.problems)

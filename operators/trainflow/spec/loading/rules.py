@@ -60,7 +60,7 @@ def _spares(model: Model) -> Iterator[Problem]:
         yield at(where, f"'setup' uses {found[0]}, but runs once, and a node's number may change later; {cure}")
 
 
-def judging(model: Model, evaluated: Mapping[str, Metric] | None) -> Iterator[Problem]:
+def judging(model: Model, evaluated: Mapping[str, Metric] | None, run_id: str) -> Iterator[Problem]:
     """What keeps a model's runs from being evaluated or compared. `evaluated` are its evaluation's metrics."""
     metrics = {**model.metrics, **(evaluated or {})}
     if evaluated is not None and not model.checkpoints:
@@ -74,7 +74,7 @@ def judging(model: Model, evaluated: Mapping[str, Metric] | None) -> Iterator[Pr
             yield at(where, "say which way is better with 'goal: min' or 'goal: max'")
         if not model.checkpoints:
             yield at(("promote",), "there is nothing to promote; add 'checkpoints: auto'")
-    yield from sweep_problems(model, metrics)
+    yield from sweep_problems(model, metrics, run_id)
 
 
 def _outputs(model: Model) -> Iterator[Problem]:

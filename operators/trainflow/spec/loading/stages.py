@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from trainflow.errors import suggest
 from trainflow.spec.config import EVALUATE, step_task
-from trainflow.spec.document import Items, KeyPath, Table, merge, place_of, rewrite
+from trainflow.spec.document import Items, KeyPath, Plain, Table, merge, place_of, rewrite
 from trainflow.spec.keys.fields import without_nulls
 from trainflow.spec.keys.stages import Evaluation, Stage
 from trainflow.spec.loading.validation import Problem, at, dotted
@@ -17,6 +17,7 @@ from trainflow.spec.templates import jinja
 KEYS = ("preprocess", "evaluate")
 _INHERITED = ("code", "image", "workdir", "setup", "env", "secrets", "slurm", "kubernetes", "store")
 _SIZES_A_JOB = re.compile(r"(--)?(nodes$|ntasks|tasks|cpus|mincpus|gpu|gres|tres|mem|time$|time.min|exclusive)")
+_SHELL_LINE = re.compile(r"(?:\\\n|[^\n])+\n?")
 _STEP_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,99}")
 # A step keeps nothing of a killed attempt, and its output stays on the cluster.
 _OF_EVERY_STEP = {"recovery": {"in_place": False}, "collect": {"ignore": ["*"]}}
@@ -47,7 +48,7 @@ def read_stages(model: Mapping[str, Any], problems: list[Problem]) -> list[Stage
         if name.upper() in [other.upper() for other in (*data, *steps.keys() - {name})]:
             problems.append(at(("preprocess", name), "a dataset or another step has this name; rename one"))
     stages = [found[name] for name in _in_order({name: step.needs for name, step in found.items()}, problems)]
-    if model.get("evaluate") is not None:
+    if not _is_off(model.get("evaluate")):
         document = merge(_inherited(model), _own_keys(model, "evaluate", ("evaluate",), Evaluation, problems))
         document.put("data", model.get("data"), place_of(model, "data"))
         stages.append(StageFile(EVALUATE, None, tuple(steps), ("evaluate",), document))
@@ -74,6 +75,10 @@ def _mapping(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def _is_off(stage: Any) -> bool:
+    return stage is None or (isinstance(stage, Plain) and stage.lower() in ("false", "no", "off"))
+
+
 def _only(source: Mapping[str, Any], keys: Collection[str]) -> Table:
     table = Table()
     for key in (key for key in source if key in keys):
@@ -82,17 +87,19 @@ def _only(source: Mapping[str, Any], keys: Collection[str]) -> Table:
 
 
 def _steps_in(model: Mapping[str, Any], problems: list[Problem]) -> dict[str, Any]:
-    written = model.get("preprocess") or {}
+    written = {} if _is_off(model.get("preprocess")) else model["preprocess"]
     if not isinstance(written, dict) or "command" in written:
         problems.append(at(("preprocess",), "name each step, as in 'preprocess: {tokens: {command: ...}}'"))
         return {}
     for name in [name for name in written if not _STEP_NAME.fullmatch(name)]:
         problems.append(at(("preprocess", name), "a step's name has up to 100 letters, digits and '_', no digit first"))
-    return {name: step for name, step in written.items() if step is not None and _STEP_NAME.fullmatch(name)}
+    return {name: step for name, step in written.items() if not _is_off(step) and _STEP_NAME.fullmatch(name)}
 
 
 def _own_keys(parent: Mapping[str, Any], name: str, path: KeyPath, kind: type[Stage], problems: list[Problem]) -> Table:
     written = parent[name]
+    if isinstance(written, Plain) and written.lower() in ("true", "yes", "on"):
+        problems.append(at(path, "give the command to run, or a mapping with 'command'"))
     if not isinstance(written, dict):
         written = Table()
         written.put("command", parent[name], place_of(parent, name))
@@ -115,6 +122,9 @@ def _inherited(model: Mapping[str, Any], without: Collection[str] = ()) -> Table
         for index, line in enumerate(lines if isinstance(lines, list | tuple) else [lines]):
             if not _named(line, without):
                 setup.add(line, place_of(lines, index))
+            elif isinstance(line, str) and len(inner := _SHELL_LINE.findall(line)) > 1:
+                # ':' does nothing, and keeps the `if` or `for` around a line valid.
+                setup.add("".join(":\n" if _named(each, without) else each for each in inner), place_of(lines, index))
     return document
 
 

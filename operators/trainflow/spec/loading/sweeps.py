@@ -1,5 +1,6 @@
 """Checks a model's `sweep` against its params and metrics."""
 
+import posixpath
 from collections.abc import Iterator, Mapping
 
 from trainflow.errors import suggest
@@ -13,7 +14,7 @@ _LARGEST_GRID = 100_000
 _NEEDS_A_GOAL = "does not say which way is better; add 'goal: min' or 'goal: max' to it"
 
 
-def sweep_problems(model: Model, metrics: Mapping[str, Metric]) -> Iterator[Problem]:
+def sweep_problems(model: Model, metrics: Mapping[str, Metric], run_id: str) -> Iterator[Problem]:
     """`metrics` are those of training and of the evaluation."""
     if not (sweep := model.sweep):
         return
@@ -31,6 +32,13 @@ def sweep_problems(model: Model, metrics: Mapping[str, Metric]) -> Iterator[Prob
         yield at(("sweep", "metric"), message)
     elif sweep.prune and (message := _unusable(model.pruned_by(metrics), model.metrics, "training's 'metrics'")):
         yield at(("sweep", "prune", "metric"), message)
+    saved_in = (
+        posixpath.join(model.workdir or "", model.checkpoints.path)
+        if model.checkpoints and model.checkpoints.path
+        else ""
+    )
+    if sweep.parallel > 1 and saved_in.startswith("/") and run_id not in saved_in:
+        yield at(("checkpoints", "path"), f"a sweep's trials would all save in {saved_in}; put {{{{ run.id }}}} in it")
     required = [name for name, param in model.params.items() if param.required and name not in sweep.params]
     if sweep.schedule and required:
         yield at(("sweep", "schedule"), f"nobody is there to give param '{required[0]}'; give it a default")
