@@ -180,9 +180,10 @@ def test_a_retry_goes_on_with_the_same_job_and_a_clear_starts_another(lab):
 def test_absolute_paths_links_and_empty_folders_in_the_output_survive_gc_until_the_dataset_goes(lab):
     step = """cd {{ output_dir }}; mkdir empty; printf deep > shard; ln -s shard alias; echo "$PWD/alias" > list"""
     model = keys(lab, step) | {"command": "cd {{ data.tokens }}; test -d empty; cat $(cat list); stat -c ' %a' shard"}
-    lab.train(**model)
+    listed = Path(lab.train(**model).data["tokens"].path, "list").read_text().strip()
 
     gc(lab, lab.run, min_age=3600)
+    assert Path(listed).read_text() == "deep"
     assert (lab.train().error, lab.output(rank=0), jobs(lab)) == (None, "deep 444\n", 1)
     gc(lab, lab.run)
     root = Path(lab.run.config.cluster.root)
