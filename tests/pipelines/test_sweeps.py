@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import time
 
 import pytest
 
 from tests.beds import eventually
 from tests.lab import in_background, processes_of, targets_in_ci
 from trainflow.report import run_page
+from trainflow.runs import retrying
 from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.watch import Watcher
 from trainflow.runs.children import Driver
@@ -220,3 +222,17 @@ def test_a_step_that_fails_for_one_value_fails_only_that_trial_whichever_comes_f
         ["failed", "succeeded"],
         ["same"],
     )
+
+
+def test_a_store_that_is_away_for_longer_than_its_limit_ends_no_trial(lab, s3, s3_proxy, monkeypatch):
+    monkeypatch.setattr(retrying, "STORE_SECONDS", 1)
+    model = keys([1, 2], f"echo loss 5; {gate(lab)}", prune=True)
+    run = lab.stage_sweep(**model, store={"url": s3.bucket(), "connection": "s3"})
+    end = in_background(lambda: lab.drive_sweep(run))
+    await_waiting(lab, run, 2)
+
+    with s3_proxy.outage():
+        lab.write("go", "")
+        time.sleep(8)
+
+    assert states(end.result(120)) == {1: "succeeded", 2: "succeeded"}

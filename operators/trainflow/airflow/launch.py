@@ -8,11 +8,10 @@ from airflow.sdk.exceptions import AirflowSkipException
 
 from trainflow.airflow.jobs import JobStep, as_keys
 from trainflow.airflow.step import CREDENTIALS, airflow_identity, is_scheduled
-from trainflow.errors import TrainflowError, Unreachable
+from trainflow.errors import TrainflowError
 from trainflow.runs.attempts.submission import expire_at
 from trainflow.runs.attempts.watch import Watch
 from trainflow.runs.children import Driver
-from trainflow.runs.retrying import only_warning, until_reachable
 from trainflow.runs.state.run import Run
 from trainflow.runs.steps import stage, train
 from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
@@ -67,8 +66,7 @@ class LaunchTrainingOperator(JobStep):
         return run
 
     def advance(self, context: Context, run: Run, driver: Driver) -> list[Watch] | None:
-        with only_warning("cannot give the job its DAG run's timeout", unless=(Unreachable,)):
-            until_reachable(lambda: expire_at(run, driver.times_out_at))
+        expire_at(run, driver.times_out_at)
         watch = train.advance(run, driver.owner, driver.deadline)
         return [watch] if watch else None
 

@@ -17,6 +17,7 @@ from trainflow.runs.attempts.plan import plan
 from trainflow.runs.attempts.secrets import attempt_secrets
 from trainflow.runs.preflight import script_of
 from trainflow.runs.results.checkpoints import tell_of_stored
+from trainflow.runs.retrying import only_warning, until_reachable
 from trainflow.runs.state.record import AttemptRecord, Record
 from trainflow.runs.state.run import Run
 from trainflow.spec.hiding import FOR_LAUNCHING
@@ -79,6 +80,11 @@ def submit(run: Run, record: Record, entry: AttemptRecord) -> str:
 
 def expire_at(run: Run, when: float | None) -> None:
     """Have the run's jobs stop themselves when its DAG run times out, since Airflow may not get to stop them."""
+    with only_warning("cannot give the job its DAG run's timeout"):
+        until_reachable(lambda: _expire_at(run, when))
+
+
+def _expire_at(run: Run, when: float | None) -> None:
     record = run.read()
     if not when and not record.airflow.get(_TIMES_OUT):
         return

@@ -49,8 +49,8 @@ def ready_child(run: Run, task: str, driver: Driver, give_inputs: Callable[[Run]
 
 def drive(child: Run, driver: Driver) -> Watch | None:
     """As `train.advance`. A stage that has failed is collected at once, so that its logs are in the store."""
+    expire_at(child, driver.times_out_at)
     try:
-        expire_at(child, driver.times_out_at)
         return train.advance(child, driver.owner, driver.deadline)
     except TrainflowError as error:
         if child.read().owner != driver.owner or child.read().unfinished:

@@ -30,9 +30,9 @@ def begin(run: Run, task: str, driver: Driver) -> None:
         package.package_code(child)
 
     with recording_failure(run):
-        was_cleared, record = until_reachable(lambda: lifecycle.take_over(run, task, driver)), run.read()
+        was_cleared, record = until_reachable(lambda: (lifecycle.take_over(run, task, driver), run.read()))
         # A task that was marked failed before it began is cleared too, although this is its first try.
-        if record.verified and (was_cleared or (record.state == "failed" and not run.child(task))):
+        if record.verified and (was_cleared or (record.state == "failed" and task not in record.children)):
             reopen(run, _as_written_now(run, task))
             until_reachable(lambda: open_evaluation(run, task, driver, anew))
 

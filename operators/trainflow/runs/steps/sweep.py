@@ -47,7 +47,7 @@ def advance(trials: Trials, stay: bool, until: Callable[[], bool] = lambda: Fals
     Otherwise it returns what the trials wait for: when `until` says so or, unless it is to `stay`, when all only wait.
     """
     slots: dict[int, Slot] = {}
-    leaving, changed, shown = threading.Event(), threading.Event(), table.Live(trials.sweep)
+    leaving, changed, shown = threading.Event(), threading.Event(), until_reachable(lambda: table.Live(trials.sweep))
     try:
         while True:
             changed.clear()

@@ -40,11 +40,11 @@ class Slot:
         while True:
             self.watch = watch
             self.changed.set()
-            is_needed = watcher.wait(until=functools.partial(self._is_time, self.trials.next_review(watch)))
+            is_needed = watcher.wait(until=functools.partial(self._is_time, self.trials.reviewer.next_time(watch)))
             if self.leaving.is_set() and not is_needed:
                 return False
             self.watch = None
-            if is_needed or (watcher.has_run and self.trials.review(self.trial)):
+            if is_needed or (watcher.has_run and self.trials.reviewer.review(self.trial, refresh=True)):
                 return True
 
     def _is_time(self, to_review: float) -> bool:

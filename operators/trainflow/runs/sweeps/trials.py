@@ -1,17 +1,13 @@
-"""Takes one trial through the steps of an ordinary run, and stops it if its curve is poor."""
+"""Takes one trial through the steps of an ordinary run."""
 
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from trainflow.errors import TrainflowError
+from trainflow.errors import TrainflowError, Unreachable
 from trainflow.runs import children
-from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.submission import expire_at
 from trainflow.runs.attempts.watch import Watch
 from trainflow.runs.children import Driver
 from trainflow.runs.inputs import WARM_START, choose_warm_start
-from trainflow.runs.results.metrics import collect_metrics, read_curves
 from trainflow.runs.retrying import only_warning, until_reachable
 from trainflow.runs.stages.lifecycle import check_wanted
 from trainflow.runs.state.record import Trial
@@ -19,84 +15,54 @@ from trainflow.runs.state.run import Run
 from trainflow.runs.steps import evaluate, preprocess, stage, train
 from trainflow.runs.steps.collect import collect
 from trainflow.runs.steps.prepare import open_child, recording_failure
-from trainflow.runs.sweeps import outcome, pruning
+from trainflow.runs.sweeps import outcome
 from trainflow.runs.sweeps.opening import resolve_trial
-
-_COMPARABLE = ("running", "succeeded", "pruned")
-_RIVALS = 50
-"""A trial is compared with this many of the latest others."""
+from trainflow.runs.sweeps.reviews import Reviewer
 
 
-@dataclass
 class Trials:
-    """Shared by the threads of one sweep's slots."""
+    """Shared by the threads of one sweep's slots. `with_files` lets a trial find its model's files on this worker."""
 
-    sweep: Run
-    driver: Driver
-    with_files: Callable[[Run], Run] = lambda run: run
-    """Lets a trial find its model's files on this worker."""
-    on_end: Callable[[Run], object] = lambda run: None
-    _ended_curves: dict[str, pruning.Points] = field(default_factory=dict)
+    def __init__(
+        self,
+        sweep: Run,
+        driver: Driver,
+        with_files: Callable[[Run], Run] = lambda run: run,
+        on_end: Callable[[Run], object] = lambda run: None,
+    ) -> None:
+        self.sweep = sweep
+        self.driver = driver
+        self.with_files = with_files
+        self.on_end = on_end
+        self.reviewer = Reviewer(sweep, driver.owner)
 
     def advance(self, trial: Trial) -> Watch | None:
         """Do whatever the trial needs now. Returns what to wait for, or None once its end is in the sweep's record."""
-        run = outcome.trial_run(self.sweep, trial)
+        return until_reachable(lambda: self._advance(trial))
+
+    def _advance(self, trial: Trial) -> Watch | None:
+        run, owner = outcome.trial_run(self.sweep, trial), self.driver.owner
         try:
             self.check_owner()
-            run = until_reachable(lambda: self._opened(trial))
-            if (watch := self._step(run)) and not self.review(trial, refresh=False):
+            if (watch := self._step(self._opened(trial))) and not self.reviewer.review(trial, refresh=False):
                 return watch.model_copy(update={"relays": False})
+        except Unreachable:
+            raise
         except TrainflowError as error:
             self.check_owner()
             if not run.exists():
-                outcome.note_trial(self.sweep, self.driver.owner, trial.number, state="failed", error=str(error))
+                outcome.note_trial(self.sweep, owner, trial.number, state="failed", error=str(error))
                 return None
             if not run.read().error:
                 run.set(error=str(error))
-        outcome.note_end(self.sweep, self.driver.owner, trial, collect(run))
-        self.on_end(run)
+        outcome.note_end(self.sweep, owner, trial, collect(run))
+        with only_warning("could not store its page"):
+            self.on_end(run)
         return None
 
     def check_owner(self) -> None:
         if until_reachable(self.sweep.read).owner != self.driver.owner:
             raise TrainflowError(f"a newer try of this task has taken over sweep {self.sweep.id}")
-
-    def next_review(self, watch: Watch) -> float:
-        """Often enough that a poor trial runs on for a twentieth of its age."""
-        assert self.sweep.config.model.sweep
-        shortest = 0.5 if self.sweep.config.model.sweep.prune else 5
-        return time.time() + min(max((time.time() - watch.submitted_at) / 20, shortest), 600)
-
-    def review(self, trial: Trial, refresh: bool = True) -> bool:
-        """Note a training trial's metrics so far. Returns whether it was pruned."""
-        run, config = outcome.trial_run(self.sweep, trial), self.sweep.config
-        if not (config.model.metrics and (attempt := run.read().unfinished)):
-            return False
-        reason = None
-        with only_warning("could not read its metrics"):
-            if refresh:
-                collect_metrics(run, run.workspace(attempt).backend.remotes())
-            facts: dict[str, object] = {"metrics": run.read().metrics}
-            if (name := config.model.pruned_by(config.metrics)) and (own := read_curves(run).get(name)):
-                assert config.model.sweep and config.model.sweep.prune
-                metric, step = config.model.metrics[name], own[-1][0]
-                facts["reached"] = (step, pruning.best_until(metric, own, step))
-                reason = pruning.objection(name, metric, own, self._rivals(trial, name), config.model.sweep.prune.after)
-            outcome.note_trial(self.sweep, self.driver.owner, trial.number, **facts)
-        return bool(reason) and until_reachable(lambda: ending.cancel(run, reason or "", "pruned")).state == "pruned"
-
-    def _rivals(self, trial: Trial, name: str) -> list[pruning.Rival]:
-        trials = self.sweep.read().trials or ()
-        others = [each for each in trials if each.number != trial.number and each.state in _COMPARABLE]
-        found = []
-        for other in others[-_RIVALS:]:
-            points = self._ended_curves.get(other.run_id) or read_curves(outcome.trial_run(self.sweep, other)).get(
-                name, []
-            )
-            if other.has_ended:
-                self._ended_curves[other.run_id] = points
-            found.append(pruning.Rival(points, other.state == "succeeded"))
-        return found
 
     def _opened(self, trial: Trial) -> Run:
         run, driver = outcome.trial_run(self.sweep, trial), self.driver
@@ -135,7 +101,7 @@ class Trials:
         for task in run.config.steps:
             if watch := preprocess.advance(run, task, driver):
                 return watch
-        until_reachable(lambda: expire_at(run, driver.times_out_at))
+        expire_at(run, driver.times_out_at)
         if watch := train.advance(run, driver.owner, driver.deadline):
             return watch
         return next(filter(None, (evaluate.advance(run, task, driver) for task in run.config.evaluations)), None)
