@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import time
 
 import pytest
 
@@ -224,15 +223,17 @@ def test_a_step_that_fails_for_one_value_fails_only_that_trial_whichever_comes_f
     )
 
 
+@pytest.mark.soak
 def test_a_store_that_is_away_for_longer_than_its_limit_ends_no_trial(lab, s3, s3_proxy, monkeypatch):
-    monkeypatch.setattr(retrying, "STORE_SECONDS", 1)
     model = keys([1, 2], f"echo loss 5; {gate(lab)}", prune=True)
     run = lab.stage_sweep(**model, store={"url": s3.bucket(), "connection": "s3"})
     end = in_background(lambda: lab.drive_sweep(run))
     await_waiting(lab, run, 2)
 
-    with s3_proxy.outage():
-        lab.write("go", "")
-        time.sleep(8)
+    with s3_proxy.outage() as refused, monkeypatch.context() as patch:
+        patch.setattr(retrying, "STORE_SECONDS", 0.1)
+        eventually(lambda: len(refused) > 12)
+    lab.write("go", "")
 
-    assert states(end.result(120)) == {1: "succeeded", 2: "succeeded"}
+    record = end.result(120)
+    assert (record.state, states(record)) == ("succeeded", {1: "succeeded", 2: "succeeded"})
