@@ -23,7 +23,7 @@ from trainflow.runs import preflight
 from trainflow.runs.attempts.logs import LogReader
 from trainflow.runs.attempts.watch import Watcher
 from trainflow.runs.children import Driver
-from trainflow.runs.steps import collect, evaluate, package, preprocess, stage, sweep, train
+from trainflow.runs.steps import collect, evaluate, move, package, preprocess, stage, sweep, train
 from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
 from trainflow.runs.sweeps import opening
 from trainflow.runs.sweeps.trials import Trials
@@ -117,8 +117,9 @@ class Lab:
         run.store_of = self.project.store_of
         with recording_failure(run):
             prepare(run, self.project.store_of)
-            stage.stage_data(run)
-            package.package_code(run)
+            for step in (stage.stage_data, package.package_code):
+                with move.or_elsewhere(run):
+                    step(run)
         return run
 
     def drive(self, run, generation=0):
@@ -126,8 +127,8 @@ class Lab:
         with contextlib.suppress(TrainflowError):
             for task in run.config.steps:
                 self.run_stage(run, task, generation)
-            owner = train.take_over(run, generation)
-            while watch := train.advance(run, owner):
+            train.take_over(run, generation, (driver := Driver.new(generation)).owner)
+            while watch := move.advance_training(run, driver):
                 Watcher(watch, self.credentials).wait()
             for task in run.config.evaluations:
                 self.run_stage(run, task, generation)
@@ -136,8 +137,10 @@ class Lab:
     def run_stage(self, run, task, generation=0):
         step, driver = preprocess if task in run.config.steps else evaluate, Driver.new(generation)
         step.begin(run, task, driver)
-        while watch := step.advance(run, task, driver):
-            Watcher(watch, self.credentials).wait()
+        advance = preprocess.advance if step is preprocess else move.advance_evaluation
+        with move.or_elsewhere(run):
+            while watch := advance(run, task, driver):
+                Watcher(watch, self.credentials).wait()
 
     def stage_sweep(self, name="model", given=None, **keys):
         if keys:

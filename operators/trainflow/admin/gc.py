@@ -13,10 +13,13 @@ from trainflow.backends.base import Backend, Job
 from trainflow.humanize import counted, human_size
 from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.watch import request_cancel
+from trainflow.runs.moves import abandoned
 from trainflow.runs.results import side_files
 from trainflow.runs.results.checkpoints import inventory_on
+from trainflow.runs.state.record import AttemptRecord
 from trainflow.runs.state.run import Run
 from trainflow.spec.config import is_stage
+from trainflow.spec.keys.cluster import Cluster
 from trainflow.transport.remote import Remote
 
 
@@ -68,8 +71,7 @@ def clean_up(
             if not run.exists():
                 findings[run_id] = _orphan(backend, remote, run_id, orphans, dry_run)
             elif run_id not in findings:
-                reason = _reason_to_keep(run, has_model, force)
-                findings[run_id] = _Finding(reason) if reason else _by_output(run, remotes, root.run(run_id), force)
+                findings[run_id] = _judge(run, backend.cluster, remotes, has_model, dry_run, force)
             if reason := findings[run_id].reason_to_keep:
                 kept[run_id] = reason
             elif name := run_id if dry_run else _take_away(remote, root.run(run_id), run, judged[run_id]):
@@ -92,13 +94,33 @@ def _take_away(remote: Remote, folder: RunFolder, run: Run, judged: object) -> s
         return removal.take_away() if _standing(run) == judged else None
 
 
+def _judge(
+    run: Run, cluster: Cluster, remotes: Sequence[Remote], has_model: Callable[[str], bool], dry_run: bool, force: bool
+) -> _Finding:
+    def place(cluster: Cluster) -> object:
+        return cluster.type, cluster.connection, cluster.namespace, cluster.root
+
+    attempts = run.read().attempts
+    names = {each.cluster: each for each in attempts}
+    here = [each for each in names.values() if place(run.workspace(each).config.cluster) == place(cluster)]
+    left = [each for each in attempts if each.abandoned and each.cluster in [other.cluster for other in here]]
+    for attempt in [each for each in left if each.abandoned == "unseen" and not dry_run]:
+        abandoned.stop(run, attempt)
+    if reason := _reason_to_keep(run, has_model, force):
+        return _Finding(reason)
+    last = max(here or attempts, key=lambda each: each.number, default=None)
+    found = _by_output(run, last, remotes, Root(cluster.root).run(run.id), force) if last not in left else _Finding()
+    unused = [f"what the abandoned job of attempt {each.number} wrote" for each in left]
+    return found._replace(loss=", and ".join(filter(None, [found.loss, *unused])))
+
+
 def _reason_to_keep(run: Run, has_model: Callable[[str], bool], force: bool) -> str | None:
     record = run.read()
     if record.collected and record.state == "running":
         return "it is being evaluated"
     if record.collected or (force and record.state == "failed" and not record.unfinished):
         return None
-    if not record.attempts:
+    if not record.attempts or (record.moves and record.state == "running" and not record.unfinished):
         return "it is running"
     workspace = run.workspace(record.unfinished)
     if record.unfinished and not ending.is_over(workspace.backend, workspace.job(record.unfinished)):
@@ -110,12 +132,14 @@ def _reason_to_keep(run: Run, has_model: Callable[[str], bool], force: bool) -> 
     return f"it has not been collected; if Airflow has given up on it, run 'trainflow collect {run.id}'"
 
 
-def _by_output(run: Run, remotes: Sequence[Remote], folder: RunFolder, force: bool) -> _Finding:
+def _by_output(
+    run: Run, attempt: AttemptRecord | None, remotes: Sequence[Remote], folder: RunFolder, force: bool
+) -> _Finding:
     """Looks at the cluster and not at what the record says was left, which older releases did not note."""
     record = run.read()
-    if not record.attempts:
+    if not attempt:
         return _Finding()
-    inventory = inventory_on(remotes, folder, run, record.attempts[-1])
+    inventory = inventory_on(remotes, folder, run, attempt)
     items = side_files.unstored(record, inventory, record.files)
     only_here = side_files.describe([item for item in items if item.path.startswith(f"{folder.path}/")])
     if only_here and not force:

@@ -87,6 +87,8 @@ def diagnose(observed: Observed) -> Diagnosis:
         return Diagnosis(cause=stop["cause"], message=stop["message"])
     said = status.get("cause")
     if stop.get("cause") == "cancelled" and said in (*_FROM_OUTSIDE, "cancelled"):
+        if stop.get("moves"):
+            return Diagnosis(cause="moved", message=stop["message"])
         return Diagnosis(cause="cancelled", message=stop["message"], stopped_by=stop.get("owner"))
     rank, node, message = status.get("failed_rank"), status.get("failed_node"), status.get("message")
     found = Diagnosis(message=message, failed_rank=rank, failed_node=node, tail=status.get("tail"))
@@ -200,6 +202,8 @@ def _refusal(attempts: Sequence[Outcome], rules: Rules) -> str | None:
     last, newest_first = attempts[-1], attempts[::-1]
     if last.cause in ("cannot_start", "cancelled", "completed"):
         return ""
+    if last.cause == "moved":
+        return None
     if last.then == "stop":
         return "recovery.rules says to stop"
     if rules.shortage:
@@ -220,7 +224,8 @@ def _refusal(attempts: Sequence[Outcome], rules: Rules) -> str | None:
     had_a_whole_job = last.cause == "time_limit" and not last.in_job_of
     if (last.cause in _ERRORS or had_a_whole_job) and not last.then:
         return f"it {rules.fruitless}, so another attempt would end the same way"
-    fruitless = sum(each.cause != "cancelled" for each in takewhile(lambda each: not each.progress, newest_first))
+    in_a_row = takewhile(lambda each: not each.progress, newest_first)
+    fruitless = sum(each.cause not in ("cancelled", "moved", "cannot_start") for each in in_a_row)
     return f"{fruitless} attempts in a row {rules.fruitless}" if fruitless > rules.restarts else None
 
 

@@ -47,7 +47,8 @@ def use_own_checkout(run: Run, context: Context) -> Run:
     def here(config: Config) -> Config:
         data = {name: moved(dataset, "source") for name, dataset in config.model.data.items()}
         model = config.model.model_copy(update={"code": moved(moved(config.model.code, "path"), "git"), "data": data})
-        return config.model_copy(update={"model": model, "stages": {k: here(v) for k, v in config.stages.items()}})
+        stages, others = ({key: here(each) for key, each in part.items()} for part in (config.stages, config.others))
+        return config.model_copy(update={"model": model, "stages": stages, "others": others})
 
     run.config = here(run.config)
     return run

@@ -164,9 +164,10 @@ def _describe(config: Config) -> str:
     model = config.model
     devices = f", {model.resources.accelerators} each" if model.resources.accelerators else ""
     command = model.command if isinstance(model.command, str) else " ".join(model.command)
+    others = "".join(f", or else on **{name}**" for name in config.clusters[1:])
     return (
         f"{model.description}\n\n"
-        f"Runs on **{model.cluster}** ({config.cluster.type}): {model.nodes} node(s) with "
+        f"Runs on **{model.cluster}** ({config.cluster.type}){others}: {model.nodes} node(s) with "
         f"{model.processes_per_node} process(es){devices}, under the `{model.launcher.type}` launcher.\n\n"
         f"{_verbatim(command)}\n\nResults go to `{config.store.url}`."
     )

@@ -16,8 +16,9 @@ _NUMBER = r"^\s*[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*$"
 def form(project: Project, config: Config, without: Collection[str] = ()) -> dict[str, FormField]:
     fields = {name: _field(param) for name, param in config.model.params.items() if name not in without}
     placing: dict[str, Any] = {"section": "Where and how"}
-    where = RESERVED["cluster"].description
-    fields["cluster"] = FormField(config.model.cluster, where, type="string", enum=project.cluster_names, **placing)
+    listed = ", ".join(config.clusters) or config.model.cluster
+    choices = [listed] * bool(config.clusters) + project.cluster_names
+    fields["cluster"] = FormField(listed, RESERVED["cluster"].description, type="string", enum=choices, **placing)
     for name in ("nodes", "processes_per_node", "start_from"):
         fields[name] = _field(RESERVED[name], optional=True, **placing)
     return fields

@@ -9,11 +9,10 @@ from airflow.sdk.exceptions import AirflowSkipException
 from trainflow.airflow.jobs import JobStep, as_keys
 from trainflow.airflow.step import CREDENTIALS, airflow_identity, is_scheduled
 from trainflow.errors import TrainflowError
-from trainflow.runs.attempts.submission import expire_at
 from trainflow.runs.attempts.watch import Watch
 from trainflow.runs.children import Driver
 from trainflow.runs.state.run import Run
-from trainflow.runs.steps import stage, train
+from trainflow.runs.steps import move, stage, train
 from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
 from trainflow.runs.unchanged import skip_if_unchanged
 from trainflow.spec.keys.model import Model
@@ -66,8 +65,7 @@ class LaunchTrainingOperator(JobStep):
         return run
 
     def advance(self, context: Context, run: Run, driver: Driver) -> list[Watch] | None:
-        expire_at(run, driver.times_out_at)
-        watch = train.advance(run, driver.owner, driver.deadline)
+        watch = move.advance_training(run, driver)
         return [watch] if watch else None
 
     def _open_own_run(self, context: Context) -> Run:

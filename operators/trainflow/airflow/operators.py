@@ -19,7 +19,7 @@ from trainflow.runs.inputs import choose_datasets
 from trainflow.runs.retrying import until_reachable
 from trainflow.runs.state.patient_store import check_answers
 from trainflow.runs.state.run import Run
-from trainflow.runs.steps import package, stage
+from trainflow.runs.steps import move, package, stage
 from trainflow.runs.steps.collect import collect
 from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
 from trainflow.runs.sweeps import opening
@@ -96,8 +96,8 @@ class StageDatasetOperator(Step):
     def execute(self, context: Context) -> dict[str, Any]:
         with self.working(context):
             if self.prepared_by:
-                run = self.require_run(context)
-                with recording_failure(run):
+                run, data = self.require_run(context), {}
+                with recording_failure(run), move.or_elsewhere(run):
                     data = stage.stage_data(run)
             else:
                 config = self.resolve_keys(context, self.keys, self.dag_id, RunStamp.new(self.dag_id))
@@ -121,8 +121,8 @@ class PackageCodeOperator(Step):
     def execute(self, context: Context) -> dict[str, Any] | None:
         with self.working(context):
             if self.prepared_by:
-                run = self.require_run(context)
-                with recording_failure(run):
+                run, code = self.require_run(context), None
+                with recording_failure(run), move.or_elsewhere(run):
                     code = package.package_code(run)
             else:
                 config = self.resolve_keys(context, self.keys, self.dag_id, RunStamp.new(self.dag_id))

@@ -17,7 +17,7 @@ from trainflow.runs.retrying import until_reachable
 from trainflow.runs.stages import lifecycle
 from trainflow.runs.state.record import now
 from trainflow.runs.state.run import Run
-from trainflow.runs.steps import evaluate, preprocess
+from trainflow.runs.steps import evaluate, move, preprocess
 from trainflow.runs.steps.collect import collect
 from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
 from trainflow.spec.config import EVALUATE, Config, RunStamp, step_task
@@ -90,8 +90,10 @@ class PreprocessOperator(_StageOperator):
         return run
 
     def advance(self, context: Context, run: Run, driver: Driver) -> list[Watch] | None:
+        watch = None
         try:
-            watch = preprocess.advance(run, self.step, driver)
+            with move.or_elsewhere(run):
+                watch = preprocess.advance(run, self.step, driver)
         except TrainflowError:
             if not self.prepared_by and run.read().generations.get(self.step) == driver.generation:
                 collect(run)  # No other task will.
@@ -155,7 +157,7 @@ class EvaluateOperator(_StageOperator):
 
     def advance(self, context: Context, run: Run, driver: Driver) -> list[Watch] | None:
         try:
-            watch = evaluate.advance(run, self.task_id, driver)
+            watch = move.advance_evaluation(run, self.task_id, driver)
         except TrainflowError:
             store_report(run)
             raise

@@ -15,7 +15,7 @@ from trainflow.airflow.configs import bundle_folder, find_project, use_own_check
 from trainflow.airflow.credentials import AirflowCredentials
 from trainflow.airflow.links import RunPageLink
 from trainflow.backends import close_backends, series
-from trainflow.errors import TrainflowError, Unreachable
+from trainflow.errors import ConfigError, TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.runs.retrying import until_reachable
 from trainflow.runs.state.run import Run
@@ -102,7 +102,12 @@ class Step(BaseOperator):
     def with_own_files(self, run: Run, context: Context) -> Run:
         """Lets a run find its code, its data and its addresses' credentials on this worker."""
         given, project = context["dag_run"].conf or {}, self.project()
-        run.read_again = lambda: project.model(run.model).resolve({**swept_params(run.config), **given}, run.config.run)
+
+        def read(cluster: str | None = None) -> Config:
+            values = {**swept_params(run.config), **given, **({"cluster": cluster} if cluster else {})}
+            return project.model(run.model).resolve(values, run.config.run)
+
+        run.read_again = run.read_for = read
         run.store_of = project.store_of
         return until_reachable(lambda: use_own_checkout(run, context))
 
@@ -120,6 +125,10 @@ class Step(BaseOperator):
         """An operator's arguments, checked and resolved as a model file in the DAG's folder would be."""
         params = dict(context["params"])
         origin = Place(Path(self.dag.fileloc).absolute())
+        if not isinstance(keys.get("cluster") or "", str):
+            raise ConfigError(
+                f"{origin}: task '{self.task_id}' takes one 'cluster'; only a model's file can list several"
+            )
         cluster = self.project().cluster(params.get("cluster") or keys.get("cluster") or "local", origin)
         return Resolver(name, origin, cluster, stamp, params).resolve({"command": "true", **keys})
 

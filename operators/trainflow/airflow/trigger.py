@@ -46,8 +46,8 @@ class TrainingTrigger(BaseTrigger):
         texts = [self.watch] if isinstance(self.watch, str) else self.watch
         return [Watcher(Watch.from_json(text), AirflowCredentials()) for text in texts]
 
-    async def _in_thread(self, work: Callable[[], T]) -> T:
-        cluster = self._watchers[0].watch.cluster
+    async def _in_thread(self, watcher: Watcher, work: Callable[[], T]) -> T:
+        cluster = watcher.watch.cluster
         threads = _threads(f"{cluster.type} {cluster.connection} {cluster.hosts}")
         return await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, work)
 
@@ -68,7 +68,7 @@ class TrainingTrigger(BaseTrigger):
             watcher = min(due, key=due.__getitem__)
             if (left := due[watcher] - time.monotonic()) > 0:
                 await asyncio.sleep(min(left, 0.5))
-            elif (pause := await self._in_thread(watcher.poll)) is None:
+            elif (pause := await self._in_thread(watcher, watcher.poll)) is None:
                 return
             else:
                 due[watcher] = time.monotonic() + pause
@@ -87,7 +87,7 @@ class TrainingTrigger(BaseTrigger):
     async def _stop_job(self) -> None:
         while True:
             try:
-                return await self._in_thread(self._cancel_unless_moved)
+                return await self._in_thread(self._watchers[0], self._cancel_unless_moved)
             except Unreachable:
                 await asyncio.sleep(_RETRY_SECONDS)
 

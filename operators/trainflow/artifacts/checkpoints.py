@@ -104,7 +104,7 @@ def restore(remotes: Sequence[Remote], target: str, root: str, run: RunFolder, s
     """
 
     def on(remote: Remote) -> None:
-        uploaded, _ = upload(remote, root, source, f"checkpoint to {remote.name}")
+        uploaded, _ = upload(remote, root, source, f"stored files to {remote.name}")
         tree = Root(root).tree(uploaded["tree"])
         pairs = [(f"{tree}/{file.path}", f"{target}/{file.path}") for file in source.files]
         remote.call(storage.copy, pairs=pairs, older_than=run.marker)

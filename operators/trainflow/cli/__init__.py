@@ -21,7 +21,7 @@ app = typer.Typer(
 )
 for command in (
     files.init, files.validate, files.plan, training.run, training.sweep, history.runs, history.logs, history.report,
-    training.cancel, training.collect, clusters.doctor, clusters.gc, training.ui, files.schema,
+    training.cancel, training.move, training.collect, clusters.doctor, clusters.gc, training.ui, files.schema,
 ):  # fmt: skip
     app.command()(command)
 app.command("import")(files.import_file)

@@ -58,26 +58,11 @@ def validate(models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]
 
 
 def plan(model: ModelName, cluster: OnCluster = None, params: Params = None, as_json: AsJson = False) -> None:
-    """Print what would be submitted for training and for each stage, connecting to nothing."""
-    from trainflow.cli.plans import print_plan
-    from trainflow.runs.attempts import plan as planning
-    from trainflow.spec.config import TRAIN
+    """Print what would be submitted for training and for each stage, on each cluster, connecting to nothing."""
+    from trainflow.cli.plans import print_plans
     from trainflow.spec.loading.project import Project
 
-    config = Project().model(model_name(model)).resolve(given(cluster, params))
-    jobs = config.jobs
-    plans = {task: planning.plan(planning.rehearsal(job)) for task, job in jobs.items()}
-    for note in dict.fromkeys(note for job in jobs.values() for note in planning.unused_settings(job)):
-        complain(f"note: {note}")
-    if as_json:
-        parts = {task: {"files": planned.files, "processes": planned.processes} for task, planned in plans.items()}
-        print_json(parts.pop(TRAIN) | ({"stages": parts} if parts else {}))
-        return
-    print(f"# {config.name} on {config.model.cluster} ({config.cluster.type}). SHA256 stands for a hash.")
-    for task, planned in plans.items():
-        if config.stages:
-            print(f"\n######## {task}")
-        print_plan(planned)
+    print_plans(Project().model(model_name(model)).resolve(given(cluster, params)), as_json)
 
 
 def schema(kind: Annotated[Literal["model", "cluster"], typer.Argument()] = "model") -> None:

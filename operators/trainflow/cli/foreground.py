@@ -112,8 +112,9 @@ def print_record(run: Run, as_json: bool) -> None:
     rows = [(kind, f"{record.run_id}, {record.state} after {human_duration(record.seconds)}")]
     if record.best:
         rows.append(("best", f"trial {record.best.number}, run {record.best.run_id}"))
-    if len(record.attempts) > 1:
-        rows.append(("attempts", ", ".join(attempt.cause or "running" for attempt in record.attempts)))
+    if len(record.attempts) > 1 or (record.moves and record.attempts):
+        told = ((each.cause or "running") + f" on {each.cluster}" * bool(record.moves) for each in record.attempts)
+        rows.append(("attempts", ", ".join(told)))
     if record.metrics:
         rows.append(("metrics", ", ".join(f"{name} {number(value)}" for name, value in record.metrics.items())))
     if record.promotion:

@@ -41,7 +41,8 @@ def _row(record: "Record") -> tuple[str, ...]:
     from trainflow.report.pages import headline_metric
 
     outcome = headline_metric(record), (record.result.name or "output_dir") if record.result else ""
-    state = f"{record.state} ({record.role})" if record.role else record.state
+    doing = record.state == "running" and ("moving" if record.move else "waiting" if record.waiting else None)
+    state = f"{record.state} ({record.role or doing})" if record.role or doing else record.state
     return record.run_id, state, record.cluster, record.live_job or "", human_duration(record.seconds), *outcome
 
 

@@ -1,6 +1,5 @@
-"""`trainflow logs`: the output of a run's jobs on standard output, and which stage each is on standard error."""
+"""`trainflow logs`: the output of a run's jobs on standard output, and their stage and cluster on standard error."""
 
-import functools
 import sys
 import time
 
@@ -14,22 +13,24 @@ from trainflow.spec.config import TRAIN, step_task
 def print_logs(run: Run, stage: str | None, rank: int | None, attempt: int | None, follow: bool) -> None:
     tasks = _tasks(run, stage or (TRAIN if (rank, attempt) != (None, None) else None))
     readers: dict[str, LogReader] = {}
-    last_shown = None
+    heading = last_shown = ""
 
-    def write(task: str, chunk: bytes) -> None:
+    def write(chunk: bytes) -> None:
         nonlocal last_shown
-        if len(tasks) > 1 and task != last_shown:
+        if heading != last_shown:
             sys.stdout.flush()
-            complain(f"==> {(last_shown := task)} <==")
+            complain(f"==> {(last_shown := heading)} <==")
         sys.stdout.buffer.write(chunk)
 
     while True:
         record = run.read()
         for task in tasks:
             if job := _job_of(run, task, or_its_maker=bool(stage)):
-                reader = readers.setdefault(job.id, LogReader(job, rank, functools.partial(write, task)))
+                reader = readers.setdefault(job.id, LogReader(job, rank, write))
                 own = job.read()
                 for entry in [entry for entry in own.attempts if attempt in (None, entry.number)]:
+                    place = [f"attempt {entry.number} on {entry.cluster}"] if record.moves else []
+                    heading = ", ".join([task] * (len(tasks) > 1) + place)
                     reader.copy_new(entry, own.collected)
         sys.stdout.flush()
         if not follow or record.state != "running":
@@ -37,6 +38,10 @@ def print_logs(run: Run, stage: str | None, rank: int | None, attempt: int | Non
         time.sleep(1)
     if len(tasks) == 1 and (job := _job_of(run, tasks[0], or_its_maker=True)):
         _check_range(job, rank, attempt)
+    for entry in [entry for entry in record.attempts if entry.abandoned and attempt in (None, entry.number)]:
+        kept = f"{run.store.url(run.path)}/logs/attempt-{entry.number}-abandoned"
+        where = f"are in {kept}" if entry.abandoned == "gone" else f"are only on {entry.cluster}"
+        complain(f"the run went on without the job of attempt {entry.number}, whose logs {where}")
     if record.trials is not None:
         complain(f"{run.id} is a sweep, and each trial has its own logs; 'trainflow runs {run.model}' lists them")
     elif not any(reader.copied for reader in readers.values()):

@@ -19,7 +19,8 @@ RunName = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's id or its end, or a model's name for its newest run.")
 ]
 OnCluster = Annotated[
-    str | None, typer.Option("--cluster", "-c", metavar="NAME", help="Train here, not where the file says.")
+    str | None,
+    typer.Option("--cluster", "-c", metavar="NAME", help="Train here, not where the file says. Or a list: A,B."),
 ]
 Params = Annotated[
     list[str] | None, typer.Option("--param", "-p", metavar="NAME=VALUE", help="Set a param. May be repeated.")

@@ -1,14 +1,44 @@
-"""A plan as text for people."""
+"""`trainflow plan`: as JSON, or as text for people."""
 
 import shlex
+from typing import Any
 
 from trainflow.backends.attempt import BASH
-from trainflow.runs.attempts.plan import Plan
+from trainflow.cli.terminal import complain, print_json
+from trainflow.runs.attempts.plan import Plan, plan, rehearsal, unused_settings
+from trainflow.spec.config import TRAIN, Config
 
 _PROCESSES_SHOWN = 16
 
 
-def print_plan(plan: Plan) -> None:
+def print_plans(config: Config, as_json: bool) -> None:
+    plans = {each.model.cluster: _plans_on(each) for each in config.on_each}
+    if as_json:
+        others = {cluster: _as_json(by_task) for cluster, by_task in plans.items()}
+        print_json(others.pop(config.model.cluster) | ({"clusters": others} if others else {}))
+        return
+    for index, each in enumerate(config.on_each):
+        opening = "\n\n# Or else " if index else f"# {config.name} "
+        print(f"{opening}on {each.model.cluster} ({each.cluster.type}). SHA256 stands for a hash.")
+        for task, planned in plans[each.model.cluster].items():
+            if each.stages:
+                print(f"\n######## {task}")
+            _print_plan(planned)
+
+
+def _plans_on(config: Config) -> dict[str, Plan]:
+    plans = {task: plan(rehearsal(job)) for task, job in config.jobs.items()}
+    for note in dict.fromkeys(note for job in config.jobs.values() for note in unused_settings(job)):
+        complain(f"note: {note}")
+    return plans
+
+
+def _as_json(plans: dict[str, Plan]) -> dict[str, Any]:
+    parts = {task: {"files": planned.files, "processes": planned.processes} for task, planned in plans.items()}
+    return parts.pop(TRAIN) | ({"stages": parts} if parts else {})
+
+
+def _print_plan(plan: Plan) -> None:
     launch = plan.launch
     for name, text in plan.scheduler_files.items():
         if text:

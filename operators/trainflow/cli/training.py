@@ -1,11 +1,11 @@
-"""The commands that start and end runs: run, sweep, cancel, collect and ui."""
+"""The commands that start and end runs: run, sweep, cancel, move, collect and ui."""
 
 from typing import Annotated
 
 import typer
 
-from trainflow.cli.options import ModelName, OnCluster, Params, RunName, given, model_name, named_run
-from trainflow.cli.terminal import AsJson
+from trainflow.cli.options import ClusterName, ModelName, OnCluster, Params, RunName, given, model_name, named_run
+from trainflow.cli.terminal import AsJson, complain, print_json
 from trainflow.errors import TrainflowError
 
 
@@ -44,6 +44,21 @@ def cancel(run: RunName) -> None:
         print(f"{record.run_id} is cancelled")
     else:
         print(f"{record.run_id} is cancelled. If no DAG run is left to collect it: trainflow collect {record.run_id}")
+
+
+def move(run: RunName, cluster: ClusterName, as_json: AsJson = False) -> None:
+    """Stop a run's job, and have it go on from its checkpoint on another cluster.
+
+    If its cluster does not answer, it goes on from the checkpoint in the store, although the old job may be alive.
+    """
+    from trainflow.admin.move import ask_to_move
+    from trainflow.spec.loading.project import Project
+
+    found = named_run(run)
+    for line in ask_to_move(found, model_name(cluster), Project()):
+        (complain if as_json else print)(line)
+    if as_json:
+        print_json(found.read().model_dump(mode="json"))
 
 
 def collect(

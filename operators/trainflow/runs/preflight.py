@@ -19,11 +19,13 @@ _CHANGES_FILES = re.compile(r"\b(cd|pushd|cp|mv|ln|git|make|tar|unzip|curl|wget)
 
 
 def check(config: Config) -> None:
-    if config.model.checkpoints and config.model.checkpoints.format in FORMATS:
-        FORMATS[config.model.checkpoints.format]  # Raises if the plugin cannot be loaded.
-    problems = list(_missing_data(config))
-    for job in config.jobs.values():
-        problems += [*_code_problems(job), *_template_problems(job)]
+    problems: list[str] = []
+    for each in config.on_each:
+        if each.model.checkpoints and each.model.checkpoints.format in FORMATS:
+            FORMATS[each.model.checkpoints.format]  # Raises if the plugin cannot be loaded.
+        problems += _missing_data(each)
+        for job in each.jobs.values():
+            problems += [*_code_problems(job), *_template_problems(job)]
     if problems:
         raise ConfigError(*problems)
 

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 FIRST_CONTACT_SECONDS = 60
 """For a store that does not answer at all when a person starts a run. Its address may well be wrong."""
+BLIP_SECONDS = 10
+"""For a cluster that does not answer, before the run goes to another or leaves the wait to the triggerer."""
 STAGING_SECONDS = 600
 """For one dataset or the code: its source, and the cluster that it goes to."""
 STORE_SECONDS = 1800

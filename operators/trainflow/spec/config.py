@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,6 +87,25 @@ class Config(Section):
     stage: StageOf | None = None
     made: tuple[str, ...] = ()
     """The datasets that it is given from preprocessing steps."""
+    clusters: tuple[str, ...] = ()
+    """If the run may use several, all of them in order of preference."""
+    others: dict[str, "Config"] = Field(default_factory=dict)
+    """The configuration on each of those but this one."""
+
+    @staticmethod
+    def joined(configs: Iterable["Config"]) -> "Config":
+        """The first, holding the others."""
+        first, *others = configs
+        return first.model_copy(update={"others": {other.model.cluster: other for other in others}})
+
+    @property
+    def on_each(self) -> list["Config"]:
+        """This one and then the others, each alone."""
+        return [self.model_copy(update={"others": {}}), *self.others.values()]
+
+    def on(self, cluster: str) -> "Config":
+        """The same run on another of its clusters. It stays as it is if that is not one of them."""
+        return Config.joined(sorted(self.on_each, key=lambda config: config.model.cluster != cluster))
 
     @property
     def steps(self) -> list[str]:

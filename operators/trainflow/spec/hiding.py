@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 HIDDEN = "***hidden***"
@@ -59,7 +59,7 @@ def _changing_text(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def hidden(config: dict[str, Any]) -> dict[str, Any]:
+def hidden(config: dict[str, Any], secret_params: Collection[str] = ()) -> dict[str, Any]:
     """A configuration as JSON, without its addresses' credentials or the params that they are made of."""
     found: set[str] = set()
 
@@ -76,13 +76,16 @@ def hidden(config: dict[str, Any]) -> dict[str, Any]:
     for name in [name for name, value in params.items() if isinstance(value, str) and value in found]:
         params[name] = HIDDEN
     stages = {task: hidden(stage) for task, stage in config.get("stages", {}).items()}
-    for stage in stages.values():
-        params |= {name: value for name, value in stage["params"].items() if value == HIDDEN}
-    for name in [name for name, value in params.items() if value == HIDDEN]:
+    for part in (*stages.values(), *map(hidden, config.get("others", {}).values())):
+        params |= {name: value for name, value in part["params"].items() if value == HIDDEN}
+    params |= dict.fromkeys(secret_params, HIDDEN)
+    secret = [name for name, value in params.items() if value == HIDDEN]
+    others = {name: hidden(other, secret) for name, other in config.get("others", {}).items()}
+    for name in secret:
         if (declared := model["params"].get(name)) and declared.get("default") and not declared.get("enum"):
             declared["default"] = HIDDEN
     stages = {task: {**stage, "params": params} for task, stage in stages.items()}
-    return {**config, "model": model, "cluster": cluster, "params": params, "stages": stages}
+    return {**config, "model": model, "cluster": cluster, "params": params, "stages": stages, "others": others}
 
 
 def is_hidden_in(config: dict[str, Any], keys: Sequence[str]) -> bool:

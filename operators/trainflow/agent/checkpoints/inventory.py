@@ -44,7 +44,7 @@ class Inventory:
         self.plugins = plugins
         self.areas = {self._key(area.folder.path): area for area in survey_areas(remotes, run, search)}
         self.first = next(iter(self.areas))
-        self.stored = [replace(save, area=save.area or self.first) for save in stored]
+        self.stored = [replace(save, area=self.area_of(save)) for save in stored]
         found = self._recognise(finished) if search.format else []
         self.complete = [save for save in found if not save.flaw]
         self.torn = [save for save in found if save.flaw]
@@ -62,8 +62,13 @@ class Inventory:
         """The torn saves that were moved aside, in one folder for each attempt."""
         return Area(Folder.survey(self.remotes, self.run.torn), "torn", searched=False)
 
+    def area_of(self, save: Save) -> str:
+        """An absolute one that is not here is another cluster's."""
+        is_elsewhere = save.area and save.area.startswith("/") and save.area not in self.areas
+        return self.first if is_elsewhere or not save.area else save.area
+
     def folder_of(self, save: Save) -> Folder:
-        path = posixpath.normpath(posixpath.join(self.run.path, save.area or self.first))
+        path = posixpath.normpath(posixpath.join(self.run.path, self.area_of(save)))
         area = self.areas.get(self._key(path))
         return area.folder if area else Folder(self.remotes, path, {})
 

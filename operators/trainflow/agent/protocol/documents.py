@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict
 
 Cause = Literal[
     "completed", "program_error", "out_of_memory", "killed", "preempted", "node_failure", "time_limit", "stalled",
-    "data_lost", "cannot_start", "cancelled", "terminated",
+    "data_lost", "cannot_start", "cancelled", "moved", "terminated",
 ]  # fmt: skip
 """Why an attempt ended. Only a leader reports `terminated`: it was sent a signal, and cannot know by whom."""
 Action = Literal["restart", "replace_node", "stop"]
@@ -40,6 +40,8 @@ class StopRequest(TypedDict, total=False):
     owner: str | None
     at_once: bool
     """The ranks get no time to save."""
+    moves: bool
+    """It is cancelled because its run goes on at another cluster."""
 
 
 class Diagnosis(TypedDict, total=False):

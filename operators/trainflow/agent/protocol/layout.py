@@ -6,6 +6,7 @@ trees/<digest>/                      a dataset version or code package: hard lin
 sources/  partial/                   what each source held last time, and each step made; interrupted copies
 runs/<run>/
     run.json  owner  claims.json  stored.json  collected  pins/  code-<sha256>/  output/  torn/  kept/
+    abandoned/<n>/                   what a job wrote that the run had gone on without
     _submitted_code/model.zip
     attempts/<n>/
         agent.pyz  launch.json  secrets/  lock  stop.json  status.json  journal.json  output.log  ended
@@ -89,6 +90,7 @@ class RunFolder:
         self.output = join(path, "output")
         self.torn = join(path, "torn")
         self.kept = join(path, "kept")
+        self.abandoned = join(path, "abandoned")
         self.stored: JsonFile[StoredSaves] = JsonFile(join(path, "stored.json"))
         self.code_archive = join(path, CODE_ARCHIVE)
         self.attempts = join(path, "attempts")
@@ -102,7 +104,7 @@ class RunFolder:
         """What the program did not write, although it is in the run's folder or in output_dir."""
         packages = dirname(self.code_archive), dirname(join(self.output, CODE_ARCHIVE))
         notes = self.marker, self.owner, self.claims, self.collected, self.stored
-        return {*notes, self.pins, self.torn, self.kept, self.attempts, *packages}
+        return {*notes, self.pins, self.torn, self.kept, self.abandoned, self.attempts, *packages}
 
     def kept_copy(self, label: str) -> str:
         return join(self.kept, label, "files")

@@ -19,7 +19,7 @@ from trainflow.runs.results.checkpoints import take_inventory, trusted
 from trainflow.runs.results.goodput import goodput
 from trainflow.runs.retrying import only_warning, until_reachable
 from trainflow.runs.state.record import AttemptRecord, Record, State, now
-from trainflow.runs.state.run import Run
+from trainflow.runs.state.run import Run, Workspace
 
 # How long after its ranks a job may take to leave the scheduler before it is removed by force.
 _EXIT_SECONDS = 15
@@ -82,10 +82,10 @@ def stop_family(run: Run, message: str, owner: str) -> None:
         stop(run, message, owner)
 
 
-def stop(run: Run, message: str, owner: str | None = None) -> Record:
+def stop(run: Run, message: str, owner: str | None = None, moves: bool = False) -> Record:
     """Cancel the run's job if it has one, give its ranks their time to save, and record the end."""
     record = run.read()
-    if not record.attempts or owner not in (None, record.owner):
+    if not record.attempts or record.has_left or owner not in (None, record.owner):
         return record
     attempt = record.attempts[-1]
     workspace = run.workspace(attempt)
@@ -94,7 +94,7 @@ def stop(run: Run, message: str, owner: str | None = None) -> Record:
         confirm_gone(workspace.backend, job, workspace.config.model.recovery.lease)
         return record
     if not attempt.job_id or workspace.backend.observe(job).phase != "ended":
-        request_cancel(workspace.backend, job, message, owner)
+        request_cancel(workspace.backend, job, message, owner, moves=moves)
         await_end(workspace.backend, job, workspace.config.model.recovery.grace + _EXIT_SECONDS)
     return conclude(run, attempt, owner)
 
@@ -148,7 +148,7 @@ def _outwait(cache: int, since: float) -> None:
 def record_end(run: Run, attempt: AttemptRecord, owner: str | None, observed: Observed) -> Record:
     """List the checkpoints that the attempt left, have the policy decide, and write its decision to the record."""
     workspace, index = run.workspace(attempt), attempt.number - 1
-    model, hosts = workspace.config.model, workspace.backend.known_hosts()
+    model = workspace.config.model
     ended = attempt.model_copy(update={**policy.diagnose(observed), "ended_at": now()})
     if model.checkpoints and ended.job_id and ended.cause != "completed":
         points = points_for_policy(trusted(run.read(), take_inventory(run, ended)))
@@ -158,10 +158,8 @@ def record_end(run: Run, attempt: AttemptRecord, owner: str | None, observed: Ob
         if record.attempts[index].cause:
             return
         history = [each.outcome for each in record.attempts[: attempt.number]]
-        blamed = sorted({*record.excluded, *ended.blamed})
-        shortage = f"without {', '.join(blamed)}, the cluster has too few hosts; repair or add one, and clear the task"
-        is_short = blamed and hosts is not None and len(set(hosts) - set(blamed)) < model.nodes
-        rules = policy.Rules(model.recovery.restarts, model.recovery.max_attempts, shortage if is_short else None)
+        short = shortage(workspace, {*record.excluded, *ended.blamed})
+        rules = policy.Rules(model.recovery.restarts, model.recovery.max_attempts, short)
         rules = rules._replace(fruitless="did not finish") if workspace.config.stage else rules
         decision = policy.decide(observed, history, rules, owner)
         record.attempts[index] = final = ended.model_copy(update=decision.outcome._asdict())
@@ -170,6 +168,13 @@ def record_end(run: Run, attempt: AttemptRecord, owner: str | None, observed: Ob
         record.goodput = goodput(record.attempts)
 
     return run.update(finish)
+
+
+def shortage(workspace: Workspace, blamed: Collection[str]) -> str | None:
+    hosts = workspace.backend.known_hosts()
+    if not blamed or hosts is None or len(set(hosts) - set(blamed)) >= workspace.config.model.nodes:
+        return None
+    return f"without {', '.join(sorted(blamed))}, the cluster has too few hosts; repair or add one, and clear the task"
 
 
 def confirm_gone(backend: Backend, job: Job, lease: int, saw_exit: bool = False, cache: int = 0) -> None:

@@ -24,7 +24,7 @@ class LogReader:
             self.copied[attempt.number] = self.copied.get(attempt.number, 0) + len(chunk)
             self.write(chunk)
 
-        if collected:
+        if collected or attempt.logs_stored or attempt.abandoned:
             with contextlib.suppress(FileNotFoundError):
                 for chunk in self.run.store.chunks(f"{self.run.path}/logs/attempt-{attempt.number}/{self.name}"):
                     if len(chunk) > offset:

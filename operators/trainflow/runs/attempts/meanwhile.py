@@ -4,6 +4,7 @@ import time
 
 from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.watch import Watch
+from trainflow.runs.moves import abandoned, asking
 from trainflow.runs.results import checkpoints
 from trainflow.runs.results.metrics import collect_metrics
 from trainflow.runs.retrying import only_warning
@@ -27,7 +28,8 @@ def watch_of(run: Run, attempt: AttemptRecord, owner: str, deadline: float | Non
     workspace = run.workspace(attempt)
     model, submitted_at = workspace.config.model, attempt.submitted_at.timestamp()
     periods = [_checkpoint_period(run, attempt)] if model.checkpoints else []
-    if model.metrics:  # Metrics are refreshed less often as the job gets older.
+    record = run.read()
+    if model.metrics or abandoned.unseen(record):  # They are looked at less often as the job gets older.
         periods.append(min(max((time.time() - submitted_at) / 10, 20), 600))
     return Watch(
         cluster=workspace.config.cluster,
@@ -37,6 +39,8 @@ def watch_of(run: Run, attempt: AttemptRecord, owner: str, deadline: float | Non
         owner_file=workspace.folder.owner,
         submitted_at=submitted_at,
         wake_at=time.time() + min(periods) if periods else None,
+        queued_until=asking.queued_until(run, attempt),
+        patience=min(max(record.waiting.seconds / 4 if record.waiting else 0, 10 if run.config.clusters else 240), 300),
         deadline=deadline,
     )
 
@@ -50,6 +54,7 @@ def _checkpoint_period(run: Run, attempt: AttemptRecord) -> float:
 def collect(run: Run, attempt: AttemptRecord) -> None:
     """Nothing here may fail the task: the job is alive, and `collect` will try again."""
     settings, last = run.config.model.checkpoints, run.read().checkpoints_sought_at or attempt.submitted_at
+    abandoned.stop_all(run)
     with only_warning("could not collect metrics"):
         collect_metrics(run, run.workspace(attempt).backend.remotes())
     if settings and (now() - last).total_seconds() >= _checkpoint_period(run, attempt):
@@ -57,6 +62,6 @@ def collect(run: Run, attempt: AttemptRecord) -> None:
             run.set(checkpoints_sought_at=now())
             inventory = checkpoints.take_inventory(run, attempt)
             saves = checkpoints.worth_storing(run, inventory)
-            # A save with no number is overwritten by the next, so it is copied even without collect_every.
-            wanted = [save for save in saves if settings.collect_every or save.step is None]
+            # A save with no number is overwritten by the next, and a run with several clusters may lose this one.
+            wanted = [save for save in saves if settings.collect_every or save.step is None or run.config.clusters]
             checkpoints.store(run, inventory, wanted, live=True)

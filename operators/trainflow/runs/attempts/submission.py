@@ -92,7 +92,7 @@ def _expire_at(run: Run, when: float | None) -> None:
     if record.airflow.get(_TIMES_OUT) == when and record.airflow.get("times_out_for") == record.owner:
         return
     told = {_TIMES_OUT: when, "times_out_for": record.owner}
-    if attempt := record.unfinished:
+    if (attempt := record.unfinished) and not record.move:
         workspace = run.workspace(attempt)
         for remote in workspace.backend.remotes():
             _send_expiry(remote, workspace.job(attempt).path, record.model_copy(update={"airflow": told}))

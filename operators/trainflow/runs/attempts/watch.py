@@ -1,12 +1,14 @@
 """Watches one job and relays its output. Changes nothing, so it can run in the triggerer or on a worker alike."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
-from trainflow.agent.protocol.documents import StopRequest
+from trainflow.agent.observations import JobState
+from trainflow.agent.protocol.documents import Status, StopRequest
 from trainflow.agent.protocol.replies import Polled
 from trainflow.agent.serve import attempts
 from trainflow.backends import open_backend
@@ -33,6 +35,10 @@ class Watch(BaseModel, frozen=True):
     submitted_at: float
     wake_at: float | None = None
     """When a worker has something to do for the running job, such as collecting."""
+    queued_until: float | None = None
+    """When a worker has something to do if the job is still waiting to start."""
+    patience: float | None = None
+    """For how many seconds the cluster may be silent before a worker looks whether a person has moved the run."""
     deadline: float | None = None
     announced: bool = False
     """The task's log already says that this job is running."""
@@ -58,6 +64,7 @@ class Watcher:
         self.offset: int | None = None
         self.has_run = False
         self.failures = 0
+        self.heard = time.monotonic()
         self.changed = watch.submitted_at
         self.running = f"job {watch.job.id} is running"
         self.said = (self.running if watch.announced else "", 0.0)
@@ -69,13 +76,14 @@ class Watcher:
     def poll(self) -> float | None:
         """Look once. Returns how long to wait before looking again, or None when a worker is needed."""
         try:
-            pause, self.failures = self._look(), 0
+            pause, self.failures, self.heard = self._look(), 0, time.monotonic()
         except TrainflowError as error:
             self.failures += 1
             # One connection that drops, or a pod that has just ended, is not worth a warning.
             if self.failures > 2 or isinstance(error, Busy):
                 self._say(f"{error}; the job's state is unknown, so waiting", warn=True)
-            pause = max(self._pause(15), 0.5)
+            is_long = self.failures > 2 and time.monotonic() - self.heard > (self.watch.patience or math.inf)
+            pause = None if is_long else max(self._pause(15), 0.5)
         if pause is not None and self.watch.deadline and time.time() > self.watch.deadline:
             return None
         return pause
@@ -117,9 +125,9 @@ class Watcher:
             return 0
         if status.get("state") == "ended" or status.get("attempt", 0) > (job.attempt or float("inf")):
             return None
-        if (seen.phase == "queued" and status.get("state") != "running") or status.get("state") == "waiting":
+        if is_waiting(seen, status):
             self._say(f"job {job.id} is waiting: {status.get('detail') or seen.detail}")
-            return self._pause(10)
+            return None if time.time() > (self.watch.queued_until or math.inf) else self._pause(10)
         self.has_run |= seen.phase == "running"
         self._say(f"job {job.id}: {seen.detail}" if seen.detail and seen.phase != "queued" else self.running)
         if self.watch.wake_at and time.time() > self.watch.wake_at:
@@ -133,6 +141,11 @@ class Watcher:
         if message != last or (warn and time.time() - when > _REMIND_SECONDS):
             (log.warning if warn else log.info)("%s", message)
             self.said = (message, time.time())
+
+
+def is_waiting(seen: JobState, status: Status) -> bool:
+    """Whether a job is in the scheduler's queue, or waits for hosts that another has reserved."""
+    return (seen.phase == "queued" and status.get("state") != "running") or status.get("state") == "waiting"
 
 
 def relay(remote: Remote, job: Job, offset: int | None) -> Polled:
@@ -153,10 +166,15 @@ def relay_all(remote: Remote, job: Job) -> None:
 
 
 def request_cancel(
-    backend: Backend, job: Job, message: str, owner: str | None = None, owner_file: str | None = None
+    backend: Backend,
+    job: Job,
+    message: str,
+    owner: str | None = None,
+    owner_file: str | None = None,
+    moves: bool = False,
 ) -> None:
     """Tell a job to stop, without waiting for it. Ignored if `owner_file` names a newer owner."""
-    reason = StopRequest(cause="cancelled", message=message, owner=owner)
+    reason = StopRequest(cause="cancelled", message=message, owner=owner, moves=moves)
     asked = False
     # On a full disk the request cannot be written, and the job must be stopped all the same.
     with only_warning("cannot ask the job to stop, so ending it by force", unless=(Unreachable,)):

@@ -126,7 +126,7 @@ def resume_point(run: Run, last: AttemptRecord, next_hosts: Sequence[str]) -> st
         return ""
     # If the last attempt ran on another cluster, only what is in the store can be resumed from.
     name = run.config.model.cluster
-    here = last if last.cluster == name else AttemptRecord(number=0, cluster=name)
+    here = last if last.cluster == name and not last.abandoned else AttemptRecord(number=0, cluster=name)
     remotes = remotes_after(run, here, next_hosts)
     inventory = inventory_on(remotes, folder, run, here)
     suspects = [save for save in inventory.saves if save.label == last.suspect]

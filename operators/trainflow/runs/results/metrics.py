@@ -3,6 +3,7 @@
 import json
 import math
 import posixpath
+import re
 from collections.abc import Sequence
 
 from trainflow.agent.checkpoints.formats import names
@@ -19,30 +20,33 @@ Curves = dict[str, list[tuple[float, float | None]]]
 
 def collect_metrics(run: Run, remotes: Sequence[Remote]) -> list[str]:
     """Returns warnings of matches that are no number."""
-    model, attempts = run.config.model, run.read().attempts
-    metrics = model.metrics
+    model, record = run.config.model, run.read()
+    metrics, attempts = model.metrics, record.stay
     if not metrics or not attempts:
         return []
     patterns = {name: metric.pattern for name, metric in metrics.items() if metric.pattern}
     folder = run.workspace(attempts[-1]).folder
-    here = [each for each in attempts if each.cluster == attempts[-1].cluster]
-    logs = [folder.attempt(each.number).output for each in here]
+    arrival = next((move for move in reversed(record.moves) if move.after < attempts[0].number), None)
+    logs = [folder.attempt(each.number).output for each in attempts]
     curves = read_curves(run)
     unread: dict[str, str] = {}
     # The host that led the last attempt comes last, since the final value must be its.
-    led = {host: each.number for each in here for host in (each.leader, *each.hosts[: not each.leader])}
+    led = {host: each.number for each in attempts for host in (each.leader, *each.hosts[: not each.leader])}
     for remote in sorted(remotes, key=lambda remote: led.get(remote.name, 0)):
         found = remote.call(from_logs, logs, patterns) if patterns else {}
         unseen = {name: pattern for name, pattern in patterns.items() if not (found[name].points or curves.get(name))}
         if unseen and attempts[-1].cause and model.nodes > EVERY_NODE_IS_SHOWN_UP_TO:
-            own = [folder.attempt(each.number).log(f"rank-{rank}") for each in here for rank in range(model.world_size)]
+            ranks = range(model.world_size)
+            own = [folder.attempt(each.number).log(f"rank-{rank}") for each in attempts for rank in ranks]
             found |= remote.call(from_logs, own, unseen)
         for name, metric in metrics.items():
             if metric.file:
                 found[name] = remote.call(from_file, posixpath.join(folder.output, metric.file), metric.key or name)
             if points := found[name].points:
-                # A host that leads in another's place has only the later logs.
-                is_split = metric.pattern and len(led) > 1
+                # A host that leads in another's place has only the later logs, and so has another cluster.
+                is_split = arrival or (metric.pattern and len(led) > 1)
+                if arrival and metric.pattern and "step" not in re.compile(metric.pattern).groupindex:
+                    points = [(arrival.points.get(name, 0) + count, value) for count, value in points]
                 first = min(step for step, _ in points)
                 earlier = [point for point in curves.get(name, ()) if is_split and point[0] < first]
                 curves[name] = earlier + [(step, value if math.isfinite(value) else None) for step, value in points]

@@ -10,12 +10,14 @@ from trainflow.agent.checkpoints.formats.names import is_report
 from trainflow.agent.checkpoints.inventory import Inventory
 from trainflow.agent.checkpoints.reading.written import BULK
 from trainflow.agent.checkpoints.saves import Candidate, Save, Stored, superseded
+from trainflow.artifacts.checkpoints import outputs_as_source, restore
 from trainflow.artifacts.download import fetch_as_they_are
 from trainflow.events import log
 from trainflow.humanize import counted, human_size
 from trainflow.runs.results.checkpoints import trusted
 from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
+from trainflow.transport.remote import Remote
 
 MAX_FILES = 10_000
 _LISTED = 1000
@@ -52,7 +54,7 @@ def unstored(record: Record, inventory: Inventory, side_files: Mapping[str, str]
     needless = {save.label for save in replaced(record, inventory)}
     elsewhere = {*side_files, *(f"output_dir/{name}" for name in record.outputs)}
     for key, area in inventory.areas.items():
-        stored = _dates([save for save in record.checkpoints if (save.area or inventory.first) == key])
+        stored = _dates([save for save in record.checkpoints if inventory.area_of(save) == key])
         newer = (name for name in area.folder.copies if area.folder.modified(name) > stored.get(name, -1))
         lacking = {name for name in newer if f"{area.label}/{name}" not in elsewhere}
         saves = [save for save in (*inventory.complete, *inventory.torn) if save.area == key]
@@ -112,6 +114,18 @@ def collect_side_files(run: Run, inventory: Inventory, everything: bool = False)
     limits = f"{human_size(run.config.model.collect.max_size)} (collect.max_size) and {MAX_FILES:,} files"
     cure = f"'trainflow collect {run.id} --all' fetches the rest"
     return [f"not collected, beyond the limit of {limits}: {too_large}; {cure}"]
+
+
+def restore_side_files(run: Run, remote: Remote) -> None:
+    """Bring what a program left in output_dir on another cluster, so that it can go on with its logs and tables."""
+    record, workspace = run.read(), run.workspace()
+    inside = {
+        name.removeprefix("output_dir/"): sha for name, sha in record.files.items() if name.startswith("output_dir/")
+    }
+    for folder, hashes in (("files/output_dir", inside), ("outputs", record.outputs)):
+        if hashes:
+            source = outputs_as_source(hashes, run.store, f"{run.path}/{folder}", ())
+            restore([remote], workspace.folder.output, workspace.config.cluster.root, workspace.folder, source)
 
 
 def describe(items: Sequence[Item]) -> str:

@@ -70,5 +70,7 @@ def _stamped(config: Config, task: str, stamp: RunStamp) -> Config:
 
 def _lend_files(run: Run, task: str, child: Run) -> Run:
     read_again = run.read_again
-    child.read_again = read_again and (lambda: _stamped(read_again(), task, child.config.run))
+    child.read_again = read_again and (
+        lambda: _stamped(read_again().on(run.config.model.cluster), task, child.config.run)
+    )
     return child

@@ -11,6 +11,7 @@ from trainflow.agent.protocol.documents import Action, Cause
 from trainflow.artifacts.code import Packaged
 from trainflow.artifacts.datasets import Staged
 from trainflow.artifacts.store import FORMAT
+from trainflow.errors import TrainflowError
 from trainflow.spec.config import Config
 from trainflow.spec.hiding import hidden
 
@@ -60,6 +61,10 @@ class AttemptRecord(BaseModel, extra="allow"):
     """By the cluster's clock: when it `opened`, its ranks `started`, first `stepped` and `failed`, and it `ended`."""
     saved_at: float | None = None
     """When it wrote its newest checkpoint, if it made progress."""
+    logs_stored: bool = False
+    """They were copied to the store when the run left its cluster."""
+    abandoned: Literal["unseen", "gone"] | None = None
+    """A person moved the run while its cluster did not answer. Its job may be alive until this says `gone`."""
 
     @property
     def hosts_with_files(self) -> tuple[str, ...]:
@@ -82,10 +87,35 @@ class InputCheckpoint(BaseModel, extra="allow"):
 
 
 class Waiting(BaseModel, extra="allow"):
-    """The cluster has no room for the next job."""
+    """The cluster has no room for the next job, or does not answer."""
 
     since: datetime = Field(default_factory=now)
     reason: str
+
+    @property
+    def seconds(self) -> float:
+        return (now() - self.since).total_seconds()
+
+
+Why = Literal["unreachable", "refused", "full", "queued", "asked"]
+
+
+class Move(BaseModel, extra="allow"):
+    """A run's change of cluster."""
+
+    source: str
+    to: str | None = None
+    """None until a cluster has taken it, unless a person named one."""
+    why: Why
+    reason: str
+    at: datetime = Field(default_factory=now)
+    after: int = 0
+    """How many attempts the run had made."""
+    abandons: bool = False
+    """A person has decided that it goes on without word from `source`."""
+    points: dict[str, float] = {}
+    """The last step of each metric's curve."""
+    warnings: list[str] = []
 
 
 class Goodput(BaseModel, extra="allow"):
@@ -156,6 +186,11 @@ class Record(BaseModel, extra="allow"):
     """In a sweep, which of the parallel places it has. Each starts its search for free hosts at another one."""
     attempts: list[AttemptRecord] = []
     waiting: Waiting | None = None
+    moves: list[Move] = []
+    move: Move | None = None
+    """One that is still to be made."""
+    failed_move: Move | None = None
+    """The last one that was given up. Its `warnings` say why."""
     goodput: Goodput | None = None
     checkpoint: Stored | None = None
     """The newest resume point."""
@@ -186,15 +221,33 @@ class Record(BaseModel, extra="allow"):
             attempt.cluster = attempt.cluster or self.cluster
         return self
 
+    def check_owner(self, owner: str) -> None:
+        if self.owner != owner:
+            raise TrainflowError(f"a newer try of this task has taken over run {self.run_id}")
+
     def config_on(self, cluster: str) -> dict[str, Any]:
         return self.config if cluster == self.cluster else self.earlier_configs[cluster]
 
     def freeze(self, config: Config) -> None:
         """Use `config` for the attempts to come. Those that ran on another cluster keep theirs."""
         others = {attempt.cluster for attempt in self.attempts} - {config.model.cluster}
-        self.earlier_configs = {cluster: self.config_on(cluster) for cluster in sorted(others)}
+        self.earlier_configs = {cluster: self.config_on(cluster) | {"others": {}} for cluster in sorted(others)}
         self.config, self.cluster = hidden(config.model_dump(mode="json")), config.model.cluster
         self.params = self.config["params"]
+
+    def last_on(self, cluster: str) -> AttemptRecord:
+        return next(attempt for attempt in reversed(self.attempts) if attempt.cluster == cluster)
+
+    @property
+    def stay(self) -> list[AttemptRecord]:
+        """The latest attempts that ran on one cluster."""
+        last = self.attempts[-1].cluster if self.attempts else None
+        return self.attempts[max((each.number for each in self.attempts if each.cluster != last), default=0) :]
+
+    @property
+    def has_left(self) -> bool:
+        """The cluster of the last attempt has nothing more to give the run."""
+        return bool(self.attempts) and (self.attempts[-1].cluster != self.cluster or bool(self.attempts[-1].abandoned))
 
     @property
     def excluded(self) -> list[str]:

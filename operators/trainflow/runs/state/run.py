@@ -61,6 +61,8 @@ class Run:
         self.checkpoints = f"{self.path}/checkpoints"
         self.read_again: Callable[[], Config] | None = None
         """Resolves the model's file as it is now, for the credentials that the record does not hold."""
+        self.read_for: Callable[[str], Config] | None = None
+        """The same for one cluster, which the file need not name."""
         self.store_of: Callable[[str], StoreAddress | None] = lambda model: None
         """Where another model keeps its runs, if its file says."""
         self._file = f"{self.path}/run.json"
@@ -108,31 +110,31 @@ class Run:
     @cached_property
     def config(self) -> Config:
         """As resolved for the cluster that gets the next attempt."""
-        return self._frozen(self.read().config)
+        return self.frozen(self.read().config)
 
     def with_credentials(self, config: Config, keys: Sequence[str], stage: str | None = None) -> Config:
         """One of this run's configurations, or its `stage`'s, with the credentials back in the addresses under `keys`.
 
         Raises Busy if the model's file no longer has them, so that a relaunch waits until it is put right.
         """
-        frozen, place = config.model_dump(mode="json"), config.places.get("", config.name)
+        frozen, place = config.on_each[0].model_dump(mode="json"), config.places.get("", config.name)
         if not hiding.is_hidden_in(frozen, keys):
             return config
         try:
-            written = self.read_again().model_dump(mode="json") if self.read_again else None
+            written = self.read_again().on(config.model.cluster).model_dump(mode="json") if self.read_again else None
             frozen = hiding.revealed(frozen, written["stages"].get(stage) if written and stage else written)
         except ConfigError as error:
             raise Busy(f"an address with a credential is not stored, and its file cannot be read: {error}") from None
         if hiding.is_hidden_in(frozen, keys):
             problem = "an address with a credential is not stored, and has changed since the run began"
             raise Busy(f"{place}: {problem}; put it back, or clear 'prepare'")
-        return self._frozen(frozen)
+        return self.frozen(frozen)
 
     def workspace(self, attempt: AttemptRecord | None = None) -> Workspace:
         """On the cluster of `attempt`, or else on the one that gets the next attempt."""
         if not attempt or attempt.cluster == self.config.model.cluster:
             return Workspace(self.config, self.credentials)
-        return Workspace(self._frozen(self.read().config_on(attempt.cluster)), self.credentials)
+        return Workspace(self.frozen(self.read().config_on(attempt.cluster)), self.credentials)
 
     def children(self) -> dict[str, "Run"]:
         return {name: Run(self.store, self.model, id, self.credentials) for name, id in self.read().children.items()}
@@ -145,7 +147,7 @@ class Run:
         child = self.children().get(name)
         return child if child and child.exists() else None
 
-    def _frozen(self, document: dict[str, Any]) -> Config:
+    def frozen(self, document: dict[str, Any]) -> Config:
         try:
             return Config.model_validate(document)
         except ValidationError as error:

@@ -1,35 +1,30 @@
 """Ends a run: makes sure that its job is gone, copies its files to the store, and only then sets its final state."""
 
 import contextlib
+import functools
 import posixpath
-import re
 from collections.abc import Sequence
 
-from trainflow.agent import files
-from trainflow.agent.checkpoints.areas import Folder
-from trainflow.agent.protocol.layout import CODE_ARCHIVE, RunFolder
-from trainflow.agent.serve import storage
-from trainflow.artifacts.download import Vanished, download, fetch
-from trainflow.artifacts.patterns import rules
+from trainflow.agent.protocol.layout import CODE_ARCHIVE
+from trainflow.artifacts.download import Vanished, download
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
-from trainflow.humanize import counted
 from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.following import describe_failure
+from trainflow.runs.moves import abandoned
 from trainflow.runs.results.checkpoints import remotes_after, take_inventory
 from trainflow.runs.results.evaluations import judge
 from trainflow.runs.results.last_checkpoints import collect_checkpoints, unreplaced_torn
+from trainflow.runs.results.logs import collect_logs
 from trainflow.runs.results.metrics import collect_metrics, divergence, mismatches
+from trainflow.runs.results.outputs import collect_outputs
 from trainflow.runs.results.side_files import collect_side_files
 from trainflow.runs.retrying import only_warning, until_reachable
 from trainflow.runs.state.bookmarks import mark_latest
-from trainflow.runs.state.record import Record, State, now
+from trainflow.runs.state.record import AttemptRecord, Record, State, now
 from trainflow.runs.state.run import Run, assign
 from trainflow.runs.sweeps.outcome import end_sweep
 from trainflow.transport.remote import Remote
-
-_LOG = re.compile(r"logs/.+|[^/]+\.(log|out|sbatch|yaml)")
-"""In an attempt's folder: what was printed, and what was submitted."""
 
 
 def collect(run: Run, why: str | None = None) -> Record:
@@ -55,9 +50,10 @@ def _collect(run: Run, why: str) -> Record:
         return end_sweep(run)
     if record.state == "succeeded" and not record.attempts:  # It only held a step of a hand-written DAG.
         return record
-    if record.state == "skipped" or not record.attempts:
-        state: State = record.state if record.state in ("skipped", "cancelled") else "failed"
-        error = record.error or "the run ended before training began"
+    abandoned.stop_all(run)
+    if record.state == "skipped" or not record.attempts or (record.has_left and not record.verified):
+        state: State = record.state if record.state == "skipped" or record.is_called_off else "failed"
+        error = record.error or f"the run ended before training began{f' on {record.cluster}' * record.has_left}"
         return run.set(state=state, ended_at=now(), collected=True, error=error, waiting=None)
     if not record.collected:
         record = ending.stop(run, why, record.owner)
@@ -72,12 +68,12 @@ def _collect(run: Run, why: str) -> Record:
 def _gather(run: Run, record: Record) -> Record:
     last = record.attempts[-1]
     workspace, remotes = run.workspace(last), remotes_after(run, last)
-    warnings: list[str] = []
+    warnings = [warning for move in record.moves for warning in move.warnings]
     try:
         has_checkpoints = run.config.model.checkpoints
         inventory, error = collect_checkpoints(run, last) if has_checkpoints else (take_inventory(run, last), None)
         warnings += [f"{save.name} was not collected: {save.flaw}" for save in unreplaced_torn(run, inventory)]
-        _fetch_outputs(run, remotes, workspace.folder)
+        collect_outputs(run, remotes, workspace.folder)
         warnings += collect_side_files(run, inventory)
         # It can be collected again: once the model's file describes its layout, or a silent host is back.
         silent = set(last.hosts_with_files) - {remote.name for remote in remotes}
@@ -88,7 +84,7 @@ def _gather(run: Run, record: Record) -> Record:
         raise
     except TrainflowError as problem:
         error, whole = f"training ended, but collecting failed: {problem}", False
-    for what, gather in (("logs", _fetch_logs), ("metrics", collect_metrics), ("code package", _fetch_code)):
+    for what, gather in (("logs", collect_logs), ("metrics", collect_metrics), ("code package", _fetch_code)):
         try:
             warnings += gather(run, remotes) or []
         except Unreachable:
@@ -96,6 +92,7 @@ def _gather(run: Run, record: Record) -> Record:
         except TrainflowError as problem:
             warnings.append(f"could not collect the {what}: {problem}; then run 'trainflow collect {run.id}'")
             whole = False
+    warnings += _from_earlier_clusters(run)
     with only_warning("could not remove unfinished copies from the store"):
         run.store.discard_unfinished(run.path)
     state: State = "cancelled" if last.cause == "cancelled" or record.state == "cancelled" else "failed"
@@ -125,16 +122,34 @@ def _gather(run: Run, record: Record) -> Record:
     return final
 
 
+def _from_earlier_clusters(run: Run) -> list[str]:
+    """Fetch the logs from those that did not answer when the run left. Returns warnings."""
+    record, warnings = run.read(), list(map(abandoned.warning, abandoned.unseen(run.read())))
+    lacking = (each for each in record.attempts if not (each.logs_stored or each.abandoned))
+    for attempt in {each.cluster: each for each in lacking if each.cluster != record.attempts[-1].cluster}.values():
+        try:
+            collect_logs(run, remotes_after(run, attempt), attempt)
+        except TrainflowError as problem:
+            warnings.append(f"the logs of attempt {attempt.number} are only on {attempt.cluster}: {problem}")
+    return warnings
+
+
 def collect_the_rest(run: Run) -> Record:
     """After `collect`, store what it left on the cluster for its size, or because it was torn."""
     record = run.read()
-    if record.attempts:
-        folder = run.workspace(record.attempts[-1]).folder
-        if not any(remote.exists(folder.marker) for remote in remotes_after(run, record.attempts[-1])):
+    for attempt in {each.cluster: each for each in reversed(record.attempts) if not each.abandoned}.values():
+        folder, last = run.workspace(attempt).folder, record.last_on(attempt.cluster)
+        if any(remote.exists(folder.marker) for remote in remotes_after(run, last)):
+            collect_logs(run, remotes_after(run, last), last)
+            until_reachable(functools.partial(_collect_all_of, run, last))
+        elif last is record.attempts[-1]:
             raise TrainflowError(f"{folder.path} is gone from the cluster, so the store has all that is left")
-        until_reachable(lambda: collect_side_files(run, take_inventory(run, record.attempts[-1]), everything=True))
     stale = [warning for warning in record.warnings if "--all" in warning and not run.read().left]
     return run.set(warnings=[warning for warning in record.warnings if warning not in stale])
+
+
+def _collect_all_of(run: Run, attempt: AttemptRecord) -> None:
+    collect_side_files(run, take_inventory(run, attempt), everything=True)
 
 
 def _restarted(run: Run) -> TrainflowError:
@@ -148,29 +163,3 @@ def _fetch_code(run: Run, remotes: Sequence[Remote]) -> None:
         archive = run.workspace(record.attempts[-1]).folder.code_archive
         with contextlib.suppress(Vanished):
             download(remotes[0], archive, record.code.bytes, run.store, f"{run.path}/{CODE_ARCHIVE}")
-
-
-def _fetch_logs(run: Run, remotes: Sequence[Remote]) -> None:
-    """From every cluster on which an attempt ran. `remotes` are those of the last."""
-    attempts = run.read().attempts
-    for attempt in {each.cluster: each for each in attempts}.values():
-        folder = run.workspace(attempt).folder.attempts
-        for remote in remotes if attempt is attempts[-1] else remotes_after(run, attempt):
-            for name, (size, *_) in remote.call(storage.survey, folder=folder).items():
-                number, _, rest = name.partition("/")
-                if size and _LOG.fullmatch(rest):
-                    with contextlib.suppress(Vanished):
-                        target = f"{run.path}/logs/attempt-{number}/{posixpath.basename(rest)}"
-                        download(remote, posixpath.join(folder, name), size, run.store, target)
-
-
-def _fetch_outputs(run: Run, remotes: Sequence[Remote], place: RunFolder) -> None:
-    if not (patterns := run.config.model.outputs):
-        return
-    folder, selection = Folder.survey(remotes, place.output), rules(patterns)
-    names = [name for name in sorted(folder.copies) if files.selected(name, selection)]
-    run.set(outputs=fetch(folder, names, run.store, f"{run.path}/outputs", "outputs"))
-    if names:
-        log.info("%s in the store", counted(len(names), "output file"))
-    else:
-        log.warning("no file in output_dir matches 'outputs' (%s)", ", ".join(patterns))

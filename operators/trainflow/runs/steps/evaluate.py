@@ -1,5 +1,6 @@
 """Stores a run's result, and then runs its evaluation on the stored copy."""
 
+import contextlib
 from collections.abc import Callable
 
 from trainflow.errors import TrainflowError
@@ -8,6 +9,7 @@ from trainflow.runs import children
 from trainflow.runs.attempts.watch import Watch
 from trainflow.runs.children import Driver
 from trainflow.runs.inputs import WARM_START
+from trainflow.runs.moves import asking
 from trainflow.runs.results.evaluations import judge
 from trainflow.runs.retrying import until_reachable
 from trainflow.runs.stages import lifecycle
@@ -34,7 +36,8 @@ def begin(run: Run, task: str, driver: Driver) -> None:
         # A task that was marked failed before it began is cleared too, although this is its first try.
         if record.verified and (was_cleared or (record.state == "failed" and task not in record.children)):
             reopen(run, _as_written_now(run, task))
-            until_reachable(lambda: open_evaluation(run, task, driver, anew))
+            with contextlib.suppress(asking.Moving):
+                until_reachable(lambda: open_evaluation(run, task, driver, anew))
 
 
 def advance(run: Run, task: str, driver: Driver) -> Watch | None:
@@ -80,6 +83,7 @@ def reopen(run: Run, evaluation: Config) -> None:
 def open_evaluation(run: Run, task: str, driver: Driver, give_inputs: GiveInputs) -> Run:
     record = run.read()
     lifecycle.check_wanted(record)
+    asking.check_staying(record)
     if not record.verified and not (record := store_results(run)).verified:
         raise TrainflowError(record.error or f"the run is {record.state}")
     if not (result := record.result):
@@ -97,6 +101,6 @@ def open_evaluation(run: Run, task: str, driver: Driver, give_inputs: GiveInputs
 def _as_written_now(run: Run, task: str) -> Config:
     """A file that has moved the model to another cluster, or no longer has the stage, is not followed."""
     frozen = run.config.stages[task]
-    written = run.read_again().stages.get(task, frozen) if run.read_again else frozen
+    written = run.read_again().on(frozen.model.cluster).stages.get(task, frozen) if run.read_again else frozen
     same_place = (written.model.cluster, written.cluster.root) == (frozen.model.cluster, frozen.cluster.root)
     return written if same_place else frozen

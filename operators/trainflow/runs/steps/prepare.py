@@ -10,13 +10,14 @@ from trainflow.agent.processes import in_parallel
 from trainflow.agent.protocol.documents import RunMarker
 from trainflow.agent.protocol.layout import FORMAT
 from trainflow.agent.serve import cleanup, storage
-from trainflow.errors import TrainflowError
+from trainflow.errors import Busy, TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.runs.attempts.plan import rehearsal, unused_settings
 from trainflow.runs.attempts.secrets import resolve_secrets
 from trainflow.runs.inputs import StoreOf, choose_datasets, choose_warm_start
+from trainflow.runs.moves.asking import none_takes_it, why_of
 from trainflow.runs.state.patient_store import PatientStore
-from trainflow.runs.state.record import Record, now
+from trainflow.runs.state.record import AttemptRecord, Move, Record, now
 from trainflow.runs.state.run import Run, Workspace, assign
 from trainflow.spec.config import Config, RunStamp
 from trainflow.transport.credentials import Credentials
@@ -34,16 +35,18 @@ def open_run(config: Config, credentials: Credentials, airflow: dict[str, Any], 
 
     def freeze(record: Record) -> None:
         last = record.attempts[-1] if record.attempts else None
-        place = (config.model.cluster, config.cluster.root)
+        here = config.on(record.cluster) if last else config
+        place = (here.model.cluster, here.cluster.root)
         moved = last and (record.cluster, record.config["cluster"]["root"]) != place
         if not last or (last.cause not in (None, "completed") and not moved):
-            record.freeze(config)
+            record.freeze(here)
+            assign(record, moves=record.moves if last else [], failed_move=None)
             assign(record, state="running", error=None, ended_at=None, collected=False, verified=False)
             return
         log.info("keeping the configuration that run %s began with", run.id)
         if last.cause == "completed" and record.state == "failed":  # It trained, and only collecting needs a fix.
             keys = {"checkpoints", "outputs", "collect", "metrics"}
-            record.config["model"] |= config.model.model_dump(mode="json", include=keys)
+            record.config["model"] |= here.model.model_dump(mode="json", include=keys)
             record.collected = False
 
     directory = run.store.url(run.path)
@@ -88,17 +91,56 @@ def recording_failure(run: Run, unless: tuple[type[Exception], ...] = ()) -> Ite
 
 
 def prepare(run: Run, store_of: StoreOf) -> None:
-    config = run.config
-    jobs = config.jobs.values()
-    for note in dict.fromkeys(note for job in jobs for note in unused_settings(job)):
-        log.info("%s", note)
-    for job in jobs:
+    for job in (job for config in run.config.on_each for job in config.jobs.values()):
         resolve_secrets(job, run.credentials)
-    if not run.read().attempts:
-        run.set(inputs=choose_datasets(config, store_of, run.credentials) | choose_warm_start(run))
-    open_folder(run, run.workspace())
-    for job in jobs:
+    has_begun = bool(run.read().attempts)
+    if not run.config.clusters:
+        _choose_inputs(run, store_of, has_begun)
+        admit(run, run.config)
+    elif not has_begun:  # Otherwise `train` finds out whether it can stay.
+        _choose_cluster(run)
+        _choose_inputs(run, store_of, has_begun)
+
+
+def _choose_inputs(run: Run, store_of: StoreOf, has_begun: bool) -> None:
+    if not has_begun:
+        run.set(inputs=choose_datasets(run.config, store_of, run.credentials) | choose_warm_start(run))
+
+
+def _choose_cluster(run: Run) -> None:
+    """The first that answers and does not refuse the job."""
+    errors: dict[str, TrainflowError] = {}
+    for name in run.config.clusters:
+        try:
+            admit(run, run.config.on(name))
+            break
+        except TrainflowError as error:
+            log.warning("passing over %s: %s", name, errors.setdefault(name, error))
+    else:
+        kind = next((kind for kind in (Busy, Unreachable) if any(isinstance(e, kind) for e in errors.values())), None)
+        raise (kind or TrainflowError)(none_takes_it(errors))
+    if name != run.config.model.cluster:
+        moves = [Move(source=each, to=name, why=why_of(error), reason=str(error)) for each, error in errors.items()]
+        run.config = config = run.config.on(name)
+        run.set(moves=moves)
+        run.update(lambda record: record.freeze(config))
+        log.info("the run goes to %s", name)
+
+
+def admit(run: Run, config: Config) -> None:
+    """Make the run's folder on a cluster. Raises if that does not answer, or is sure to refuse one of its jobs."""
+    for note in dict.fromkeys(note for job in config.jobs.values() for note in unused_settings(job)):
+        log.info("%s", note)
+    reach(run, Workspace(config, run.credentials))
+    for job in config.jobs.values():
         Workspace(job, run.credentials).backend.check_attempt(rehearsal(job))
+
+
+def reach(run: Run, workspace: Workspace, began: datetime | None = None) -> None:
+    """`open_folder`. A run with other clusters asks the scheduler too: a submission without a reply would bind it."""
+    open_folder(run, workspace, began)
+    if workspace.config.clusters and workspace.backend.known_hosts() is None:
+        workspace.backend.observe(workspace.job(AttemptRecord(number=0)))
 
 
 def open_folder(run: Run, workspace: Workspace, began: datetime | None = None) -> None:

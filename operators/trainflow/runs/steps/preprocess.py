@@ -15,9 +15,10 @@ from trainflow.runs.attempts.restaging import check_made, output_of_step, recall
 from trainflow.runs.attempts.submission import remotes_of
 from trainflow.runs.attempts.watch import Watch
 from trainflow.runs.children import Driver
+from trainflow.runs.moves import asking
 from trainflow.runs.stages import lifecycle, turns
 from trainflow.runs.stages.keys import key_of
-from trainflow.runs.state.record import Record, now
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run, assign
 from trainflow.runs.steps import train
 from trainflow.runs.steps.collect import collect
@@ -60,6 +61,7 @@ def _advance(run: Run, task: str, driver: Driver) -> Watch | None:
     name, has_turn = _name(run, task), False
     while name not in (record := run.read()).data:
         lifecycle.check_wanted(record)
+        asking.check_staying(record)
         key = _key(run, record, task)
         if (own := run.child(task)) and own.read().key not in (None, key):
             lifecycle.discard(run, task, "its inputs have changed")
@@ -146,8 +148,9 @@ def _follow(run: Run, other: Run, name: str, driver: Driver) -> Watch | None:
         raise TrainflowError(train.TIMED_OUT)
     attempt = record.unfinished if record else None
     if attempt and meanwhile.is_alive(other, attempt):
+        asking.leave_if_queued(run, other, attempt)
         log.info("%s is being made by %s, so this run waits for it", name, other.id)
         watch = meanwhile.watch_of(other, attempt, driver.owner, time.time() + _LOOK_UP_SECONDS)
         return watch.model_copy(update={"relays": False, "may_cancel": False, "announced": True})
-    waited = (now() - record.waiting.since).total_seconds() if record and record.waiting else 0
+    waited = record.waiting.seconds if record and record.waiting else 0
     return meanwhile.pause(run, driver.owner, retrying.pause_for_room(waited))

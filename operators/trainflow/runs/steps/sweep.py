@@ -38,7 +38,8 @@ def begin(run: Run, driver: Driver) -> None:
         assign(record, owner=driver.owner, generation=driver.generation)
 
     record = until_reachable(lambda: run.update(become_owner))
-    until_reachable(lambda: open_folder(run, run.workspace(), record.started_at))
+    if not record.move:
+        until_reachable(lambda: open_folder(run, run.workspace(), record.started_at))
 
 
 def advance(trials: Trials, stay: bool, until: Callable[[], bool] = lambda: False) -> list[Watch] | None:

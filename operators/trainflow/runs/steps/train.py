@@ -8,18 +8,19 @@ from trainflow.agent.observations import Event, Observed
 from trainflow.agent.protocol.layout import Root
 from trainflow.errors import Busy, TrainflowError, Unreachable
 from trainflow.events import log
-from trainflow.humanize import human_duration
 from trainflow.runs import retrying
-from trainflow.runs.attempts import ending, following, meanwhile
+from trainflow.runs.attempts import ending, following, meanwhile, waiting
 from trainflow.runs.attempts.claims import claim_checkpoint_folders
 from trainflow.runs.attempts.restaging import restore_inputs
-from trainflow.runs.attempts.submission import Purged, submit, trees_of
+from trainflow.runs.attempts.submission import Purged, remotes_of, submit, trees_of
 from trainflow.runs.attempts.watch import Watch
+from trainflow.runs.moves import abandoned, asking
 from trainflow.runs.results import checkpoints
+from trainflow.runs.results.side_files import restore_side_files
 from trainflow.runs.retrying import until_reachable
-from trainflow.runs.state.record import AttemptRecord, Record, Waiting, now
-from trainflow.runs.state.run import Run, assign
-from trainflow.runs.steps.prepare import open_folder, recording_failure
+from trainflow.runs.state.record import AttemptRecord, Record, now
+from trainflow.runs.state.run import Run, Workspace, assign
+from trainflow.runs.steps.prepare import open_folder, reach, recording_failure
 from trainflow.spec.keys.model import Model
 
 TIMED_OUT = "the task's execution_timeout has passed"
@@ -41,7 +42,9 @@ def take_over(run: Run, generation: int, owner: str | None = None) -> str:
     def become_owner(record: Record) -> None:
         last = record.attempts[-1] if record.attempts else None
         again = record.generation not in (None, generation) or bool(last and last.stopped_by)
-        assign(record, owner=owner, generation=generation, waiting=None if again else record.waiting)
+        assign(record, owner=owner, generation=generation)
+        if again:
+            assign(record, waiting=None, failed_move=None)
         if record.trained or record.state == "pruned" or (record.has_given_up and not again):
             return
         if last and last.verdict == "stop":
@@ -49,10 +52,11 @@ def take_over(run: Run, generation: int, owner: str | None = None) -> str:
         assign(record, state="running", error=None, ended_at=None, collected=False)
 
     def publish() -> None:
-        workspace = run.workspace(record.unfinished)
-        open_folder(run, workspace)
-        for remote in workspace.backend.remotes():
-            remote.write_json(workspace.folder.owner, owner)
+        current = run.read()
+        # Such a run may have to leave a cluster that does not answer. `_silence` publishes its owner.
+        if not (current.move or (run.config.clusters and not current.unfinished)):
+            open_folder(run, run.workspace(current.unfinished))
+            _publish_owner(run.workspace(current.unfinished), owner)
 
     record = until_reachable(lambda: run.update(become_owner))
     if not record.collected:
@@ -62,56 +66,81 @@ def take_over(run: Run, generation: int, owner: str | None = None) -> str:
     return owner
 
 
+def _publish_owner(workspace: Workspace, owner: str) -> None:
+    for remote in workspace.backend.remotes():
+        remote.write_json(workspace.folder.owner, owner)
+
+
 def advance(run: Run, owner: str, deadline: float | None = None) -> Watch | None:
-    """Do whatever the run needs now. Returns what to wait for, or None once training has completed."""
+    """Do whatever the run needs now. Returns what to wait for, or None once training has completed.
+
+    Raises Moving when the run is to change its cluster, which `move.carry_on` sees to.
+    """
     return until_reachable(lambda: _advance(run, owner, deadline))
 
 
 def _advance(run: Run, owner: str, deadline: float | None) -> Watch | None:
     while True:
         record = run.read()
-        _check_owner(record, owner)
+        record.check_owner(owner)
         if record.trained:
             return None
         last = record.attempts[-1] if record.attempts else None
         if record.has_given_up:
-            raise TrainflowError(record.error or "the run was cancelled")
+            asking.leave_if_refused(run, record)
+            raise TrainflowError(asking.with_other_refusals(run, record.error or "the run was cancelled"))
         if deadline and time.time() > deadline:
             ending.stop(run, TIMED_OUT, owner)
             raise TrainflowError(TIMED_OUT)
-        if not last or last.cause or not last.job_id:
-            try:
-                if not last or last.cause:
-                    _open_attempt(run, record, owner)
-                elif last := _submit(run, record, last, owner):
-                    return meanwhile.watch_of(run, last, owner, deadline)
-            except Busy as refusal:
-                return _wait_for_room(run, str(refusal), owner, deadline)
-        elif current := _if_alive(run, last):
-            meanwhile.collect(run, current)
-            return meanwhile.watch_of(run, current, owner, deadline).model_copy(update={"announced": True})
+        asking.check_staying(record)
+        if last and last.job_id and not last.cause:
+            watch = _follow_job(run, record, last, owner, deadline)
         else:
-            ending.conclude(run, last, owner)
+            watch = _start_job(run, record, owner, deadline)
+        if watch:
+            return watch
 
 
-def _wait_for_room(run: Run, reason: str, owner: str, deadline: float | None) -> Watch:
-    """The attempt stays open and counts for nothing."""
+def _start_job(run: Run, record: Record, owner: str, deadline: float | None) -> Watch | None:
+    """One step towards it."""
+    try:
+        if record.unfinished:
+            attempt = _submit(run, record, record.unfinished, owner)
+            return meanwhile.watch_of(run, attempt, owner, deadline) if attempt else None
+        if silence := _silence(run, record, owner):
+            return waiting.for_room(run, asking.leave_if_nothing_is_lost(run, record, silence), owner, deadline)
+        _open_attempt(run, record, owner)
+    except Busy as refusal:
+        asking.leave(run, "full", str(refusal))
+        return waiting.for_room(run, str(refusal), owner, deadline)
+    return None
 
-    def note(record: Record) -> None:
-        _check_owner(record, owner)
-        record.waiting = Waiting(since=record.waiting.since if record.waiting else now(), reason=reason)
 
-    record = run.update(note)
-    assert record.waiting
-    waited = (now() - record.waiting.since).total_seconds()
-    if waited > retrying.ROOM_SECONDS:
-        message = f"{reason}; gave up after {human_duration(retrying.ROOM_SECONDS)}"
-        ending.stop(run, message, owner)
-        run.set(error=message)
-        raise TrainflowError(message)
-    pause = retrying.pause_for_room(waited)
-    log.warning("%s; waited %s so far, and trying again in %s", reason, human_duration(waited), human_duration(pause))
-    return meanwhile.pause(run, owner, pause, deadline)
+def _silence(run: Run, record: Record, owner: str) -> str | None:
+    """Why the cluster of a run that has others cannot be reached."""
+    if run.config.clusters:
+        try:
+            until_reachable(lambda: reach(run, run.workspace(), record.started_at), retrying.BLIP_SECONDS)
+            _publish_owner(run.workspace(), owner)
+        except TrainflowError as error:
+            return str(error.__cause__ or error)
+    return None
+
+
+def _follow_job(run: Run, record: Record, attempt: AttemptRecord, owner: str, deadline: float | None) -> Watch | None:
+    """None if the job is over."""
+    try:
+        current = until_reachable(lambda: _if_alive(run, attempt), retrying.BLIP_SECONDS)
+    except Unreachable as error:
+        return waiting.for_word(run, attempt, str(error.__cause__ or error), owner, deadline)
+    if record.waiting:
+        run.set(waiting=None)
+    if not current:
+        ending.conclude(run, attempt, owner)
+        return None
+    asking.leave_if_queued(run, run, current)
+    meanwhile.collect(run, current)
+    return meanwhile.watch_of(run, current, owner, deadline).model_copy(update={"announced": True})
 
 
 def _if_alive(run: Run, attempt: AttemptRecord) -> AttemptRecord | None:
@@ -128,15 +157,12 @@ def _if_alive(run: Run, attempt: AttemptRecord) -> AttemptRecord | None:
         raise Unreachable(str(error)) from None
 
 
-def _check_owner(record: Record, owner: str) -> None:
-    if record.owner != owner:
-        raise TrainflowError(f"a newer try of this task has taken over run {record.run_id}")
-
-
 def _open_attempt(run: Run, record: Record, owner: str) -> None:
     if record.attempts:
-        log.warning("%s", following.describe_failure(record.attempts[-1]))
+        if record.attempts[-1].cause != "moved":
+            log.warning("%s", following.describe_failure(record.attempts[-1]))
         open_folder(run, run.workspace(), record.started_at)  # A purge may have taken it.
+        abandoned.clear_the_way(run)
     # Hosts are chosen first. That waits for any that is down, whose shards would otherwise look missing.
     hosts = _choose_hosts(run, record)
     with recording_failure(run, unless=(Unreachable,)):
@@ -153,6 +179,8 @@ def _open_attempt(run: Run, record: Record, owner: str) -> None:
             remote.call(files.remove, run.workspace().folder.output)
     if record.attempts:
         last = record.attempts[-1]
+        if record.has_left:
+            restore_side_files(run, remotes_of(run.workspace().backend, hosts[:1])[0])
         resumed_from = checkpoints.resume_point(run, last, hosts)
         start = f"resumes from {resumed_from}" if resumed_from else "starts from the beginning"
         log.info("attempt %d %s", last.number + 1, start)
@@ -166,8 +194,8 @@ def _open_attempt(run: Run, record: Record, owner: str) -> None:
 
     # The attempt is recorded before it is submitted, so that after a crash its job is found and not submitted twice.
     def append(current: Record) -> None:
-        _check_owner(current, owner)
-        if len(current.attempts) < attempt.number and not current.is_called_off:
+        current.check_owner(owner)
+        if len(current.attempts) < attempt.number and not (current.is_called_off or current.move):
             current.attempts.append(attempt)
 
     run.update(append)

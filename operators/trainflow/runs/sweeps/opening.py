@@ -42,11 +42,12 @@ def resolve_sweep(file: ModelFile, given: Mapping[str, Any], stamp: RunStamp) ->
     for variant in variants:
         if (variant.model.data, variant.model.code) != (first.model.data, first.model.code):
             preflight.check(variant)
-    return narrowed(first.model_copy(update={"stages": _shared_stages(first, variants)}))
+    return Config.joined(narrowed(_with_shared_stages(config, variants)) for config in first.on_each)
 
 
-def _shared_stages(first: Config, variants: Sequence[Config]) -> dict[str, Config]:
+def _with_shared_stages(first: Config, everywhere: Sequence[Config]) -> Config:
     """Without the steps that depend on a searched param. Trials run those, so that a failure is only theirs."""
+    variants = [variant.on(first.model.cluster) for variant in everywhere]
 
     def recipe(step: Config) -> object:
         return step.model, key_of(step, None, rehearsal(step).data)
@@ -56,7 +57,7 @@ def _shared_stages(first: Config, variants: Sequence[Config]) -> dict[str, Confi
         has_its_inputs = all(step_task(name) in shared for name in stage.made)
         if stage.evaluates or (has_its_inputs and all(recipe(each.stages[task]) == recipe(stage) for each in variants)):
             shared[task] = stage
-    return shared
+    return first.model_copy(update={"stages": shared})
 
 
 def open_sweep(run: Run, file: ModelFile, given: Mapping[str, Any]) -> None:

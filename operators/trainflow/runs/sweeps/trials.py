@@ -1,18 +1,19 @@
 """Takes one trial through the steps of an ordinary run."""
 
+import contextlib
 from collections.abc import Callable
 
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.runs import children
-from trainflow.runs.attempts.submission import expire_at
 from trainflow.runs.attempts.watch import Watch
 from trainflow.runs.children import Driver
 from trainflow.runs.inputs import WARM_START, choose_warm_start
+from trainflow.runs.moves.asking import Moving
 from trainflow.runs.retrying import only_warning, until_reachable
 from trainflow.runs.stages.lifecycle import check_wanted
 from trainflow.runs.state.record import Trial
 from trainflow.runs.state.run import Run
-from trainflow.runs.steps import evaluate, preprocess, stage, train
+from trainflow.runs.steps import evaluate, move, preprocess, stage, train
 from trainflow.runs.steps.collect import collect
 from trainflow.runs.steps.prepare import open_child, recording_failure
 from trainflow.runs.sweeps import outcome
@@ -89,6 +90,8 @@ class Trials:
         children.inherit_data(run, self.sweep)
         children.inherit_code(run, self.sweep)
         sweep = self.sweep.read()
+        if sweep.move and sweep.move.to != run.config.model.cluster:  # A sweep stays, and sends each trial away.
+            run.set(move=sweep.move)
         if run.config.model.start_from == self.sweep.config.model.start_from:
             warm = {name: chosen for name, chosen in sweep.inputs.items() if name == WARM_START}
             run.set(slot=trial.slot, start_from=sweep.start_from, inputs=run.read().inputs | warm)
@@ -98,10 +101,10 @@ class Trials:
 
     def _step(self, run: Run) -> Watch | None:
         driver = self.driver
-        for task in run.config.steps:
-            if watch := preprocess.advance(run, task, driver):
-                return watch
-        expire_at(run, driver.times_out_at)
-        if watch := train.advance(run, driver.owner, driver.deadline):
+        with contextlib.suppress(Moving):  # After a move, the steps are training's to see to.
+            for task in () if run.read().moves else run.config.steps:
+                if watch := preprocess.advance(run, task, driver):
+                    return watch
+        if watch := move.advance_training(run, driver):
             return watch
-        return next(filter(None, (evaluate.advance(run, task, driver) for task in run.config.evaluations)), None)
+        return next(filter(None, (move.advance_evaluation(run, task, driver) for task in run.config.evaluations)), None)

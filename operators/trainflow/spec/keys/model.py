@@ -65,7 +65,6 @@ class Model(Section):
     description: Text = ""
     """What this model is. Shown on the DAG's page."""
     cluster: Line = "local"
-    """Where to train: the name of a file in configs/clusters, or local for this machine."""
     schedule: Schedule | None = None
     """When to retrain: a cron line, a preset such as @daily, or a mapping."""
     params: dict[Name, Param] = Field(default_factory=dict)

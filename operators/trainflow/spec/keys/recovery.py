@@ -49,6 +49,8 @@ class Recovery(Section):
     """How many relaunches in a row may make no progress. 0 turns relaunching off."""
     max_attempts: Count = 100
     """The most attempts that a run may make, with or without progress."""
+    queue_timeout: Period | None = None
+    """Go to the model's next cluster when a job has waited this long to start, such as 2h."""
     in_place: bool = True
     """Start the next attempt inside the same job where that is possible. With false, each attempt is a new job."""
     spares: Annotated[int, Field(ge=0, le=1000)] = 0

@@ -50,6 +50,8 @@ class Evaluation(Stage):
 class ModelWithStages(Model):
     """All the keys of a model file."""
 
+    cluster: Lines = ("local",)  # type: ignore[assignment]
+    """Where to train: a file in configs/clusters, local for this machine, or several in order of preference."""
     preprocess: Annotated[dict[Name, Stage], NoNulls] = Field(default_factory=dict)
     """Steps before training, by name. What each writes to its output_dir is the dataset {{ data.NAME }}."""
     evaluate: Evaluation | None = None

@@ -123,7 +123,8 @@ class ModelFile:
 
     def resolve(self, given: Mapping[str, Any], run: RunStamp | None = None) -> Config:
         """The configuration of a run with the given params."""
-        return self._resolver(self.bind(given), run).resolve(self.document)
+        values = self.bind(given)
+        return self._resolver(values, run).resolve_on(self._clusters(values), self.document)
 
     def bind(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Every param's value, and each of the reserved ones that was given."""
@@ -134,7 +135,7 @@ class ModelFile:
         return bind(params, given, str(Place(self.path)))
 
     def preview(self, given: Mapping[str, Any] | None = None) -> Config:
-        """Like `resolve`, with example values for required params that were not given."""
+        """Like `resolve`, for the first cluster, with example values for required params that were not given."""
         problems = [*self.problems, *self._override_problems()]
         params = self._params(problems)
         given = given or {}
@@ -152,9 +153,10 @@ class ModelFile:
         return resolver.resolve(merge(merge(self.document, {"params": None}), {"params": params}), problems)
 
     def previews(self) -> list[Config]:
-        """The model on its own cluster and on each that it has overrides for."""
-        overrides, clusters = self.document.get("overrides"), self.project.cluster_names
-        others = [name for name in overrides if name in clusters] if isinstance(overrides, dict) else []
+        """The model on each of its own clusters and on each that it has overrides for."""
+        named = (self.document.get(key) for key in ("cluster", "overrides"))
+        names = dict.fromkeys(str(name) for each in named if isinstance(each, list | dict) for name in each)
+        others = [name for name in names if name in self.project.cluster_names]
         configs: list[Config] = []
         problems: list[str] = []
         for given in ({}, *({"cluster": name} for name in others)):
@@ -177,9 +179,23 @@ class ModelFile:
         return locate(self.document, path, Place(self.path, 1))
 
     def _resolver(self, values: Mapping[str, Any], run: RunStamp | None) -> Resolver:
-        name = values.get("cluster") or str(self.document.get("cluster") or "local")
-        cluster = self.project.cluster(name, None if "cluster" in values else self._place("cluster"))
-        return Resolver(self.name, Place(self.path, 1), cluster, run or RunStamp.new(self.name), values)
+        clusters, stamp = self._clusters(values), run or RunStamp.new(self.name)
+        names = tuple(cluster.name for cluster in clusters)
+        return Resolver(self.name, Place(self.path, 1), clusters[0], stamp, values, clusters=names)
+
+    def _clusters(self, values: Mapping[str, Any]) -> list[ClusterFile]:
+        """In order of preference. A run's param separates them with commas."""
+        written = self.document.get("cluster")
+        if given := values.get("cluster"):
+            names = [given] if given in self.project.cluster_names else [name.strip() for name in given.split(",")]
+            return [self.project.cluster(name) for name in dict.fromkeys(names)]
+        if not isinstance(written, list):
+            return [self.project.cluster(str(written or "local"), self._place("cluster"))]
+        if not written or len(set(map(str, written))) < len(written):
+            raise ConfigError(
+                f"{self._place('cluster')}: cluster: list one or more, each once, the preferred one first"
+            )
+        return [self.project.cluster(str(name), self._place("cluster", index)) for index, name in enumerate(written)]
 
     def _params(self, messages: list[str]) -> dict[str, Param]:
         written = self.document.get("params") or {}

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,6 +49,7 @@ class Resolver:
     made: tuple[str, ...] = ()
     datasets: Collection[str] = ()
     """For a stage, all of the model's, so that a misspelt one gets the right suggestion."""
+    clusters: tuple[str, ...] = ()
     problems: list[Problem] = field(default_factory=list)
     _guesses: list[KeyPath] = field(default_factory=list)
 
@@ -96,7 +97,22 @@ class Resolver:
             stages=stages,
             stage=self.stage,
             made=self.made,
+            clusters=self.clusters if len(self.clusters) > 1 else (),
         )
+
+    def resolve_on(self, clusters: Sequence[ClusterFile], written: Mapping[str, Any]) -> Config:
+        """For a run that may use any of `clusters`, and begins on the first."""
+        configs, problems, names = [], list[str](), tuple(cluster.name for cluster in clusters)
+        for cluster in clusters:
+            try:
+                configs.append(
+                    replace(self, cluster=cluster, clusters=names, problems=[], _guesses=[]).resolve(written)
+                )
+            except ConfigError as error:
+                problems += error.problems
+        if problems:
+            raise ConfigError(*problems)
+        return Config.joined(configs)
 
     def _resolve_stage(self, file: StageFile, model: Mapping[str, Any]) -> Config:
         stage = StageOf(task=file.task, run=self.run, makes=file.makes)

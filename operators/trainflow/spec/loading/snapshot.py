@@ -16,15 +16,22 @@ def take_snapshot(file: ModelFile, config: Config, given: Mapping[str, Any]) -> 
     return {
         "path": str(file.path),
         "model": _encode(merge(file.document, {"params": None})),
-        "cluster": _encode(file.project.cluster(config.model.cluster).document),
+        "clusters": {name: _encode(file.project.cluster(name).document) for name in _names(config)},
         "given": {name: value for name, value in file.bind(given).items() if name not in config.params},
     }
 
 
 def resolve_snapshot(snapshot: Mapping[str, Any], sweep: Config, params: Mapping[str, Any], run: RunStamp) -> Config:
-    cluster = ClusterFile(sweep.model.cluster, sweep.cluster, _decode(snapshot["cluster"]))
-    resolver = Resolver(sweep.name, Place(Path(snapshot["path"]), 1), cluster, run, {**snapshot["given"], **params})
-    return resolver.resolve(merge(_decode(snapshot["model"]), {"params": sweep.model.params}))
+    clusters = [
+        ClusterFile(name, sweep.on(name).cluster, _decode(snapshot["clusters"][name])) for name in _names(sweep)
+    ]
+    resolver = Resolver(sweep.name, Place(Path(snapshot["path"]), 1), clusters[0], run, {**snapshot["given"], **params})
+    written = merge(_decode(snapshot["model"]), {"params": sweep.model.params})
+    return resolver.resolve_on(clusters, written).on(sweep.model.cluster)
+
+
+def _names(config: Config) -> tuple[str, ...]:
+    return config.clusters or (config.model.cluster,)
 
 
 def _encode(value: Any) -> Any:
