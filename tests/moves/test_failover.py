@@ -117,7 +117,7 @@ def test_a_run_that_every_cluster_refuses_fails_with_each_reason(lab, slurm_bed)
 
     assert record.state == "failed"
     assert "Slurm refused the job" in record.error
-    assert "broken does not take the run: cannot write under /proc/none" in record.error
+    assert "broken does not take the run: on this machine: cannot write under /proc/none" in record.error
 
 
 def test_a_limit_on_submitted_jobs_sends_the_run_on_at_once(lab, main_slurm_bed):
@@ -142,6 +142,7 @@ def test_a_job_that_cannot_be_seen_holds_its_run_until_a_person_decides_and_is_n
         assert (told(record), record.move) == ([("k8s", None)], None)
         stored = record.checkpoint.step
         assert f"goes on at desk from step-{stored}, the newest in the store" in move(lab, run, "desk")
+        await_record(run, lambda record: record.cluster == "desk")
         lab.await_output(f"on desk step {stored + 1} ")
         assert max(int(path.name[5:]) for path in namespace.volume.glob("runs/*/output/step-*")) > stored + 20
 
@@ -163,7 +164,7 @@ def test_a_run_ends_while_the_cluster_that_it_abandoned_is_silent_and_gc_stops_t
     named(lab, "k8s", namespace.cluster(), namespace.connection), local(lab, "desk", ENOUGH=1)
     run = lab.stage(cluster=["k8s", "desk"], **KEYS)
     train.advance(run, train.take_over(run, 0))
-    lab.await_output("on k8s step 1")
+    lab.await_output("on k8s step 1", run)
 
     with namespace.cut_off():
         assert "goes on at desk from the beginning" in move(lab, run, "desk")

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable
 
 from trainflow.agent.serve import storage
+from trainflow.errors import TrainflowError
+from trainflow.events import log
 from trainflow.runs.state.record import AttemptRecord
 from trainflow.runs.state.run import Run
 from trainflow.transport.remote import ask_each
@@ -15,6 +17,7 @@ class LogReader:
         self.name = "output.log" if rank is None else f"rank-{rank}.log"
         self.write = write
         self.copied: dict[int, int] = {}
+        self._silent: set[int] = set()
 
     def copy_new(self, attempt: AttemptRecord, collected: bool) -> None:
         """Write what has been added to an attempt's log since the last call."""
@@ -30,6 +33,17 @@ class LogReader:
                     if len(chunk) > offset:
                         take(chunk[offset:])
                     offset = max(0, offset - len(chunk))
+            return
+        try:
+            self._copy_from_cluster(attempt, offset, take)
+        except TrainflowError as error:
+            if attempt.cluster == self.run.read().cluster:
+                raise
+            log.warning("the output of attempt %d is only on %s: %s", attempt.number, attempt.cluster, error)
+            self._silent.add(attempt.number)
+
+    def _copy_from_cluster(self, attempt: AttemptRecord, offset: int, take: Callable[[bytes], None]) -> None:
+        if attempt.number in self._silent:
             return
         workspace = self.run.workspace(attempt)
         folder = workspace.folder.attempt(attempt.number)
