@@ -127,12 +127,15 @@ class Lab:
         with contextlib.suppress(TrainflowError):
             for task in run.config.steps:
                 self.run_stage(run, task, generation)
-            train.take_over(run, generation, (driver := Driver.new(generation)).owner)
-            while watch := move.advance_training(run, driver):
-                Watcher(watch, self.credentials).wait()
+            self.drive_training(run, generation)
             for task in run.config.evaluations:
                 self.run_stage(run, task, generation)
         return collect.collect(run)
+
+    def drive_training(self, run, generation=0):
+        train.take_over(run, generation, (driver := Driver.new(generation)).owner)
+        while watch := move.advance_training(run, driver):
+            Watcher(watch, self.credentials).wait()
 
     def run_stage(self, run, task, generation=0):
         step, driver = preprocess if task in run.config.steps else evaluate, Driver.new(generation)

@@ -37,6 +37,7 @@ class FaultyProxy:
     def __init__(self):
         self.url = ""
         self.rule = None
+        self.etag = lambda request, etag: etag
         self.passed = []
         """The method, path and body's size of each request that reached the server."""
 
@@ -76,7 +77,8 @@ def faulty_proxy(port):
 
         def relay(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            fault = (rule := proxy.rule) and rule(Request(self.command, self.path, self.headers, body))
+            request = Request(self.command, self.path, self.headers, body)
+            fault = (rule := proxy.rule) and rule(request)
             if isinstance(fault, int):
                 text = f"<Error><Code>{_CODES.get(fault, fault)}</Code><Message>a bad day</Message></Error>"
                 self.answer(fault, [("Content-Length", len(text))], text.encode())
@@ -90,6 +92,7 @@ def faulty_proxy(port):
                 data = reply.read()
             proxy.passed.append((self.command, self.path, len(body)))
             headers = [pair for pair in reply.getheaders() if pair[0] != "Transfer-Encoding"]
+            headers = [(name, proxy.etag(request, text) if name.lower() == "etag" else text) for name, text in headers]
             if not fault:
                 self.answer(reply.status, headers + [("Content-Length", len(data))] * reply.chunked, data)
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from tests.beds import TOOLS, eventually, output_of
+from tests.beds.relay import relay
 from tests.proxy import faulty_proxy
 from trainflow.artifacts.objects import filesystem
 from trainflow.transport.credentials import Connection
@@ -70,7 +71,8 @@ class S3:
 
 
 @contextlib.contextmanager
-def s3_server(folder):
+def s3_server(folder, network=None):
+    """In a `network` namespace, it is on that one's loopback, and its `relay` brings it to this machine's."""
     weed = program("weed", TOOLS / "services/bin")
     server = S3(port := free_port())
     keys = [{"accessKey": server.connection.login, "secretKey": server.connection.password}]
@@ -93,7 +95,9 @@ def s3_server(folder):
     argv += [
         f"-{part}.{option}={free_port()}" for part in ("master", "volume", "filer") for option in ("port", "port.grpc")
     ]
-    with running(argv, folder / "log", cwd=folder):
+    inside = ["nsenter", f"--net={network}"] if network else []
+    bridged = relay(port, to_network=network) if network else contextlib.nullcontext()
+    with running([*inside, *argv], folder / "log", cwd=folder), bridged as server.relay:
         eventually(server.works, 120, "the S3 server")
         yield server
 

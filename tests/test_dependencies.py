@@ -16,9 +16,8 @@ PART_OF = {"apache-airflow-core": "apache-airflow", "apache-airflow-task-sdk": "
 
 def declared():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-    return {
-        canonicalize_name(requirement.name): requirement for requirement in map(Requirement, project["dependencies"])
-    }
+    requirements = map(Requirement, [*project["dependencies"], *project["optional-dependencies"]["hf"]])
+    return {canonicalize_name(requirement.name): requirement for requirement in requirements}
 
 
 def imported_modules():

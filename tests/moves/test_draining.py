@@ -93,7 +93,9 @@ def test_a_run_whose_data_has_changed_stays_where_it_is(lab):
 def test_a_move_that_cannot_work_leaves_the_job_alone(lab):
     local(lab, "old")
     lab.cluster({"type": "local", "root": "/proc/none"}, name="broken")
-    run, ended = lab.start(cluster=["old", "broken"], command=f"echo up; until [ -e {lab.folder}/go ]; do sleep 1; done")
+    run, ended = lab.start(
+        cluster=["old", "broken"], command=f"echo up; until [ -e {lab.folder}/go ]; do sleep 1; done"
+    )
     lab.await_output("up")
 
     assert "broken does not take the run" in lab.cli("move", "model", "broken", status=1).stderr

@@ -147,7 +147,7 @@ def test_a_job_that_cannot_be_seen_holds_its_run_until_a_person_decides_and_is_n
         assert max(int(path.name[5:]) for path in namespace.volume.glob("runs/*/output/step-*")) > stored + 20
 
     await_record(run, lambda record: record.attempts[0].abandoned == "gone")
-    eventually(lambda: not namespace.objects("jobs"))
+    eventually(lambda: not [job for job in namespace.objects("jobs") if run.id in job["metadata"]["name"]])
     move(lab, run, "k8s")
     await_record(run, lambda record: record.checkpoint and history_of(record)[-1] == "k8s" and len(record.attempts) > 2)
     lab.cli("cancel", "model")

@@ -94,7 +94,7 @@ def test_a_configuration_frozen_by_a_newer_release_is_refused_by_name(lab, key):
 def test_a_trigger_says_so_when_a_newer_worker_has_deferred_to_it(lab):
     run = lab.stage(command="true")
     watch = train.advance(run, train.take_over(run, 0)).model_dump(mode="json")
-    watch["cluster"]["transfer"] = "direct"
+    watch["cluster"]["teleport"] = True
 
-    with pytest.raises(TrainflowError, match=r"'cluster\.transfer' .* upgrade trainflow"):
+    with pytest.raises(TrainflowError, match=r"'cluster\.teleport' .* upgrade trainflow"):
         asyncio.run(anext(TrainingTrigger(json.dumps(watch), {}).run()))

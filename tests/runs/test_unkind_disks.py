@@ -70,7 +70,7 @@ def test_what_a_purge_takes_between_attempts_is_staged_again(lab, target, data):
     command = """
         echo "sees $(cat {{ data.d }}/* train.py)."
         [ $TRAINFLOW_ATTEMPT = 2 ] && exit
-        sleep 1; rm -rf {{ data.d }}/b train.py {{ data.d }}/../../objects {{ data.d }}/../*/model.zip; kill -9 $$
+        sleep 1; rm -rf {{ data.d }}/b train.py {{ data.d }}/../../contents {{ data.d }}/../*/model.zip; kill -9 $$
     """
 
     record = lab.train(program="code", command=command, data=data, resources={"nodes": target})

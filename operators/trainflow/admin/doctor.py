@@ -1,15 +1,16 @@
 """`doctor`: what a run needs of a cluster, checked one thing at a time."""
 
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from trainflow.admin import filesystem
+from trainflow.admin import filesystem, transfers
 from trainflow.agent.serve import machine, storage
 from trainflow.backends import open_backend
 from trainflow.backends.base import Caveat, Check
 from trainflow.errors import TrainflowError, last_line
 from trainflow.humanize import human_size
+from trainflow.spec.config import Config
 from trainflow.spec.keys.cluster import Cluster
 from trainflow.spec.templates.jinja import is_template
 from trainflow.transport.credentials import Credentials
@@ -24,7 +25,8 @@ class Finding(NamedTuple):
     text: str
 
 
-def examine(cluster: Cluster, credentials: Credentials) -> Iterator[Finding]:
+def examine(cluster: Cluster, credentials: Credentials, models: Sequence[Config] = ()) -> Iterator[Finding]:
+    """`models` are those whose stores and datasets the nodes must reach, if the cluster's transfers are direct."""
     try:
         backend = open_backend(cluster, credentials, start_timeout=60)
         access = [_finding(*check) for check in backend.access_checks()]
@@ -42,6 +44,8 @@ def examine(cluster: Cluster, credentials: Credentials) -> Iterator[Finding]:
         for label, check in _host_checks(cluster, remote):
             yield _finding(label if len(remotes) == 1 else f"{label} on {remote.name}", check)
     yield from (_finding(*check) for check in backend.checks())
+    if cluster.transfer == "direct":
+        yield from (_finding(*check) for check in transfers.checks(cluster, remotes, models, credentials))
     try:
         yield from (_finding(*check) for check in filesystem.checks(backend))
     except TrainflowError as error:

@@ -104,6 +104,16 @@ def write(path: str, data: bytes, /, mode: int = 0o666, replace: bool = True) ->
             os.unlink(temporary)
 
 
+def write_read_only(path: str, data: bytes | memoryview, folder: int | None = None) -> None:
+    """A new file, with as few system calls as can be. A relative `path` starts from the open `folder`."""
+    descriptor, left = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o444, dir_fd=folder), memoryview(data)
+    try:
+        while left:
+            left = left[os.write(descriptor, left) :]
+    finally:
+        os.close(descriptor)
+
+
 def _link_unless_taken(source: str, path: str) -> bool:
     """The server decides on a link, so of two nodes only one succeeds. False if `path` is still to be written."""
     try:

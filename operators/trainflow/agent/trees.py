@@ -9,11 +9,12 @@ from __future__ import annotations
 import contextlib
 import errno
 import hashlib
+import itertools
 import os
 import re
 import shutil
 import threading
-from typing import Iterable, Iterator, Sequence
+from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from trainflow.agent import caching, files
 from trainflow.agent.processes import background
@@ -30,8 +31,19 @@ def edition(name: str) -> tuple[str, int]:
     return (match[1], int(match[2])) if match else (name, 0)
 
 
-def stamp_of(sizes_and_times: Iterable[tuple[int, int]]) -> str:
-    return hashlib.sha256(repr(list(sizes_and_times)).encode()).hexdigest()
+class Measure(NamedTuple):
+    bytes: int
+    stamp: str
+    """The hash of the list of every file's size and time, as Python prints it."""
+
+
+def measure(sizes_and_times: Iterable[tuple[int, int]]) -> Measure:
+    digest, total, pairs, comma = hashlib.sha256(b"["), 0, iter(sizes_and_times), ""
+    while some := list(itertools.islice(pairs, 10_000)):
+        digest.update(f"{comma}{repr(some)[1:-1]}".encode())
+        total, comma = total + sum(size for size, _ in some), ", "
+    digest.update(b"]")
+    return Measure(total, digest.hexdigest())
 
 
 def pin(pins: str | None, name: str) -> None:
@@ -48,7 +60,7 @@ def find(root: Root, name: str, pins: str | None) -> str | None:
     pin(pins, newest)  # Before looking, since `gc` looks at the pins after it has taken a tree away.
     try:
         manifest = files.read_json(root.manifest(newest))
-        if not manifest or stamp_of(_sizes_and_times(root.tree(newest), manifest["files"])) != manifest["stamp"]:
+        if not manifest or measure(_sizes_and_times(root.tree(newest), manifest["files"])).stamp != manifest["stamp"]:
             return None
         os.utime(root.manifest(newest))
         listed = len(manifest["files"]) + len(_others(root.tree(newest), manifest))
@@ -124,16 +136,16 @@ def publish(
     work: str,
     paths: list[str],
     pins: str | None,
-    sizes_and_times: Sequence[tuple[int, int]] | None = None,
+    measured: Measure | None = None,
     number: int | None = None,
 ) -> str:
     """Make `work` the next edition of `name`, or else edition `number`. Returns its name.
 
     No lock is needed: a rename onto a folder that holds anything fails, so of two at once the second takes the next.
     """
-    measured = sizes_and_times or _sizes_and_times(work, paths)
+    measured = measured or measure(_sizes_and_times(work, paths))
     others = [path for path, is_file in _entries(work) if not is_file]
-    manifest = Manifest(files=paths, others=others, bytes=sum(size for size, _ in measured), stamp=stamp_of(measured))
+    manifest = Manifest(files=paths, others=others, bytes=measured.bytes, stamp=measured.stamp)
     if number is None:
         newest = _newest(root, name)
         number = edition(newest)[1] + 1 if newest else 0
@@ -174,11 +186,11 @@ def _newest(root: Root, name: str) -> str | None:
     return max((other for other in files.names(root.trees) if edition(other)[0] == shared), key=edition, default=None)
 
 
-def _sizes_and_times(folder: str, paths: Iterable[str]) -> list[tuple[int, int]]:
+def _sizes_and_times(folder: str, paths: Iterable[str]) -> Iterator[tuple[int, int]]:
     caching.refresh(folder)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        return [(status.st_size, status.st_mtime_ns) for status in (os.stat(p, dir_fd=descriptor) for p in paths)]
+        yield from ((each.st_size, each.st_mtime_ns) for each in (os.stat(path, dir_fd=descriptor) for path in paths))
     finally:
         os.close(descriptor)
 

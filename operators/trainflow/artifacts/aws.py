@@ -42,9 +42,14 @@ def s3fs_options(connection: Connection) -> dict[str, Any]:
 def _session(identity: str) -> Any:
     """One for each identity, so that fsspec reuses its client and a role is assumed once."""
     from aiobotocore.session import AioSession
+    from botocore.utils import parse_timestamp
 
     given = json.loads(identity)
     own = AioSession(profile=given["profile"])
+    # Reading dates is most of the work of a listing, and many objects share one.
+    own.get_component("response_parser_factory").set_parser_defaults(
+        timestamp_parser=functools.lru_cache(parse_timestamp)
+    )
     if given["key"] and given["secret"]:
         own.set_credentials(given["key"], given["secret"], given["token"])
     if not given["role"]:

@@ -3,7 +3,7 @@
 import hashlib
 import posixpath
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from trainflow.agent import files
 from trainflow.agent.checkpoints.areas import Folder
@@ -16,20 +16,24 @@ from trainflow.agent.serve import storage
 from trainflow.artifacts import download
 from trainflow.artifacts.download import Vanished
 from trainflow.artifacts.patterns import rules
-from trainflow.artifacts.sources import Missing, Source, SourceFile
+from trainflow.artifacts.sources import Links, Missing, Source, SourceFile
+from trainflow.artifacts.sources.buckets import links_to
 from trainflow.artifacts.store import Store
 from trainflow.artifacts.upload import upload
 from trainflow.errors import TrainflowError
+from trainflow.spec.keys.cluster import Cluster
 from trainflow.transport.remote import Remote
 
 
-def fetch(inventory: Inventory, save: Candidate, store: Store, folder: str, live: bool) -> Stored:
+def fetch(
+    inventory: Inventory, save: Candidate, store: Store, folder: str, live: bool, cluster: Cluster | None = None
+) -> Stored:
     """Copy a save to `folder`/its label. Raises Vanished, leaving nothing, if the program touched it."""
     source, target, names = inventory.source_of(save), f"{folder}/{save.label}", tuple(save.files)
     base = save.name if save.is_folder else posixpath.commonpath([posixpath.dirname(name) for name in names])
     settled = time.monotonic() + (SETTLE_SECONDS if live and not (save.shows_its_end or save.is_kept) else 0)
     with store.folder(target) as work:
-        hashes = download.fetch(source, names, store, work, f"checkpoint {save.name}")
+        hashes = download.fetch(source, names, store, work, f"checkpoint {save.name}", cluster)
         time.sleep(max(0, settled - time.monotonic()))
         if not save.is_kept and _has_changed(inventory, save):
             raise Vanished(save.name)
@@ -77,7 +81,14 @@ def as_source(stored: Stored, store: Store, folder: str) -> Source:
         except FileNotFoundError:
             raise TrainflowError(f"{stored.path} has lost the file {file.path}; choose another checkpoint") from None
 
-    return Source(store.url(f"{folder}/{stored.label}"), sorted(listed), read, over_network=True)
+    path = f"{folder}/{stored.label}"
+    links = _links(store, path, lambda file: file.path not in pointer)
+    return Source(store.url(path), sorted(listed), read, over_network=True, links=links)
+
+
+def _links(store: Store, path: str, covers: Callable[[SourceFile], bool] = lambda file: True) -> Links | None:
+    folder = store.s3_folder(path)
+    return links_to(folder)._replace(covers=covers) if folder else None
 
 
 def outputs_as_source(hashes: Mapping[str, str], store: Store, folder: str, include: Sequence[str]) -> Source:
@@ -93,10 +104,10 @@ def outputs_as_source(hashes: Mapping[str, str], store: Store, folder: str, incl
         except FileNotFoundError:
             raise TrainflowError(f"{store.url(folder)} has lost the file {file.path}; run its model again") from None
 
-    return Source(store.url(folder), sorted(listed), read, include, over_network=True)
+    return Source(store.url(folder), sorted(listed), read, include, over_network=True, links=_links(store, folder))
 
 
-def restore(remotes: Sequence[Remote], target: str, root: str, run: RunFolder, source: Source) -> None:
+def restore(remotes: Sequence[Remote], target: str, cluster: Cluster, run: RunFolder, source: Source) -> None:
     """Put a stored checkpoint back where the program wrote it, on every host.
 
     The copies are dated before the run, so they are not collected again. That also keeps them from conflicting with
@@ -104,8 +115,8 @@ def restore(remotes: Sequence[Remote], target: str, root: str, run: RunFolder, s
     """
 
     def on(remote: Remote) -> None:
-        uploaded, _ = upload(remote, root, source, f"stored files to {remote.name}")
-        tree = Root(root).tree(uploaded["tree"])
+        uploaded, _ = upload(remote, cluster.root, source.for_cluster(cluster), f"stored files to {remote.name}")
+        tree = Root(cluster.root).tree(uploaded["tree"])
         pairs = [(f"{tree}/{file.path}", f"{target}/{file.path}") for file in source.files]
         remote.call(storage.copy, pairs=pairs, older_than=run.marker)
 

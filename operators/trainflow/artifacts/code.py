@@ -17,7 +17,7 @@ from typing import NamedTuple
 import pathspec
 from pydantic import BaseModel
 
-from trainflow.artifacts.sources import unreadable
+from trainflow.artifacts.sources.local import unreadable
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.humanize import human_size

@@ -13,6 +13,7 @@ from trainflow.artifacts.patterns import rules, split_glob
 from trainflow.artifacts.sources import Missing, Source
 from trainflow.artifacts.upload import agree_on_name, upload
 from trainflow.errors import TrainflowError
+from trainflow.spec.keys.cluster import Cluster
 from trainflow.spec.keys.inputs import Dataset
 from trainflow.transport.remote import Remote
 from trainflow.transport.spares import on_enough
@@ -35,11 +36,25 @@ class Staged(BaseModel):
     """Its address, or the id of the preprocessing step's run that made it."""
     key: str | None = None
     """The key of that step."""
+    commit: str | None = None
+    """On the Hugging Face Hub. `origin` names it too."""
+
+    def pinning(self, dataset: Dataset) -> Dataset:
+        """`dataset`, such that staging it again gives these files even if its branch has moved."""
+        return dataset.model_copy(update={"source": self.origin}) if self.commit else dataset
 
 
 def stage(
-    remotes: Sequence[Remote], root: str, name: str, dataset: Dataset, source: Source, pins: str | None, needed: int
+    remotes: Sequence[Remote],
+    cluster: Cluster,
+    name: str,
+    dataset: Dataset,
+    source: Source,
+    pins: str | None,
+    needed: int,
 ) -> Staged:
+    root, source = cluster.root, source.for_cluster(cluster)
+
     def to(remote: Remote) -> tuple[Remote, Tree, int]:
         label = name if len(remotes) == 1 else f"{name} to {remote.name}"
         tree, sent = upload(remote, root, source, label, pins, dataset.sha256)
@@ -62,6 +77,7 @@ def stage(
         tree=tree["tree"],
         scratch=dataset.scratch,
         origin=source.address,
+        commit=source.commit,
     )
 
 

@@ -1,36 +1,41 @@
-"""Sends a source to one host's cache as a single verified stream, leaving out what the host already has."""
+"""Gets into one host's cache what it lacks of a source: as a single verified stream, or fetched by the host itself."""
 
+import functools
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 from trainflow.agent import trees
 from trainflow.agent.processes import in_parallel
+from trainflow.agent.protocol.layout import Root
 from trainflow.agent.protocol.replies import Tree
+from trainflow.agent.protocol.transfers import Download, Network
 from trainflow.agent.serve import cache
+from trainflow.agent.serve.direct.transfers import Transfers
+from trainflow.agent.serve.objects import LARGE
 from trainflow.agent.serve.receiving import Staging
-from trainflow.artifacts.sources import Source, SourceFile
+from trainflow.artifacts.direct import Task, work_through
+from trainflow.artifacts.offering import Wanted
+from trainflow.artifacts.sources import Links, Source, SourceFile
 from trainflow.errors import TrainflowError
 from trainflow.events import Progress
 from trainflow.humanize import human_size
 from trainflow.transport.remote import Remote
 
-_RESUMABLE_FROM = 4 << 20
 _BATCH_BYTES = 1 << 20
 _REMOTE_BATCH_BYTES = 32 << 20
 _BATCH_FILES = 500
-_OFFER_FILES = 5000
 
 
 def upload(
     remote: Remote, root: str, source: Source, label: str, pins: str | None = None, expected: str | None = None
 ) -> tuple[Tree, int]:
     """Publish `source` as a tree under `root`, unless its hash is not `expected`. Also returns the bytes sent."""
-    listing = _sha256("\0".join([f"{file.path}\0{file.version}" for file in source.files]))
-    name = _sha256("\0".join([source.address, *source.include]))[:32]
+    listing = _sha256(f"{file.path}\0{file.version}" for file in source.files)
+    name = _sha256([source.address, *source.include])[:32]
     tree, sent = remote.call(cache.recall, root, name, listing, pins), 0
     if not tree:
         with remote.open(Staging, root, name) as staging:
-            sent = _Upload(staging, remote.name, source, label).run()
+            sent = _Upload(staging, remote, root, source, label).run()
             tree = staging.finish(listing, source.single, expected, pins)
     if expected and tree["sha256"] != expected:
         cure = "fetch it again, or update 'sha256'"
@@ -46,61 +51,67 @@ def agree_on_name(names: Mapping[Remote, str], root: str, pins: str | None) -> s
     return next(iter(names.values()))
 
 
-def _sha256(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
+def _sha256(parts: Iterable[str]) -> str:
+    """Of the parts with a zero between them."""
+    digest, between = hashlib.sha256(), ""
+    for part in parts:
+        digest.update((between + part).encode(errors="surrogateescape"))
+        between = "\0"
+    return digest.hexdigest()
 
 
 class _Upload:
-    def __init__(self, staging: Staging, host: str, source: Source, label: str) -> None:
+    def __init__(self, staging: Staging, remote: Remote, root: str, source: Source, label: str) -> None:
         self.staging = staging
-        self.host = host
+        self.remote = remote
+        self.root = root
         self.source = source
         self.progress = Progress(label, 0)
 
     def run(self) -> int:
-        wanted, doubtful = self._offer(self.source.files)
-        if self.source.over_network:
-            wanted += doubtful
-        elif doubtful:
-            # The cache may hold these under an older version, as after a `touch` or a fresh checkout.
-            wanted += [file for some in self._offer([self._hashed(file) for file in doubtful]) for file in some]
-        self.progress.total = sum(file.size or 0 for file in wanted)
-        large = [file for file in wanted if file.size is None or file.size >= _RESUMABLE_FROM]
+        wanted = Wanted(self.staging, self.source)
+        self.progress.total, (work, free) = wanted.bytes, self.staging.place()
         # The largest file is not counted, since much of it may be there from an interrupted copy.
-        free = self.staging.free_bytes()
-        if self.progress.total - max((file.size or 0 for file in large), default=0) > free:
+        if wanted.bytes - (wanted.largest if wanted.largest >= LARGE else 0) > free:
             raise TrainflowError(
-                f"the disk is full on {self.host}: {human_size(self.progress.total)} to send and "
+                f"the disk is full on {self.remote.name}: {human_size(wanted.bytes)} to send and "
                 f"{human_size(free)} free; free some space, for instance with 'trainflow gc'"
             )
-        for batch in self._batches([file for file in wanted if file.size is not None and file.size < _RESUMABLE_FROM]):
+        links, network = self.source.links, self.source.network
+        if links and network and wanted.indices:
+            self._have_fetched((file for file in wanted if links.covers(file)), work, links, network)
+            wanted.keep(lambda file: not links.covers(file))
+        large: list[SourceFile] = []
+        for batch in self._batches(wanted, large):
             self._send_batch(batch)
         for file in large:
             self._send_large(file)
         return self.progress.done
 
-    def _offer(self, offered: Sequence[SourceFile]) -> tuple[list[SourceFile], list[SourceFile]]:
-        """The files that the host lacks, and those that it may have under another name."""
-        found: tuple[list[SourceFile], list[SourceFile]] = ([], [])
-        for start in range(0, len(offered), _OFFER_FILES):
-            for index, size_is_known in self.staging.offer(offered[start : start + _OFFER_FILES]):
-                file = offered[start + index]
-                found[size_is_known and not file.sha256].append(file)
-        return found
+    def _have_fetched(self, wanted: Iterable[SourceFile], work: str, links: Links, network: Network) -> None:
+        def start(some: list[Task[SourceFile]]) -> None:
+            files = (task.subject for task in some)
+            downloads = [
+                Download(each.path, f"{work}/{each.path}", each.size, each.version, each.etag) for each in files
+            ]
+            node.download(downloads, Root(self.root).partial)
 
-    def _hashed(self, file: SourceFile) -> SourceFile:
-        digest = hashlib.sha256()
-        for chunk in self.source.read(file):
-            digest.update(chunk)
-        return file._replace(sha256=digest.hexdigest())
+        tasks = (Task(file.path, file, functools.partial(links.url, file)) for file in wanted)
+        with self.remote.open(Transfers, network) as node:
+            for ended in work_through(node, tasks, start, self.progress.add):
+                self.staging.fetched([(file.path, file.version, self._checked(file, sha256)) for file, sha256 in ended])
 
-    def _batches(self, small: list[SourceFile]) -> Iterator[list[SourceFile]]:
+    def _batches(self, wanted: Iterable[SourceFile], large: list[SourceFile]) -> Iterator[list[SourceFile]]:
+        """Of the small files. The others are added to `large`."""
         most_bytes = _REMOTE_BATCH_BYTES if self.source.over_network else _BATCH_BYTES
         batch: list[SourceFile] = []
         size = 0
-        for file in small:
+        for file in wanted:
+            if file.size is None or file.size >= LARGE:
+                large.append(file)
+                continue
             batch.append(file)
-            size += file.size or 0
+            size += file.size
             if size >= most_bytes or len(batch) == _BATCH_FILES:
                 yield batch
                 batch, size = [], 0

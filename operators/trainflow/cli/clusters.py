@@ -20,8 +20,10 @@ def doctor(cluster: ClusterName) -> None:
     from trainflow.admin.doctor import examine
     from trainflow.spec.loading.project import Project
 
-    healthy = True
-    for label, level, text in examine(Project().cluster(model_name(cluster)).cluster, credentials()):
+    project, healthy = Project(), True
+    file = project.cluster(model_name(cluster))
+    models = project.models_on(file.name) if file.cluster.transfer == "direct" else []
+    for label, level, text in examine(file.cluster, credentials(), models):
         console().print(f"{level:8}", style=_STYLES[level], end="")
         console().print(f"{label}: {text}")
         healthy &= level != "problem"

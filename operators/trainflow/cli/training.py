@@ -67,6 +67,9 @@ def collect(
     everything: Annotated[
         bool, typer.Option("--all", help="Also files beyond collect.max_size, and torn checkpoints.")
     ] = False,
+    through_worker: Annotated[
+        bool, typer.Option("--through-here", help="Through this machine, if the nodes no longer reach the store.")
+    ] = False,
 ) -> None:
     """Copy a run's files to the store, when Airflow has given up on it or left some on the cluster."""
     from trainflow.cli.foreground import print_record
@@ -78,6 +81,8 @@ def collect(
     if busy := ending.carrying_on(found):
         cure = f"wait for it, or stop it with 'trainflow cancel {found.id}'"
         raise TrainflowError(f"{busy.id} is still {'running' if busy.config.stage else 'training'}; {cure}")
+    if through_worker:
+        step.take_transfers_off_the_nodes(found)
     record = step.collect(found, "Airflow gave up on it")
     if everything:
         record = step.collect_the_rest(found)

@@ -111,6 +111,9 @@ class SlurmBed:
         files.write(f"{home}/bin/sbatch", _LOSSY_SBATCH, 0o755)
         files.write(f"{home}/.profile", b"PATH=$HOME/bin:$PATH\n")
 
+    def network_of(self, node):
+        return f"/run/netns/{(self.state / 'network').read_text().strip()}-{node}"
+
     @contextlib.contextmanager
     def unplugged(self, node):
         """Take a node off the bed's network; `client` is Airflow's side."""

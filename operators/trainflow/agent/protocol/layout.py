@@ -1,8 +1,8 @@
 """Where everything is under a cluster's root, for both the agent and the controller.
 
 format.json
-objects/<size>-<sha256>-<mtime>      every file ever staged, read-only
-trees/<digest>/                      a dataset version or code package: hard links to objects
+contents/<sha256>  sizes/            every file ever staged, read-only; the sizes of the large ones
+trees/<digest>/                      a dataset version or code package: hard links to those
 sources/  partial/                   what each source held last time, and each step made; interrupted copies
 runs/<run>/
     run.json  owner  claims.json  stored.json  collected  pins/  code-<sha256>/  output/  torn/  kept/
@@ -55,7 +55,9 @@ class Root:
     def __init__(self, path: str) -> None:
         self.path = path
         self.format: JsonFile[Versioned] = JsonFile(join(path, "format.json"))
-        self.objects = join(path, "objects")
+        self.objects = join(path, "contents")
+        self.old_objects = join(path, "objects")
+        self.sizes = join(path, "sizes")
         self.trees = join(path, "trees")
         self.sources = join(path, "sources")
         self.partial = join(path, "partial")

@@ -1,7 +1,4 @@
-"""The cluster's file cache: objects, and each version of a dataset as a tree of hard links to them.
-
-An object's name holds its size and mtime beside its hash, so one `stat` shows whether it was changed.
-"""
+"""The cluster's file cache: objects, and each version of a dataset as a tree of hard links to them."""
 
 from __future__ import annotations
 
@@ -17,8 +14,14 @@ from trainflow.agent.protocol.requests import BULK_WORK, SCAN, request
 
 def digest_of(hashes: Iterable[tuple[str, str]]) -> str:
     """A tree's digest: the SHA-256 of what `sha256sum` prints for its files, sorted by path."""
-    listing = "".join(f"{sha256}  {path}\n" for path, sha256 in sorted(hashes))
-    return hashlib.sha256(os.fsencode(listing)).hexdigest()
+    return digest_in_order(sorted(hashes))
+
+
+def digest_in_order(hashes: Iterable[tuple[str, str]]) -> str:
+    digest = hashlib.sha256()
+    for path, sha256 in hashes:
+        digest.update(os.fsencode(f"{sha256}  {path}\n"))
+    return digest.hexdigest()
 
 
 @request(BULK_WORK)

@@ -84,11 +84,16 @@ def clean(root: str, min_age: float, dry_run: bool, runs: list[str]) -> tuple[in
         for status in (status for path in unwanted for status in _statuses(path)):
             links[status.st_ino] = links.get(status.st_ino, status.st_nlink) - 1
             sizes[status.st_ino] = status.st_size
-        for name, status in files.walk(place.objects):
-            is_unlinked = links.get(status.st_ino, status.st_nlink) == 1
-            if is_unlinked and (status.st_ino in links or is_old(name, status.st_mtime)):
-                unwanted.append(f"{place.objects}/{name}")
-                links[status.st_ino], sizes[status.st_ino] = 0, status.st_size
+        unused_sizes = set(files.names(place.sizes))
+        for folder in (place.objects, place.old_objects):
+            for name, status in files.walk(folder):
+                is_unlinked = links.get(status.st_ino, status.st_nlink) == 1
+                if is_unlinked and (status.st_ino in links or is_old(name, status.st_mtime)):
+                    unwanted.append(f"{folder}/{name}")
+                    links[status.st_ino], sizes[status.st_ino] = 0, status.st_size
+                else:
+                    unused_sizes.discard(str(status.st_size))
+        unwanted += [f"{place.sizes}/{size}" for size in unused_sizes]
         for path in () if dry_run else unwanted:
             files.remove(path)
         return len(folders), sum(sizes[inode] for inode, left in links.items() if not left)

@@ -49,10 +49,17 @@ class PartialFile(Partial):
         self.file.seek(0)
         while chunk := self.file.read(files.CHUNK):
             self.digest.update(chunk)
+        self.size = self.file.tell()
+        """What an earlier copy left."""
 
     def restart(self) -> None:
         self.file.truncate(0)
-        self.digest = hashlib.sha256()
+        self.digest, self.size = hashlib.sha256(), 0
+
+    def keep_as(self, path: str) -> None:
+        self.file.close()
+        os.chmod(self.path, os.stat(self.path).st_mode & 0o444)
+        os.rename(self.path, path)
 
     def append(self, chunk: bytes) -> None:
         self.digest.update(chunk)

@@ -32,7 +32,7 @@ def serve() -> None:
             writer.flush()
             _answer(writer, conversations)
     except Exception as error:
-        for conversation in conversations.values():
+        for conversation in reversed(conversations.values()):
             conversation.close()
         with contextlib.suppress(BrokenPipeError), writer:
             wire.send(writer, {"error": files.explain(error), "passing": files.is_passing(error)})

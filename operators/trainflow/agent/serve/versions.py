@@ -3,35 +3,46 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
-from typing import Iterable
 
 from trainflow.agent import files
 
-_MOST_LOGS = 8
-
 
 class Versions:
-    """Each staging writes a log of its own as files arrive: on NFS, appends from two nodes overwrite each other."""
+    """Each staging writes a log of its own as files arrive: on NFS, appends from two nodes overwrite each other.
+
+    A line has a version, its SHA-256, and the time of the cache's copy, which release 1 left out.
+    """
 
     def __init__(self, folder: str, source: str) -> None:
         names = [name for name in files.names(folder) if name.startswith(f"{source}.") and name.endswith(".log")]
         self._earlier = [os.path.join(folder, name) for name in names]
-        self.known: dict[str, str] = {}
+        self._known: dict[bytes, bytes] = {}  # Packed, since there may be millions.
         for path in self._earlier:
             with contextlib.suppress(FileNotFoundError), open(path, errors="replace") as log:
-                self.known.update((fields[0], fields[1]) for fields in map(str.split, log) if len(fields) == 2)
+                for line in log:
+                    with contextlib.suppress(ValueError):  # The last may be torn.
+                        version, sha256, *time = line.split()
+                        self._known[_key(version)] = bytes.fromhex(sha256).ljust(32) + "".join(time).encode()
         self.log = open(os.path.join(folder, f"{source}.{os.urandom(6).hex()}.log"), "x")  # noqa: SIM115
 
-    def note(self, version: str, sha256: str) -> None:
-        if self.known.get(version) != sha256:
-            self.log.write(f"{version} {sha256}\n")
+    def recall(self, version: str) -> tuple[str | None, int | None]:
+        if not (found := self._known and self._known.get(_key(version))):
+            return None, None
+        return found[:32].hex(), int(found[32:]) if found[32:].isdigit() else None
 
-    def finish(self, current: Iterable[tuple[str, str]], count: int) -> None:
-        """Once the logs are many or mostly outdated, only the `count` current versions are kept."""
-        if len(self._earlier) >= _MOST_LOGS or len(self.known) > 2 * count:
-            self.log.writelines(f"{version} {sha256}\n" for version, sha256 in current if version in self.known)
-            self.log.flush()
-            for path in self._earlier:
-                with contextlib.suppress(OSError):  # It may be another user's.
-                    os.unlink(path)
+    def note(self, version: str, sha256: str, modified: int) -> None:
+        self.log.write(f"{version} {sha256} {modified}\n")
+
+    def finish(self) -> None:
+        """This log now has every file, and replaces the others."""
+        self._known.clear()
+        self.log.flush()
+        for path in self._earlier:
+            with contextlib.suppress(OSError):  # It may be another user's.
+                os.unlink(path)
+
+
+def _key(version: str) -> bytes:
+    return hashlib.blake2s(version.encode(), digest_size=15).digest()

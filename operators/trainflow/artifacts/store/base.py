@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from trainflow.artifacts import s3
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.spec.keys.results import StoreAddress
 
@@ -80,6 +81,10 @@ class Store(ABC):
             fresh = json.dumps({"format": FORMAT, "id": uuid.uuid4().hex}).encode()
             self.update("store.json", lambda old: None if old else fresh)
         return (self.read_json("store.json") or {}).get("id")
+
+    def s3_folder(self, path: str) -> s3.Folder | None:
+        """For nodes that read or write there themselves. None unless this is a bucket."""
+        return None
 
     @abstractmethod
     def chunks(self, path: str) -> Iterator[bytes]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainflow.agent import files
-from trainflow.artifacts import objects
+from trainflow.artifacts import objects, s3
 from trainflow.artifacts.store import multipart
 from trainflow.artifacts.store.base import RESUMABLE_FROM, Change, Send, Store, damaged, is_cut
 from trainflow.errors import Busy, TrainflowError
@@ -32,6 +32,9 @@ class BucketStore(Store):
     def _call(self, method: str, path: str, **arguments: Any) -> Any:
         bucket, key, _ = self._files.split_path(self.url(path))
         return self._files.call_s3(method, Bucket=bucket, Key=key, **arguments)
+
+    def s3_folder(self, path: str) -> s3.Folder:
+        return s3.Folder(self._files, self.url(path))
 
     def read(self, path: str) -> bytes | None:
         return self._read_versioned(path)[0]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -28,8 +29,10 @@ class Upload:
         self._part_size = part_size(size)
         call = functools.partial(files.call_s3, Bucket=bucket, Key=key)
         earlier = [each["UploadId"] for each in _unfinished(files, bucket, key) if each["Key"] == key]
-        self._call = functools.partial(call, UploadId=(earlier or [call("create_multipart_upload")["UploadId"]])[-1])
-        self._parts = list(self._whole_parts()) if earlier else []
+        self.id = (earlier or [call("create_multipart_upload")["UploadId"]])[-1]
+        self._call = functools.partial(call, UploadId=self.id)
+        self.earlier = {part["PartNumber"]: part for part in self._listed_parts()} if earlier else {}
+        self._parts = list(self._whole_parts())
         self._buffer = bytearray()
         self._digest = hashlib.sha256()
         self.held = len(self._parts) * self._part_size
@@ -47,7 +50,10 @@ class Upload:
             raise damaged(self._url)
         if self._buffer or not self._parts:
             self._send_part()
-        self._ask("complete_multipart_upload", MultipartUpload={"Parts": self._parts})
+        self.join(self._parts)
+
+    def join(self, parts: list[dict[str, Any]]) -> None:
+        self._ask("complete_multipart_upload", MultipartUpload={"Parts": parts})
 
     def abort(self) -> None:
         with contextlib.suppress(Exception):  # `abort_all` has another go.
@@ -60,6 +66,13 @@ class Upload:
         del self._buffer[: self._part_size]
 
     def _whole_parts(self) -> Iterator[dict[str, Any]]:
+        """Those from the first on that have no gap between them."""
+        for number in itertools.count(1):
+            if self.earlier.get(number, {}).get("Size") != self._part_size:
+                return
+            yield {"PartNumber": number, "ETag": self.earlier[number]["ETag"]}
+
+    def _listed_parts(self) -> Iterator[dict[str, Any]]:
         number, more = 0, True
         while more:
             try:
@@ -67,10 +80,8 @@ class Upload:
             except (FileNotFoundError, PermissionError):
                 return
             for part in page.get("Parts", ()):
-                number += 1
-                if (part["PartNumber"], part["Size"]) != (number, self._part_size):
-                    return
-                yield {"PartNumber": number, "ETag": part["ETag"]}
+                number = part["PartNumber"]
+                yield part
             more = bool(page.get("IsTruncated"))
 
     def _ask(self, method: str, **arguments: Any) -> Any:

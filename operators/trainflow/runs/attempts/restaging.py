@@ -77,7 +77,7 @@ def _stage_again(run: Run, record: Record, name: str) -> Staged:
     if dataset.in_place:  # A hand-written DAG staged it, and the run does not know from where.
         raise TrainflowError(f"{problem}; clear the task that stages it")
     log.warning("%s, so it is staged again", problem)
-    staged = stager.dataset(name, dataset, record.inputs.get(name))
+    staged = stager.dataset(name, record.data[name].pinning(dataset), record.inputs.get(name))
     if staged.sha256 != record.data[name].sha256:
         raise TrainflowError(f"{problem}, and its source has changed; clear 'stage_data' to go on with the new data")
     return staged

@@ -50,7 +50,7 @@ def _store_everything(run: Run) -> list[str]:
     if changed := checkpoints.store(run, inventory, saves):
         raise Unreachable(f"{changed[0].name} is still changing")
     collect_outputs(run, remotes, folder, is_final=False)
-    warnings = collect_side_files(run, inventory) + collect_metrics(run, remotes)
+    warnings = collect_side_files(run, inventory, run.config.cluster) + collect_metrics(run, remotes)
     collect_logs(run, remotes)
     for remote in remotes:
         remote.write(folder.collected, "")

@@ -68,7 +68,7 @@ def store(run: Run, inventory: Inventory, saves: Iterable[Candidate | Stored], l
     for save in saves:
         if isinstance(save, Candidate) and not is_stored(run.read(), save):
             try:
-                stored = checkpoints.fetch(inventory, save, run.store, run.checkpoints, live)
+                stored = checkpoints.fetch(inventory, save, run.store, run.checkpoints, live, run.config.cluster)
             except Vanished:
                 log.info("%s changed while it was being copied, so that copy was thrown away", save.name)
                 changed.append(save)
@@ -151,5 +151,5 @@ def resume_point(run: Run, last: AttemptRecord, next_hosts: Sequence[str]) -> st
             resuming.point_at(inventory, save, remotes)
         else:
             source = checkpoints.as_source(in_store[save.label], run.store, run.checkpoints)
-            checkpoints.restore(remotes, inventory.folder_of(save).path, cluster.root, folder, source)
+            checkpoints.restore(remotes, inventory.folder_of(save).path, cluster, folder, source)
     return resuming.path_to_load(inventory, needed[-1])

@@ -21,7 +21,8 @@ def collect_outputs(run: Run, remotes: Sequence[Remote], place: RunFolder, is_fi
     earlier = record.outputs if len(record.stay) < len(record.attempts) else {}
     folder = Folder.survey(remotes, place.output, place if earlier else None)
     names = [name for name in sorted(folder.copies) if files.selected(name, selection)]
-    stored = run.set(outputs=earlier | fetch(folder, names, run.store, f"{run.path}/outputs", "outputs")).outputs
+    fetched = fetch(folder, names, run.store, f"{run.path}/outputs", "outputs", run.config.cluster)
+    stored = run.set(outputs=earlier | fetched).outputs
     if stored:
         log.info("%s in the store", counted(len(stored), "output file"))
     elif is_final:

@@ -17,6 +17,7 @@ from trainflow.humanize import counted, human_size
 from trainflow.runs.results.checkpoints import trusted
 from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
+from trainflow.spec.keys.cluster import Cluster
 from trainflow.transport.remote import Remote
 
 MAX_FILES = 10_000
@@ -88,7 +89,7 @@ def _dates(saves: Sequence[Stored]) -> dict[str, float]:
     return {posixpath.join(save.base, name): save.written_at for save in ordered for name in save.files}
 
 
-def collect_side_files(run: Run, inventory: Inventory, everything: bool = False) -> list[str]:
+def collect_side_files(run: Run, inventory: Inventory, cluster: Cluster, everything: bool = False) -> list[str]:
     """Returns the warnings for the record. With `everything` there is no limit, and only what is lacking is copied."""
     record, room = run.read(), run.config.model.collect.max_size
     items = list(unstored(record, inventory, record.files if everything else {}))
@@ -102,7 +103,8 @@ def collect_side_files(run: Run, inventory: Inventory, everything: bool = False)
             taken[item.area.folder.path].update(item.files)
     stored = dict(record.files)
     for folder, label, _ in (*inventory.areas.values(), inventory.aside):
-        hashes = fetch_as_they_are(folder, sorted(taken[folder.path]), run.store, f"{run.path}/files/{label}", label)
+        target = f"{run.path}/files/{label}"
+        hashes = fetch_as_they_are(folder, sorted(taken[folder.path]), run.store, target, label, cluster)
         stored |= {f"{label}/{name}": sha256 for name, sha256 in hashes.items()}
     if count:
         log.info("%s in the store", counted(count, "other file"))
@@ -125,7 +127,7 @@ def restore_side_files(run: Run, remote: Remote) -> None:
     for folder, hashes in (("files/output_dir", inside), ("outputs", record.outputs)):
         if hashes:
             source = outputs_as_source(hashes, run.store, f"{run.path}/{folder}", ())
-            restore([remote], workspace.folder.output, workspace.config.cluster.root, workspace.folder, source)
+            restore([remote], workspace.folder.output, workspace.config.cluster, workspace.folder, source)
 
 
 def describe(items: Sequence[Item]) -> str:

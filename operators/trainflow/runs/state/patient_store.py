@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from trainflow.artifacts import s3
 from trainflow.artifacts.store import Change, Send, Store, open_store
 from trainflow.errors import Busy
 from trainflow.runs import retrying
@@ -45,6 +46,9 @@ class PatientStore(Store):
 
     def remove(self, path: str) -> None:
         self._patiently(lambda: self._store.remove(path))
+
+    def s3_folder(self, path: str) -> s3.Folder | None:
+        return self._store.s3_folder(path)
 
     def chunks(self, path: str) -> Iterator[bytes]:
         return self._store.chunks(path)

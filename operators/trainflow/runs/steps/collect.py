@@ -74,7 +74,7 @@ def _gather(run: Run, record: Record) -> Record:
         inventory, error = collect_checkpoints(run, last) if has_checkpoints else (take_inventory(run, last), None)
         warnings += [f"{save.name} was not collected: {save.flaw}" for save in unreplaced_torn(run, inventory)]
         collect_outputs(run, remotes, workspace.folder)
-        warnings += collect_side_files(run, inventory)
+        warnings += collect_side_files(run, inventory, workspace.config.cluster)
         # It can be collected again: once the model's file describes its layout, or a silent host is back.
         silent = set(last.hosts_with_files) - {remote.name for remote in remotes}
         everyone = workspace.config.cluster.has_one_filesystem or not silent
@@ -148,8 +148,16 @@ def collect_the_rest(run: Run) -> Record:
     return run.set(warnings=[warning for warning in record.warnings if warning not in stale])
 
 
+def take_transfers_off_the_nodes(run: Run) -> None:
+    def change(record: Record) -> None:
+        for config in (record.config, *record.earlier_configs.values()):
+            config["cluster"]["transfer"] = "worker"
+
+    run.config = run.frozen(run.update(change).config)
+
+
 def _collect_all_of(run: Run, attempt: AttemptRecord) -> None:
-    collect_side_files(run, take_inventory(run, attempt), everything=True)
+    collect_side_files(run, take_inventory(run, attempt), run.workspace(attempt).config.cluster, everything=True)
 
 
 def _restarted(run: Run) -> TrainflowError:

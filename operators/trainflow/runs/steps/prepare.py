@@ -10,6 +10,7 @@ from trainflow.agent.processes import in_parallel
 from trainflow.agent.protocol.documents import RunMarker
 from trainflow.agent.protocol.layout import FORMAT
 from trainflow.agent.serve import cleanup, storage
+from trainflow.artifacts.probing import check_writing
 from trainflow.errors import Busy, TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.runs.attempts.plan import rehearsal, unused_settings
@@ -131,7 +132,9 @@ def admit(run: Run, config: Config) -> None:
     """Make the run's folder on a cluster. Raises if that does not answer, or is sure to refuse one of its jobs."""
     for note in dict.fromkeys(note for job in config.jobs.values() for note in unused_settings(job)):
         log.info("%s", note)
-    reach(run, Workspace(config, run.credentials))
+    reach(run, workspace := Workspace(config, run.credentials))
+    if config.cluster.transfer == "direct":  # Or it would show only when there is a checkpoint to collect.
+        in_parallel(lambda remote: check_writing(remote, config.cluster, run.store), workspace.backend.remotes())
     for job in config.jobs.values():
         Workspace(job, run.credentials).backend.check_attempt(rehearsal(job))
 

@@ -57,20 +57,20 @@ class Stager:
         return staged
 
     def _stage(self, name: str, dataset: Dataset, chosen: InputCheckpoint | None) -> Staged:
-        remotes, root = self.remotes(), self.config.cluster.root
+        remotes, cluster = self.remotes(), self.config.cluster
         if dataset.in_place:
             return datasets.check_in_place(remotes, dataset)
         if not chosen:
             source = open_source(dataset, self.credentials)
-            return datasets.stage(remotes, root, name, dataset, source, self.pins, self.needed)
+            return datasets.stage(remotes, cluster, name, dataset, source, self.pins, self.needed)
         other = Run.at(chosen.model_dump(), self.credentials)
         if not chosen.checkpoint:
             source = checkpoints.outputs_as_source(
                 chosen.outputs, other.store, f"{other.path}/outputs", dataset.include
             )
-            return datasets.stage(remotes, root, name, dataset, source, self.pins, self.needed)
+            return datasets.stage(remotes, cluster, name, dataset, source, self.pins, self.needed)
         source = checkpoints.as_source(chosen.checkpoint, other.store, other.checkpoints)
-        staged = datasets.stage(remotes, root, name, dataset, source, self.pins, self.needed)
+        staged = datasets.stage(remotes, cluster, name, dataset, source, self.pins, self.needed)
         path = posixpath.join(staged.path, chosen.checkpoint.name).rstrip("/")
         # A prefix, as TensorFlow has, is not a file that could be copied to scratch.
         scratch = staged.scratch and chosen.checkpoint.format != "tensorflow"

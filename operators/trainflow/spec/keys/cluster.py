@@ -1,6 +1,6 @@
 """The keys of a cluster file."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -58,6 +58,8 @@ class Cluster(Section):
     """An absolute path on each node's own disk, for datasets with `scratch: true`."""
     cache_timeout: Duration | None = None
     """How long a node may take to see what another wrote under `root`, such as 90s. By default the mount decides."""
+    transfer: Literal["worker", "direct"] = "worker"
+    """With direct, the cluster reads datasets from object storage and writes to a store there itself."""
     python: Line = "python3"
     """The Python, 3.8 or later, that runs trainflow's agent on the cluster."""
     container: Container | None = None

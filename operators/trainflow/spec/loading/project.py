@@ -1,5 +1,6 @@
 """A configs folder: finds model and cluster files, and follows `extends`."""
 
+import contextlib
 import os
 import re
 import sys
@@ -78,6 +79,15 @@ class Project:
                 if "://" not in name and not self.has_model(name):
                     cure = suggest(name, self.model_names)
                     yield f"{config.where(key)}: there is no model '{name}' here, so it may never start this; {cure}"
+
+    def models_on(self, cluster: str) -> list[Config]:
+        """The previews of those that name the cluster, or else of all that can run there."""
+        configs, named = [], []
+        for name in self.model_names:
+            with contextlib.suppress(ConfigError):
+                configs.append((file := self.model(name)).preview({"cluster": cluster}))
+                named += [config for config in file.previews()[::-1] if config.model.cluster == cluster][:1]
+        return named or configs
 
     def stores(self) -> list[StoreAddress]:
         return list(dict.fromkeys([default_store(), *filter(None, map(self.store_of, self.model_names))]))
