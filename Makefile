@@ -33,11 +33,12 @@ lint: $(READY)
 bench: $(READY)
 	tests/beds/with-beds.sh $(BIN)/python -m benchmarks
 
-# The long fault campaign, shorter ones under Airflow and on a caching file system, and the tests too slow for CI.
+# The long fault campaign, shorter ones under Airflow, on a caching file system and with moves, and the slow tests.
 faults: $(READY)
 	tests/beds/with-beds.sh $(BIN)/python -m benchmarks.faults
 	tests/beds/with-beds.sh $(BIN)/python -m benchmarks.faults --faults 27 --seed 2 --airflow
 	tests/beds/with-beds.sh $(BIN)/python -m benchmarks.faults --faults 19 --cache 60
+	tests/beds/with-beds.sh $(BIN)/python -m benchmarks.faults --faults 18 --moves
 	WITH_INTEL_MPI=1 tests/beds/with-beds.sh $(PYTEST) --numprocesses 6 --no-skips -m soak
 
 constraints:

@@ -3,7 +3,20 @@
 import importlib
 import sys
 
-PARTS = ("transfers", "jobs", "restarts", "goodput", "sweeps", "pruning", "dags", "growth", "triggerer", "outages")
+PARTS = (
+    "transfers",
+    "direct",
+    "million",
+    "jobs",
+    "restarts",
+    "goodput",
+    "sweeps",
+    "pruning",
+    "dags",
+    "growth",
+    "triggerer",
+    "outages",
+)
 
 for name in sys.argv[1:] or PARTS:
     print(f"\n{name}", flush=True)

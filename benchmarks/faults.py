@@ -1,10 +1,10 @@
 """The fault campaign: real DDP training on three back ends, hit at random moments, must end as if nothing happened.
 
-    python -m benchmarks.faults [--faults 63] [--seed 1] [--airflow] [--cache SECONDS] [--on BACK_END...]
+    python -m benchmarks.faults [--faults 63] [--seed 1] [--airflow] [--cache SECONDS] [--on BACK_END...] [--moves]
 
 The store is on S3 and compares ETags as Ceph does, every pod gets a sidecar, and one SSH host is broken. Every other
 run has a spare node. With --cache, Slurm and the SSH hosts have their root on a network file system that caches for
-that long.
+that long. With --moves, each run lists all back ends, and most faults send it from one to another.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.campaign.controllers import OwnProcess, UnderAirflow, airflow_for
 from benchmarks.campaign.mishaps import DIGITS, FAULTS, HANGING_SETUP, ON_A_NETWORK_FILE_SYSTEM, SAVE_EVERY, SICK
+from benchmarks.campaign.roaming import WITH_MOVES, Roaming
 from benchmarks.campaign.trial import STALL_SECONDS, STEPS_PER_FAULT, STEPS_PER_OUTAGE, VIOLATIONS, Trial, weights_of
 from benchmarks.measure import laboratory
 from tests.beds import REPOSITORY, WITH_THIS_PYTHON
@@ -82,8 +83,8 @@ def clusters(names, cache):
         yield {name: places[name] for name in names}
 
 
-def campaign(names, count, seed, cache, under_airflow):
-    """`count` faults on each back end. Returns the trials."""
+def campaign(names, count, seed, cache, under_airflow, moves=False):
+    """`count` faults on each back end, or in all if the runs move. Returns the trials."""
     steps = STEPS_PER_OUTAGE + STEPS_PER_FAULT * min(count, FAULTS_PER_RUN)
     with laboratory() as base, clusters(names, cache) as places, contextlib.ExitStack() as stack:
         s3 = stack.enter_context(s3_server(base.write("s3/log", "").parent))
@@ -97,16 +98,26 @@ def campaign(names, count, seed, cache, under_airflow):
                 lab.cluster(keys, place.connection, name)
                 lab.credentials.connections[f"s3_{name}"] = s3.connection
                 lab.model(f"{name}-{spares}", resources={"nodes": 2}, store=store, **model(steps, 0.04, spares=spares))
+        if moves:
+            labs, impatient = {"roaming": base}, {"ssh": {"recovery": {"queue_timeout": "10s"}}}
+            proxies["roaming"] = proxies[name]
+            for spares in (0, 1):
+                keys = {"resources": {"nodes": 2}, "store": store, "overrides": impatient}
+                base.model(f"roaming-{spares}", cluster=list(names), **keys, **model(steps, 0.04, spares=spares))
         airflow = stack.enter_context(airflow_for(base, connections)) if under_airflow else None
 
         def on(name):
             rng, lab, trials = random.Random(f"{seed} {name}"), labs[name], []
-            faults = faults_for(name, count, seed, names, ON_A_NETWORK_FILE_SYSTEM if cache else FAULTS)
+            kinds = WITH_MOVES if moves else ON_A_NETWORK_FILE_SYSTEM if cache else FAULTS
+            faults = faults_for(name, count, seed, list(labs), kinds)
             try:
                 while faults:
                     which = f"{name}-{1 - len(trials) % 2}"
                     controller = UnderAirflow(airflow, lab, which) if airflow else OwnProcess(lab, which, connections)
-                    trials.append(trial := Trial(lab, places[name][0], rng, steps, controller, proxies[name]))
+                    kind, place = (
+                        (Roaming, {each: places[each][0] for each in names}) if moves else (Trial, places[name][0])
+                    )
+                    trials.append(trial := kind(lab, place, rng, steps, controller, proxies[name]))
                     trial.play(faults, weights)
                     if broken := [violation for violation in VIOLATIONS if trial.tally[violation]]:
                         print(broken, trial.blows, trial.run.read().model_dump_json(include={"attempts"}), flush=True)
@@ -116,7 +127,7 @@ def campaign(names, count, seed, cache, under_airflow):
             return trials
 
         with ThreadPoolExecutor(3) as pool:
-            return [trial for found in pool.map(on, names) for trial in found]
+            return [trial for found in pool.map(on, labs) for trial in found]
 
 
 def main():
@@ -126,10 +137,11 @@ def main():
     parser.add_argument("--airflow", action="store_true", help="run each under a real scheduler")
     parser.add_argument("--cache", type=int, default=0, metavar="SECONDS")
     parser.add_argument("--on", nargs="+", choices=BACK_ENDS)
+    parser.add_argument("--moves", action="store_true")
     given = parser.parse_args()
     names = given.on or (BACK_ENDS[:2] if given.cache else BACK_ENDS)
     tally, delays = collections.Counter(), collections.defaultdict(list)
-    for trial in campaign(names, given.faults, given.seed, given.cache, given.airflow):
+    for trial in campaign(names, given.faults, given.seed, given.cache, given.airflow, given.moves):
         tally.update({name: int(number) for name, number in trial.tally.items()})
         for how, seconds in trial.delays.items():
             delays[how] += seconds
@@ -139,7 +151,7 @@ def main():
     for how, seconds in sorted(delays.items()):
         median, longest = statistics.median(seconds), max(seconds)
         print(f"to the next step, {how}: median {median:.1f} s, longest {longest:.1f} s, of {len(seconds)}")
-    sys.exit(any(tally[name] for name in VIOLATIONS))
+    sys.exit(any(tally[name] for name in (*VIOLATIONS, "wrong clusters")))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ VIOLATIONS = (
     *("duplicate jobs", "orphans", "lost checkpoints", "lost logs", "false successes", "failed runs"),
     *("unexplained relaunches", "runs with other weights", "wrong blame", "hung ranks not named"),
 )
-_HELD_UP_ON_PURPOSE = ("leave_no_room", "spoil_the_relaunch")
+_HELD_UP_ON_PURPOSE = ("leave_no_room", "spoil_the_relaunch", "refuse_the_relaunch")
 
 
 class Blow(NamedTuple):
