@@ -203,6 +203,7 @@ def test_a_pod_goes_through_the_proxy_that_its_cluster_names(lab, s3, bucket, sh
 
 
 @pytest.mark.long
+@pytest.mark.soak
 def test_doctor_and_a_run_name_the_cure_and_no_url_or_key_is_left_anywhere(airflow_lab, s3, bucket, slurm_bed):
     lab = airflow_lab
     root = lab.cluster(slurm_bed.slurm(transfer="direct"), slurm_bed.connection)["root"]
@@ -217,7 +218,7 @@ def test_doctor_and_a_run_name_the_cure_and_no_url_or_key_is_left_anywhere(airfl
         lab.model(
             **{**SAVES, "command": f"{SAVES['command']}; false"}, **keys_for(bucket)
         )  # Airflow's log is then kept.
-        done = lab.cli("run", "model", status=1, AIRFLOW__LOGGING__LOGGING_LEVEL="DEBUG")
+        done = lab.cli("run", "model", status=1)
 
     assert "the nodes can write to it" in said
     assert "step-1 (11" in done.stdout

@@ -1,4 +1,4 @@
-"""Real training moves from Slurm to Kubernetes to SSH hosts, and under a real Airflow."""
+"""Real training moves from Slurm to Kubernetes to SSH hosts."""
 
 import pytest
 
@@ -21,6 +21,7 @@ def digits(pause):
 
 
 @pytest.mark.long
+@pytest.mark.soak
 def test_ddp_ends_with_the_weights_of_an_undisturbed_run(lab, slurm_bed, shared_namespace):
     expected = weights_of(lab.train(**digits(0), resources={"processes_per_node": 2}).checkpoint.path)
     lab.cluster(slurm_bed.slurm(setup=WITH_THIS_PYTHON, env={"PAUSE": 0.2}), slurm_bed.connection, "hpc")

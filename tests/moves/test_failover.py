@@ -52,6 +52,7 @@ def test_the_first_cluster_that_answers_and_takes_the_job_gets_the_run(lab, slur
     assert moves_of(record) == [("k8s", "desk", "unreachable"), ("hpc", "desk", "refused")]
 
 
+@pytest.mark.soak
 def test_a_slurm_whose_controller_is_down_is_passed_over(lab, breakable):
     hpc(lab, breakable), local(lab, "desk", LAST=1)
     run = lab.stage(cluster=["hpc", "desk"], **KEYS)
@@ -120,6 +121,7 @@ def test_a_run_that_every_cluster_refuses_fails_with_each_reason(lab, slurm_bed)
     assert "broken does not take the run: on this machine: cannot write under /proc/none" in record.error
 
 
+@pytest.mark.soak
 def test_a_limit_on_submitted_jobs_sends_the_run_on_at_once(lab, main_slurm_bed):
     with type(main_slurm_bed).temporary("limited", ACCOUNTING="1", ENFORCE="limits") as bed:
         bed.open_account()

@@ -33,7 +33,7 @@ class Transfers:
     def close(self) -> None:
         self._client.close()
         self._threads.shutdown()
-        self._downloads.ranges.shutdown()
+        self._downloads.close()
 
     def link(self, urls: dict[str, str]) -> None:
         """The URLs of tasks that follow, or fresh ones for those that are under way."""
