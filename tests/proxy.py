@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import http.server
+import ssl
 import threading
 from typing import NamedTuple
 
@@ -21,11 +22,14 @@ class Request(NamedTuple):
 
 
 @contextlib.contextmanager
-def serving(handler):
-    """Yields the HTTP server, whose `url` is its address."""
+def serving(handler, certificate=None):
+    """Yields the HTTP server, whose `url` is its address. `certificate` is a file that also holds its key."""
     quiet = type("Quiet", (handler,), {"log_message": lambda *_: None})
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), quiet) as server:
-        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.url = f"{'https' if certificate else 'http'}://127.0.0.1:{server.server_port}"
+        if certificate:
+            (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield server
@@ -68,7 +72,7 @@ class FaultyProxy:
 
 
 @contextlib.contextmanager
-def faulty_proxy(port):
+def faulty_proxy(port, certificate=None):
     proxy = FaultyProxy()
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -106,6 +110,6 @@ def faulty_proxy(port):
                 self.end_headers()
                 self.wfile.write(b"" if self.command == "HEAD" else data)
 
-    with serving(Handler) as server:
+    with serving(Handler, certificate) as server:
         proxy.url = server.url
         yield proxy

@@ -58,9 +58,9 @@ class S3:
         return f"s3://{name}"
 
     @contextlib.contextmanager
-    def behind_proxy(self, **extra):
+    def behind_proxy(self, certificate=None, **extra):
         """Yields a `FaultyProxy` in front of this server, and a connection that goes through it."""
-        with faulty_proxy(self.port) as proxy:
+        with faulty_proxy(self.port, certificate) as proxy:
             yield proxy, replace(self.connection, extra={**self.connection.extra, "endpoint_url": proxy.url, **extra})
 
     def works(self):

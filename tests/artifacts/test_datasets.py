@@ -1,5 +1,6 @@
 """Staging: verified, atomic, cached per file, and resumable."""
 
+import contextlib
 import functools
 import hashlib
 import http.server
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import pytest
 
+from trainflow.agent.serve.receiving import Staging
 from trainflow.artifacts.sources import open_source
 from trainflow.artifacts.upload import upload
 from trainflow.errors import TrainflowError
@@ -64,6 +66,35 @@ def test_a_fresh_copy_of_the_same_files_sends_nothing(lab, data):
     first = stage(lab)
     shutil.copytree(data, lab.folder / "clone", copy_function=shutil.copyfile)
     assert (stage(lab, "clone").sha256, stage(lab, "clone").bytes_sent) == (first.sha256, 0)
+
+
+def test_a_fresh_copy_of_many_small_files_and_a_large_one_sends_nothing_and_new_data_is_read_once(lab, data):
+    for number in range(200):
+        lab.write(f"data/many/{number}", f"file {number}")
+    lab.write("data/large", os.urandom(5 << 20))
+    source, reads = open_source(Dataset(source=str(data)), lab.credentials), []
+    counting = replace(source, read=lambda file: reads.append(file.path) or source.read(file))
+    with contextlib.closing(Remote(LocalTransport(), "python3")) as host:
+        upload(host, str(lab.home / "clusters/local"), counting, "d")
+    shutil.copytree(data, lab.folder / "clone", copy_function=shutil.copyfile)
+
+    assert (reads.count("large"), len(reads) < 250) == (1, True)
+    assert stage(lab, "clone").bytes_sent == 0
+
+
+def test_no_staging_lists_the_cache(lab, data, monkeypatch):
+    root, listed = lab.folder / "root", []
+    for name in ("listdir", "scandir"):
+        monkeypatch.setattr(os, name, lambda path, real=getattr(os, name): listed.append(str(path)) or real(path))
+
+    for version in ("1", "2"):  # In this process, as the agent does it.
+        with contextlib.closing(Staging(str(root), "source")) as staging:
+            if staging.offer([("a", 1, version, sha256 := hashlib.sha256(b"a").hexdigest())]):
+                staging.batch([("a", 1, version, sha256)], b"a")
+            staging.finish(version, False, None, None)
+
+    assert str(root / "trees") in listed
+    assert str(root / "contents") not in listed
 
 
 def test_a_cached_file_that_was_damaged_or_purged_is_sent_again(lab, data):
@@ -248,3 +279,14 @@ def test_s3_is_staged_and_cached_per_object(lab, s3):
     lab.credentials.connections["s3"] = replace(s3.connection, password="wrong")
     with pytest.raises(TrainflowError, match="access denied"):
         stage(lab, f"{bucket}/set", connection="s3")
+
+
+def test_an_object_has_the_version_that_release_1_gave_it_and_so_is_not_fetched_again(lab, s3):
+    bucket, lab.credentials.connections["s3"] = s3.bucket(), s3.connection
+    s3.files.pipe(f"{bucket}/set/a", b"alpha")
+    ((key, info),) = s3.files.find(f"{bucket}/set", detail=True).items()
+    marks = [key, info["size"], info["ETag"], None, info["LastModified"], None, None]
+
+    (file,) = open_source(Dataset(source=f"{bucket}/set", connection="s3"), lab.credentials).files
+
+    assert file.version == hashlib.sha256(repr(marks).encode()).hexdigest()[:32]

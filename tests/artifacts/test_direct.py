@@ -1,5 +1,6 @@
 """`transfer: direct`: nodes read and write a real S3 server themselves, by signed URLs."""
 
+import dataclasses
 import hashlib
 import os
 import re
@@ -9,15 +10,19 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from tests.beds import OLDEST_PYTHON
+from tests.beds import OLDEST_PYTHON, output_of
 from tests.beds.relay import relay
 from tests.proxy import HANG_UP
+from trainflow.agent.protocol.transfers import Network
 from trainflow.artifacts import s3 as signing
 from trainflow.artifacts.objects import filesystem
+from trainflow.artifacts.probing import check_reading
+from trainflow.artifacts.sources import open_source
 from trainflow.artifacts.store import multipart
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.runs import retrying
 from trainflow.runs.steps.stage import Stager
+from trainflow.spec.keys.inputs import Dataset
 from trainflow.transport.credentials import Connection
 
 MIB = 1 << 20
@@ -179,6 +184,20 @@ def test_a_stored_checkpoint_goes_from_the_bucket_straight_to_the_node(lab, buck
 
     assert first.checkpoint.files["shard-0"] in lab.output()
     assert {"X-Amz-Signature" in path for _, path, _ in s3_proxy.passed if "shard-0" in path} == {True}
+
+
+@pytest.mark.parametrize("by_file", [True, False])
+def test_a_node_trusts_what_the_connection_trusts(lab, s3, bucket, by_file):
+    public, private = lab.folder / "public.pem", lab.folder / "private.pem"
+    names = ("-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1")
+    output_of("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *names, "-keyout", private, "-out", public)
+    both = lab.write("both.pem", private.read_bytes() + public.read_bytes())
+
+    with s3.behind_proxy(both, verify=by_file and str(public)) as (_, lab.credentials.connections["s3"]):
+        check_stored(lab, lab.train(**SAVES, **keys_for(bucket)), 1)
+        source = open_source(Dataset(**keys_for(bucket)["data"]["d"]), lab.credentials)
+        with pytest.raises(TrainflowError, match=r"cannot trust 127\.0\.0\.1"):
+            check_reading(lab.run.workspace().backend.remotes()[0], dataclasses.replace(source, network=Network()))
 
 
 def test_hosts_with_their_own_disks_each_send_their_own_shards(lab, s3, bucket, slurm_bed):

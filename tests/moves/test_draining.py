@@ -10,6 +10,7 @@ from tests.moves import KEYS, await_record, history_of, local, move, told
 from trainflow.errors import TrainflowError
 from trainflow.report import run_page
 from trainflow.runs.results.metrics import read_curves
+from trainflow.runs.steps import train
 
 METRICS = {"stepped": r"step (?P<step>\d+) loss (\S+)", "counted": r"loss (\S+)"}
 
@@ -59,6 +60,21 @@ def test_a_run_can_come_back(lab, shares_the_root):
     assert told(record) == [("old", "moved"), ("new", "moved"), ("old", "completed")]
     assert (history[:2], history[-3:]) == (["old", "old"], ["new", "new", "old"])
     assert len(read_curves(run)["stepped"]) >= len(history) - 2  # A signal may come between a save and its line.
+
+
+def test_an_abandoned_job_is_stopped_first_where_the_other_cluster_mounts_the_same_root(lab, monkeypatch):
+    local(lab, "old"), local(lab, "new", ENOUGH=1)
+    run = lab.stage(cluster=["old", "new"], **KEYS)
+    (lab.folder / "new").symlink_to(lab.folder / "old")
+    train.advance(run, train.take_over(run, 0))
+    lab.await_output("on old step 3", run)
+    monkeypatch.setattr("trainflow.admin.move._silence", lambda run: "its login node is down")
+
+    move(lab, run, "new")
+    record = lab.drive(run)
+
+    assert (history_of(record), record.attempts[0].abandoned, record.warnings) == (["new"], "gone", [])
+    assert sorted(path.name for path in lab.folder.glob("old/runs/*/output/step-*")) == ["step-1"]
 
 
 def test_a_folder_for_checkpoints_may_differ_by_cluster(lab):

@@ -44,4 +44,5 @@ def test_a_cluster_keeps_its_cache_and_gives_up_the_run_that_was_left_on_it(lab,
     assert (record["state"], Path(record["checkpoint"]["path"]).read_text()) == ("succeeded", "1 2\n")
     assert lab.cli("logs", left.name).stdout == "[rank 0] 1 2\n"
     assert not (lab.folder / "root/runs" / left.name).exists()
+    assert again.data["points"].tree == record["data"]["points"]["tree"]
     assert (again.state, again.data["points"].bytes, again.data["points"].bytes_sent) == ("succeeded", 8, 0)

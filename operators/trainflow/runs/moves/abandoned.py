@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from trainflow.agent import files
 from trainflow.agent.checkpoints import resuming
 from trainflow.agent.protocol.documents import StopRequest
+from trainflow.agent.protocol.layout import RunFolder
 from trainflow.agent.serve import attempts, storage
 from trainflow.errors import TrainflowError
 from trainflow.events import log
@@ -49,28 +50,26 @@ def clear_the_way(run: Run) -> None:
     """Before an attempt. No abandoned job may write to its folder, which two clusters can share."""
     here = run.workspace()
     for attempt in unseen(run.read()):
-        there = run.workspace(attempt)
-        job, remotes = there.job(attempt), here.backend.remotes()
+        job, remotes = here.job(attempt), here.backend.remotes()
         if attempt.cluster == here.config.model.cluster:
             stop(run, attempt)
-        elif there.folder.path == here.folder.path and remotes[0].exists(job.folder.launch):
+        elif remotes[0].exists(job.folder.launch):
             reason = StopRequest(cause="killed", message="its run has moved", at_once=True)
             remotes[0].call(attempts.request_stop, job.path, reason)
-            while remotes[0].call(attempts.leases, job.path, there.config.model.recovery.lease):
+            while remotes[0].call(attempts.leases, job.path, run.workspace(attempt).config.model.recovery.lease):
                 time.sleep(1)
-            _set_aside(run, attempt, remotes)
+            _set_aside(run, attempt, remotes, here.folder)
 
 
 def stop(run: Run, attempt: AttemptRecord) -> None:
     workspace = run.workspace(attempt)
     ending.confirm_gone(workspace.backend, workspace.job(attempt), workspace.config.model.recovery.lease)
-    _set_aside(run, attempt, workspace.backend.remotes(attempt.hosts))
+    _set_aside(run, attempt, workspace.backend.remotes(attempt.hosts), workspace.folder)
     log.info("the job that attempt %d left on %s is gone now", attempt.number, attempt.cluster)
 
 
-def _set_aside(run: Run, attempt: AttemptRecord, remotes: Sequence[Remote]) -> None:
-    folder = run.workspace(attempt).folder
-    collect_logs(run, remotes, attempt)
+def _set_aside(run: Run, attempt: AttemptRecord, remotes: Sequence[Remote], folder: RunFolder) -> None:
+    collect_logs(run, remotes, attempt, folder)
     inventory, target = inventory_on(remotes, folder, run, attempt), f"{folder.abandoned}/{attempt.number}"
     # First the saves, which may lie outside the run's folder.
     resuming.set_aside(inventory, [*inventory.complete, *inventory.torn], f"{target}/saves")

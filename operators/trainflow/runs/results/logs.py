@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Sequence
 
+from trainflow.agent.protocol.layout import RunFolder
 from trainflow.agent.serve import storage
 from trainflow.artifacts.download import Vanished, download
 from trainflow.runs.state.record import AttemptRecord
@@ -14,11 +15,13 @@ from trainflow.transport.remote import Remote
 _LOG = re.compile(r"logs/.+|[^/]+\.(log|out|sbatch|yaml)")
 
 
-def collect_logs(run: Run, remotes: Sequence[Remote], attempt: AttemptRecord | None = None) -> None:
-    """From the cluster of `attempt`, or else of the last one. `remotes` are that cluster's."""
+def collect_logs(
+    run: Run, remotes: Sequence[Remote], attempt: AttemptRecord | None = None, place: RunFolder | None = None
+) -> None:
+    """From the cluster of `attempt`, or else of the last one. `remotes` are that cluster's, or see it at `place`."""
     attempts = run.read().attempts
     attempt = attempt or attempts[-1]
-    folder = run.workspace(attempt).folder.attempts
+    folder = (place or run.workspace(attempt).folder).attempts
     # An abandoned job may have gone on to attempts of its own, whose numbers the run has used elsewhere.
     own = {str(each.number): each for each in attempts if each.cluster == attempt.cluster}
     for remote in remotes:

@@ -40,7 +40,7 @@ class Dataset(Section):
     short = "source"
 
     source: Line | None = None
-    """A file, folder or glob where Airflow runs, an s3:// or other fsspec address, or an HTTP address."""
+    """A file, folder or glob where Airflow runs, an s3://, hf:// or other fsspec address, or an HTTP address."""
     connection: Line | None = None
     """The id of the Airflow connection with the keys or the login for `source`."""
     include: Lines = ()
