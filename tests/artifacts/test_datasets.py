@@ -84,8 +84,8 @@ def test_a_fresh_copy_of_many_small_files_and_a_large_one_sends_nothing_and_new_
 
 def test_no_staging_lists_the_cache(lab, data, monkeypatch):
     root, listed = lab.folder / "root", []
-    for name in ("listdir", "scandir"):
-        monkeypatch.setattr(os, name, lambda path, real=getattr(os, name): listed.append(str(path)) or real(path))
+    for real in (os.listdir, os.scandir):
+        monkeypatch.setattr(os, real.__name__, lambda path, real=real: listed.append(str(path)) or real(path))
 
     for version in ("1", "2"):  # In this process, as the agent does it.
         with contextlib.closing(Staging(str(root), "source")) as staging:
