@@ -193,7 +193,11 @@ def test_a_node_trusts_what_the_connection_trusts(lab, s3, bucket, by_file):
     output_of("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *names, "-keyout", private, "-out", public)
     both = lab.write("both.pem", private.read_bytes() + public.read_bytes())
 
-    with s3.behind_proxy(both, verify=by_file and str(public)) as (_, lab.credentials.connections["s3"]):
+    plain = {"request_checksum_calculation": "when_required"}  # The proxy takes no chunked body.
+    with s3.behind_proxy(both, verify=by_file and str(public), config_kwargs=plain) as (
+        _,
+        lab.credentials.connections["s3"],
+    ):
         check_stored(lab, lab.train(**SAVES, **keys_for(bucket)), 1)
         source = open_source(Dataset(**keys_for(bucket)["data"]["d"]), lab.credentials)
         with pytest.raises(TrainflowError, match=r"cannot trust 127\.0\.0\.1"):

@@ -39,9 +39,9 @@ def named(lab, name, keys, connection=None, **env):
     return lab.cluster({**keys, "env": {"WHERE": name, **env}}, connection, name)
 
 
-def move(lab, run, cluster):
+def move(lab, run, cluster, abandon=False):
     """As a person does, from another process. Returns what they are told."""
-    return "\n".join(ask_to_move(Run.at(run.reference, lab.credentials), cluster, lab.project))
+    return "\n".join(ask_to_move(Run.at(run.reference, lab.credentials), cluster, lab.project, abandon))
 
 
 def history_of(record):

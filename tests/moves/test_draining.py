@@ -9,6 +9,7 @@ from tests.lab import in_background, processes_of
 from tests.moves import KEYS, await_record, history_of, local, move, told
 from trainflow.errors import TrainflowError
 from trainflow.report import run_page
+from trainflow.runs.results import checkpoints
 from trainflow.runs.results.metrics import read_curves
 from trainflow.runs.steps import train
 
@@ -60,21 +61,6 @@ def test_a_run_can_come_back(lab, shares_the_root):
     assert told(record) == [("old", "moved"), ("new", "moved"), ("old", "completed")]
     assert (history[:2], history[-3:]) == (["old", "old"], ["new", "new", "old"])
     assert len(read_curves(run)["stepped"]) >= len(history) - 2  # A signal may come between a save and its line.
-
-
-def test_an_abandoned_job_is_stopped_first_where_the_other_cluster_mounts_the_same_root(lab, monkeypatch):
-    local(lab, "old"), local(lab, "new", ENOUGH=1)
-    run = lab.stage(cluster=["old", "new"], **KEYS)
-    (lab.folder / "new").symlink_to(lab.folder / "old")
-    train.advance(run, train.take_over(run, 0))
-    lab.await_output("on old step 3", run)
-    monkeypatch.setattr("trainflow.admin.move._silence", lambda run: "its login node is down")
-
-    move(lab, run, "new")
-    record = lab.drive(run)
-
-    assert (history_of(record), record.attempts[0].abandoned, record.warnings) == (["new"], "gone", [])
-    assert sorted(path.name for path in lab.folder.glob("old/runs/*/output/step-*")) == ["step-1"]
 
 
 def test_a_folder_for_checkpoints_may_differ_by_cluster(lab):
@@ -182,3 +168,47 @@ def test_what_is_too_large_to_carry_can_be_fetched_from_the_cluster_that_was_lef
     assert "the store lacks output_dir/large.bin" in lab.cli("gc", "old").stdout
     record = json.loads(lab.cli("collect", "model", "--all", "--json").stdout)
     assert (os.path.getsize(f"{record['directory']}/files/output_dir/large.bin"), record["warnings"]) == (5000, [])
+
+
+def test_the_last_save_counts_where_both_clusters_see_one_folder_for_checkpoints(lab):
+    local(lab, "old"), local(lab, "new")
+    last = f"{lab.folder}/saves/last"
+    command = (
+        f"if [ $WHERE = new ]; then cat {last}; echo done > {last}; exit; fi\n"
+        f"trap 'echo newest > {last}; exit' TERM; echo older > {last}; echo up; sleep 600 & wait"
+    )
+    run = lab.run = lab.stage(
+        cluster=["old", "new"], command=command, checkpoints={"path": f"{lab.folder}/saves", "pattern": "last"}
+    )
+    train.advance(run, train.take_over(run, 0))
+    lab.await_output("up")
+    inventory = checkpoints.take_inventory(run, run.read().unfinished)
+    checkpoints.store(run, inventory, inventory.complete)
+
+    move(lab, run, "new")
+
+    assert (lab.drive(run).state, lab.output(rank=0).split()[-1]) == ("succeeded", "newest")
+
+
+def test_a_failed_run_that_was_cleaned_up_moves_with_what_the_store_has(lab):
+    local(lab, "old", STATUS=1), local(lab, "new", STATUS=0)
+    command = "cd {{ output_dir }}; echo $WHERE >> table.csv; exit $STATUS"
+    assert lab.train(cluster=["old", "new"], command=command, outputs=["table.csv"]).state == "failed"
+    assert f"removed {lab.run.id}" in lab.cli("gc", "old").stdout
+
+    assert "moves when you clear" in move(lab, lab.run, "new")
+
+    assert lab.drive(lab.run, generation=1).state == "succeeded"
+    assert lab.run.store.read(f"{lab.run.path}/outputs/table.csv") == b"old\nnew\n"
+
+
+def test_a_move_can_be_called_off(lab):
+    local(lab, "old", LAST_ATTEMPT=2), local(lab, "new")
+    run = lab.run = lab.stage(cluster=["old", "new"], **KEYS)
+    train.advance(run, train.take_over(run, 0))
+    lab.await_output("on old step 1")
+
+    move(lab, run, "new")
+    assert "goes on at old" in move(lab, run, "old")
+
+    assert told(lab.drive(run)) == [("old", "moved"), ("old", "completed")]

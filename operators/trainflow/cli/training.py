@@ -46,7 +46,14 @@ def cancel(run: RunName) -> None:
         print(f"{record.run_id} is cancelled. If no DAG run is left to collect it: trainflow collect {record.run_id}")
 
 
-def move(run: RunName, cluster: ClusterName, as_json: AsJson = False) -> None:
+def move(
+    run: RunName,
+    cluster: ClusterName,
+    abandon: Annotated[
+        bool, typer.Option("--abandon", help="Go on from the store, even if the old cluster answers in part.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Stop a run's job, and have it go on from its checkpoint on another cluster.
 
     If its cluster does not answer, it goes on from the checkpoint in the store, although the old job may be alive.
@@ -55,7 +62,7 @@ def move(run: RunName, cluster: ClusterName, as_json: AsJson = False) -> None:
     from trainflow.spec.loading.project import Project
 
     found = named_run(run)
-    for line in ask_to_move(found, model_name(cluster), Project()):
+    for line in ask_to_move(found, model_name(cluster), Project(), abandon):
         (complain if as_json else print)(line)
     if as_json:
         print_json(found.read().model_dump(mode="json"))

@@ -46,6 +46,9 @@ class Inventory:
         self.first = next(iter(self.areas))
         self.stored = [replace(save, area=self.area_of(save)) for save in stored]
         found = self._recognise(finished) if search.format else []
+        orders = {save.label: save.order for save in stored}
+        for save in found:  # One that was written from another cluster is in none of the journals here.
+            save.order = orders.get(save.label, save.order)
         self.complete = [save for save in found if not save.flaw]
         self.torn = [save for save in found if save.flaw]
         self.kept = kept.on_all(remotes, run) if search.format else []

@@ -7,7 +7,7 @@ sources/  partial/                   what each source held last time, and each s
 runs/<run>/
     run.json  owner  claims.json  stored.json  collected  pins/  code-<sha256>/  output/  torn/  kept/
     abandoned/<n>/                   what a job wrote that the run had gone on without
-    _submitted_code/model.zip
+    _submitted_code/model.zip  clusters/<name>, for each cluster that has used this folder
     attempts/<n>/
         agent.pyz  launch.json  secrets/  lock  stop.json  status.json  journal.json  output.log  ended
         logs/  nodes/<i>/  report.json
@@ -93,6 +93,7 @@ class RunFolder:
         self.torn = join(path, "torn")
         self.kept = join(path, "kept")
         self.abandoned = join(path, "abandoned")
+        self.clusters = join(path, "clusters")
         self.stored: JsonFile[StoredSaves] = JsonFile(join(path, "stored.json"))
         self.code_archive = join(path, CODE_ARCHIVE)
         self.attempts = join(path, "attempts")
@@ -105,7 +106,7 @@ class RunFolder:
     def bookkeeping(self) -> set[str]:
         """What the program did not write, although it is in the run's folder or in output_dir."""
         packages = dirname(self.code_archive), dirname(join(self.output, CODE_ARCHIVE))
-        notes = self.marker, self.owner, self.claims, self.collected, self.stored
+        notes = self.marker, self.owner, self.claims, self.collected, self.stored, self.clusters
         return {*notes, self.pins, self.torn, self.kept, self.abandoned, self.attempts, *packages}
 
     def kept_copy(self, label: str) -> str:

@@ -6,15 +6,20 @@ from trainflow.agent.protocol.documents import RunMarker
 from trainflow.agent.serve import attempts
 from trainflow.artifacts.search import search_for
 from trainflow.errors import TrainflowError
-from trainflow.runs.state.run import Run
+from trainflow.runs.state.run import Run, Workspace
+
+
+def outer_folders(workspace: Workspace) -> list[str]:
+    """Where checkpoints are saved outside the run's folder."""
+    folder = workspace.folder
+    searched = search_folders(folder, search_for(workspace.config.model, [folder.code(None)]))
+    return [path for path in searched if not path.startswith(folder.path)]
 
 
 def claim_checkpoint_folders(run: Run) -> None:
     """Each run says what it claims and then looks at the others, so of two at once at least one is refused."""
     workspace = run.workspace()
-    folder, model = workspace.folder, workspace.config.model
-    searched = search_folders(folder, search_for(model, [folder.code(None)]))
-    outside = [path for path in searched if not path.startswith(folder.path)]
+    folder, outside = workspace.folder, outer_folders(workspace)
     for remote in workspace.backend.remotes() if outside else ():
         for path, other in remote.call(attempts.claim, folder.path, outside):
             if _may_be_training(run, other):

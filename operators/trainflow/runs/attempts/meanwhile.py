@@ -29,7 +29,7 @@ def watch_of(run: Run, attempt: AttemptRecord, owner: str, deadline: float | Non
     model, submitted_at = workspace.config.model, attempt.submitted_at.timestamp()
     periods = [_checkpoint_period(run, attempt)] if model.checkpoints else []
     record = run.read()
-    if model.metrics or abandoned.unseen(record):  # They are looked at less often as the job gets older.
+    if model.metrics or abandoned.with_stages(run):  # They are looked at less often as the job gets older.
         periods.append(min(max((time.time() - submitted_at) / 10, 20), 600))
     return Watch(
         cluster=workspace.config.cluster,

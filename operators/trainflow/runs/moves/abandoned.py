@@ -8,13 +8,15 @@ from trainflow.agent.checkpoints import resuming
 from trainflow.agent.protocol.documents import StopRequest
 from trainflow.agent.protocol.layout import RunFolder
 from trainflow.agent.serve import attempts, storage
+from trainflow.backends.attempt import job_name
 from trainflow.errors import TrainflowError
 from trainflow.events import log
 from trainflow.runs.attempts import ending
+from trainflow.runs.attempts.claims import outer_folders
 from trainflow.runs.results.checkpoints import inventory_on
 from trainflow.runs.results.logs import collect_logs
 from trainflow.runs.state.record import AttemptRecord, Record, now
-from trainflow.runs.state.run import Run, assign
+from trainflow.runs.state.run import Run, Workspace, assign
 from trainflow.transport.remote import Remote
 
 
@@ -32,16 +34,32 @@ def unseen(record: Record) -> list[AttemptRecord]:
     return [attempt for attempt in record.attempts if attempt.abandoned == "unseen"]
 
 
-def warning(attempt: AttemptRecord) -> str:
+def with_stages(run: Run) -> list[tuple[Run, AttemptRecord]]:
+    """The unseen attempts of a run and of the stages that it has left behind."""
+    stages = (Run(run.store, run.model, id, run.credentials) for id in run.read().abandoned_stages)
+    return [(each, attempt) for each in (run, *stages) for attempt in unseen(each.read())]
+
+
+def warnings(run: Run) -> list[str]:
+    return [_warning(*pair) for pair in with_stages(run)]
+
+
+def _warning(run: Run, attempt: AttemptRecord) -> str:
     cure = f"once that answers, 'trainflow gc {attempt.cluster}' stops it"
-    return f"the job of attempt {attempt.number} may still be running on {attempt.cluster}; {cure}"
+    return (
+        f"job {job_name(run.id, attempt.in_job_of or attempt.number)} may still be running on {attempt.cluster}; {cure}"
+    )
+
+
+def shares_folder(workspace: Workspace, cluster: str) -> bool:
+    return workspace.backend.remotes()[0].exists(f"{workspace.folder.clusters}/{cluster}")
 
 
 def stop_all(run: Run) -> None:
     """Those whose cluster answers again."""
-    for attempt in unseen(run.read()):
+    for each, attempt in with_stages(run):
         try:
-            stop(run, attempt)
+            stop(each, attempt)
         except TrainflowError as error:
             log.debug("%s still does not answer: %s", attempt.cluster, error)
 
@@ -53,7 +71,7 @@ def clear_the_way(run: Run) -> None:
         job, remotes = here.job(attempt), here.backend.remotes()
         if attempt.cluster == here.config.model.cluster:
             stop(run, attempt)
-        elif remotes[0].exists(job.folder.launch):
+        elif shares_folder(here, attempt.cluster):
             reason = StopRequest(cause="killed", message="its run has moved", at_once=True)
             remotes[0].call(attempts.request_stop, job.path, reason)
             while remotes[0].call(attempts.leases, job.path, run.workspace(attempt).config.model.recovery.lease):
@@ -71,8 +89,11 @@ def stop(run: Run, attempt: AttemptRecord) -> None:
 def _set_aside(run: Run, attempt: AttemptRecord, remotes: Sequence[Remote], folder: RunFolder) -> None:
     collect_logs(run, remotes, attempt, folder)
     inventory, target = inventory_on(remotes, folder, run, attempt), f"{folder.abandoned}/{attempt.number}"
-    # First the saves, which may lie outside the run's folder.
-    resuming.set_aside(inventory, [*inventory.complete, *inventory.torn], f"{target}/saves")
+    # First the saves, which may lie outside the run's folder. There a later attempt's may lie among them.
+    record = run.read()
+    in_use = {path for each in record.attempts[attempt.number :] for path in outer_folders(run.workspace(each))}
+    saves = [save for save in (*inventory.complete, *inventory.torn) if save.area not in in_use]
+    resuming.set_aside(inventory, saves, f"{target}/saves")
     for remote in remotes:
         later = [name for name in remote.call(files.names, folder.attempts) if int(name) > attempt.number]
         written = [
@@ -84,6 +105,10 @@ def _set_aside(run: Run, attempt: AttemptRecord, remotes: Sequence[Remote], fold
         for each in record.attempts[: attempt.number]:
             each.logs_stored |= each.cluster == attempt.cluster
         record.attempts[attempt.number - 1].abandoned = "gone"
-        record.warnings = [each for each in record.warnings if each != warning(attempt)]
+
+    def forget(record: Record) -> None:
+        record.warnings = [each for each in record.warnings if each != _warning(run, attempt)]
 
     run.update(change)
+    parent = Run(run.store, run.model, record.parent, run.credentials) if record.parent and run.config.stage else None
+    (parent if parent and parent.exists() else run).update(forget)

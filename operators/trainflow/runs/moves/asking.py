@@ -76,8 +76,8 @@ def with_other_refusals(run: Run, error: str) -> str:
 
 def leave_if_nothing_is_lost(run: Run, record: Record, silence: str) -> str:
     """For a run with no job on a cluster that does not answer. Returns why it waits instead."""
-    last = record.attempts[-1] if record.attempts and not record.has_left else None
-    if last and last.newest not in (None, *(save.label for save in record.checkpoints)):
+    newest = next((each.newest for each in reversed(record.stay) if each.newest and not record.has_left), None)
+    if newest not in (None, *(save.label for save in record.checkpoints)):
         cure = f"To go on from the one in the store: trainflow move {run.id} CLUSTER"
         return f"{silence}; the newest checkpoint is only on {record.cluster}, so the run waits. {cure}"
     leave(run, "unreachable", silence)

@@ -21,7 +21,7 @@ def leave(run: Run, move: Move) -> list[str]:
     """Returns warnings of what stays behind."""
     for task, stage in run.children().items():
         if stage.exists() and not stage.read().collected:
-            _end_stage(stage, move)
+            _end_stage(run, stage, move)
             lifecycle.discard(run, task, farewell(move))
     record = run.read()
     if not record.attempts or record.has_left or record.trained or record.attempts[-1].logs_stored:
@@ -33,10 +33,11 @@ def leave(run: Run, move: Move) -> list[str]:
     return []
 
 
-def _end_stage(stage: Run, move: Move) -> None:
+def _end_stage(run: Run, stage: Run, move: Move) -> None:
     """Apart from collecting it, which would wait for a silent cluster without end."""
     record = stage.set(state="cancelled", error=farewell(move))
     if record.attempts and (move.abandons or (move.why == "unreachable" and not record.unfinished)):
+        run.set(abandoned_stages=list(dict.fromkeys([*run.read().abandoned_stages, stage.id])))
         abandon(stage, farewell(move))
     else:
         ending.stop(stage, farewell(move), moves=True)

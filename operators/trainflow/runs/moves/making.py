@@ -22,13 +22,13 @@ def make_move(run: Run, move: Move) -> str | None:
             errors[cluster] = error
             continue
         if move.why == "queued" and _has_started(run):
-            _stay(run, move, "its job has started meanwhile")
+            stay(run, move, "its job has started meanwhile")
         elif _has_left(run, move.model_copy(update={"to": cluster})):
             _switch(run, move, arrival)
         return None
     if move.why in ("asked", "refused") and any(isinstance(error, Unreachable) for error in errors.values()):
         return asking.none_takes_it(errors)
-    _stay(run, move, asking.none_takes_it(errors))
+    stay(run, move, asking.none_takes_it(errors))
     return None
 
 
@@ -41,23 +41,27 @@ def _has_left(run: Run, move: Move) -> bool:
     try:
         warnings = leaving.leave(run, move)
     except Unreachable as error:
-        cure = f"To go on without it: trainflow move {run.id} {move.to}"
+        cure = f"To go on without it: trainflow move {run.id} {move.to} --abandon"
         raise Unreachable(f"the run cannot leave {move.source} in order ({error}). {cure}") from None
     except TrainflowError as error:
-        _stay(run, move, f"its files cannot be collected: {error}")
+        stay(run, move, f"its files cannot be collected: {error}")
         return False
     record = run.update(lambda record: (record.move or move).warnings.extend(warnings))
     if has_just_finished := record.trained and not record.verified:
-        _stay(run, move, "it has finished training meanwhile")
+        stay(run, move, "it has finished training meanwhile")
     return not has_just_finished
 
 
-def _stay(run: Run, move: Move, why: str) -> None:
+def stay(run: Run, move: Move, why: str) -> None:
+    """Give a move up."""
+
     def change(record: Record) -> None:
         if _is_pending(record, move):
-            assign(record, move=None, failed_move=move.model_copy(update={"at": now(), "warnings": [why]}))
+            failed = move.model_copy(update={"at": now(), "warnings": [why]})
+            assign(record, move=None, failed_move=failed, waiting=None)
 
-    run.update(change)
+    for each in (*run.opened_children(), run):
+        each.update(change)
     log.warning("the run stays on %s: %s", move.source, why)
 
 

@@ -18,8 +18,9 @@ def collect_outputs(run: Run, remotes: Sequence[Remote], place: RunFolder, is_fi
         return
     record, selection = run.read(), rules(patterns)
     # Those that came from another cluster are in the store, and one host may have an older copy than another.
-    earlier = record.outputs if len(record.stay) < len(record.attempts) else {}
-    folder = Folder.survey(remotes, place.output, place if earlier else None)
+    has_moved = len(record.stay) < len(record.attempts)
+    earlier = record.outputs if has_moved or not is_final else {}
+    folder = Folder.survey(remotes, place.output, place if has_moved and earlier else None)
     names = [name for name in sorted(folder.copies) if files.selected(name, selection)]
     fetched = fetch(folder, names, run.store, f"{run.path}/outputs", "outputs", run.config.cluster)
     stored = run.set(outputs=earlier | fetched).outputs

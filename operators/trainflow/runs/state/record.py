@@ -191,6 +191,8 @@ class Record(BaseModel, extra="allow"):
     """One that is still to be made."""
     failed_move: Move | None = None
     """The last one that was given up. Its `warnings` say why."""
+    abandoned_stages: list[str] = []
+    """The ids of those whose jobs it went on without."""
     goodput: Goodput | None = None
     checkpoint: Stored | None = None
     """The newest resume point."""

@@ -54,7 +54,8 @@ def _collect(run: Run, why: str) -> Record:
     if record.state == "skipped" or not record.attempts or (record.has_left and not record.verified):
         state: State = record.state if record.state == "skipped" or record.is_called_off else "failed"
         error = record.error or f"the run ended before training began{f' on {record.cluster}' * record.has_left}"
-        return run.set(state=state, ended_at=now(), collected=True, error=error, waiting=None)
+        warnings = [*_left_behind(record), *abandoned.warnings(run)]
+        return run.set(state=state, ended_at=now(), collected=True, error=error, waiting=None, warnings=warnings)
     if not record.collected:
         record = ending.stop(run, why, record.owner)
         if not record.attempts[-1].cause:
@@ -68,7 +69,7 @@ def _collect(run: Run, why: str) -> Record:
 def _gather(run: Run, record: Record) -> Record:
     last = record.attempts[-1]
     workspace, remotes = run.workspace(last), remotes_after(run, last)
-    warnings = [warning for move in record.moves for warning in move.warnings]
+    warnings = _left_behind(record)
     try:
         has_checkpoints = run.config.model.checkpoints
         inventory, error = collect_checkpoints(run, last) if has_checkpoints else (take_inventory(run, last), None)
@@ -122,9 +123,13 @@ def _gather(run: Run, record: Record) -> Record:
     return final
 
 
+def _left_behind(record: Record) -> list[str]:
+    return [warning for move in record.moves for warning in move.warnings]
+
+
 def _from_earlier_clusters(run: Run) -> list[str]:
     """Fetch the logs from those that did not answer when the run left. Returns warnings."""
-    record, warnings = run.read(), list(map(abandoned.warning, abandoned.unseen(run.read())))
+    record, warnings = run.read(), abandoned.warnings(run)
     lacking = (each for each in record.attempts if not (each.logs_stored or each.abandoned))
     for attempt in {each.cluster: each for each in lacking if each.cluster != record.attempts[-1].cluster}.values():
         try:

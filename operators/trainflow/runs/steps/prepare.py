@@ -162,5 +162,6 @@ def open_folder(run: Run, workspace: Workspace, began: datetime | None = None) -
         if began and was_lost:
             remote.call(storage.date_back, workspace.folder.marker, (now() - began).total_seconds())
         remote.call(files.remove, workspace.folder.collected)
+        remote.write(f"{workspace.folder.clusters}/{workspace.config.model.cluster}", "")
 
     in_parallel(on, workspace.backend.remotes())
