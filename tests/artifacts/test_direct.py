@@ -136,6 +136,7 @@ def test_an_object_that_is_replaced_between_two_ranges_is_refused(lab, s3, bucke
         stage(lab, bucket)
 
 
+@pytest.mark.soak
 def test_urls_are_renewed_when_a_transfer_outlasts_them(lab, s3, bucket, s3_proxy, monkeypatch):
     monkeypatch.setattr(signing, "URL_SECONDS", 4)
     monkeypatch.setattr(retrying, "STAGING_SECONDS", 0)
@@ -214,6 +215,7 @@ def test_hosts_with_their_own_disks_each_send_their_own_shards(lab, s3, bucket, 
     assert record.files.keys() == {"output_dir/note-0.txt", "output_dir/note-1.txt"}
 
 
+@pytest.mark.soak
 def test_a_pod_goes_through_the_proxy_that_its_cluster_names(lab, s3, bucket, shared_namespace):
     """The server also answers a request that is spelt for a proxy."""
     network = f"/proc/{(shared_namespace.bed.state / 'pid').read_text().strip()}/ns/net"

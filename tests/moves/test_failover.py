@@ -61,6 +61,7 @@ def test_a_slurm_whose_controller_is_down_is_passed_over(lab, breakable):
     assert told(lab.drive(run)) == [("desk", "completed")]
 
 
+@pytest.mark.soak
 def test_a_cluster_that_is_lost_while_data_is_staged_is_left(lab, namespace, monkeypatch):
     named(lab, "k8s", namespace.cluster(), namespace.connection), local(lab, "desk", LAST=1)
     lab.write("words.txt", "words")
@@ -86,6 +87,7 @@ def test_a_job_that_stays_queued_is_cancelled_and_the_run_moves(lab, slurm_bed, 
     assert slurm_bed.ssh("squeue -h") == ""
 
 
+@pytest.mark.soak
 def test_a_run_keeps_its_place_in_the_last_queue_and_when_no_other_cluster_takes_it(lab, slurm_bed):
     hpc(lab, slurm_bed, "first", LATER), hpc(lab, slurm_bed, "second", LATER, LAST=1)
     lab.cluster({"type": "local", "root": "/proc/none"}, name="broken")
@@ -162,6 +164,7 @@ def test_a_job_that_cannot_be_seen_holds_its_run_until_a_person_decides_and_is_n
     assert not [*namespace.volume.glob("runs/*"), *processes_of(run.id)]
 
 
+@pytest.mark.soak
 def test_a_run_ends_while_the_cluster_that_it_abandoned_is_silent_and_gc_stops_that_job(lab, namespace):
     named(lab, "k8s", namespace.cluster(), namespace.connection), local(lab, "desk", ENOUGH=1)
     run = lab.stage(cluster=["k8s", "desk"], **KEYS)
@@ -180,6 +183,7 @@ def test_a_run_ends_while_the_cluster_that_it_abandoned_is_silent_and_gc_stops_t
 
 
 @pytest.mark.parametrize("is_stored", [True, False])
+@pytest.mark.soak
 def test_a_silent_cluster_is_left_between_attempts_only_if_the_store_has_the_newest_checkpoint(
     lab, namespace, is_stored
 ):
