@@ -88,15 +88,20 @@ def test_two_nodes_that_stage_one_large_file_at_once_both_get_it_whole(lab, bed)
         assert bed.ssh(f"sha256sum <{keys['root']}/trees/{name}/large", "n3").split()[0] == source.files[0].sha256
 
 
-def test_a_store_loses_no_update_from_two_machines(bed):
+def test_a_store_loses_no_update_from_machines_that_remember_its_folder_as_missing(bed):
     program = """
-import time
+import os, time
 from trainflow.artifacts.store import DiskStore
 from trainflow.spec.keys.results import StoreAddress
 store = DiskStore(StoreAddress(url="/srv/net/store"))
+os.path.exists("/srv/net/store/model")
+os.mkdir(f"/srv/shared/looked/{os.uname().nodename}")
+while len(os.listdir("/srv/shared/looked")) < 3:
+    time.sleep(0.05)
 for _ in range(40):
     store.update("model/count", lambda old: time.sleep(0.01) or (old or b"") + b"x")
 """
+    bed.on("login", "mkdir", "/srv/net/store", "/srv/shared/looked")
 
     for worker in [in_background(lambda node=node: bed.on(node, sys.executable, "-c", program)) for node in bed.NODES]:
         worker.result(200)

@@ -261,7 +261,7 @@ def test_a_run_whose_layout_was_unknown_is_collected_once_the_file_describes_it(
 
 def test_a_slow_collection_does_not_overwrite_a_run_that_was_started_again(lab, monkeypatch):
     run = lab.stage(command="false")
-    monkeypatch.setattr(collect, "_fetch_outputs", lambda *_: train.take_over(run, 1))
+    monkeypatch.setattr(collect, "collect_outputs", lambda *_: train.take_over(run, 1))
     with pytest.raises(TrainflowError, match="started again meanwhile"):
         lab.drive(run)
     assert (run.read().state, run.read().collected) == ("running", False)

@@ -5,13 +5,17 @@ import errno
 import hashlib
 import os
 import re
+import time
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from trainflow.agent import caching, files
 from trainflow.agent.serve.partial import Partial, PartialFile
 from trainflow.artifacts.store.base import RESUMABLE_FROM, Change, Send, Store, damaged, is_cut
 from trainflow.errors import TrainflowError, Unreachable
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 _UNFINISHED = re.compile(r"(^|/)\.+[0-9a-f]{16}\.part(\.\w+\.tmp)?$")
 _TEMPORARY = re.compile(r"(^|/)\.[^/]+\.[0-9a-f]{12}\.tmp$")
@@ -88,11 +92,11 @@ class DiskStore(Store):
             files.make_folder(folder)
             caching.refresh(lock.lock_file)
             try:
-                held.enter_context(lock)
+                held.enter_context(_acquired(lock))
             except OSError as error:  # Lustre and NFS can be mounted without locks.
                 if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                     raise
-            held.enter_context(lease)
+            held.enter_context(_acquired(lease))
             if (data := change(self.read(path))) is not None:
                 self.write(path, data)
 
@@ -118,6 +122,16 @@ class DiskStore(Store):
             with self._explained():
                 _remove_matching(partial.path, _TEMPORARY)
                 os.rename(partial.path, self.url(path))
+
+
+def _acquired(lock: "BaseFileLock") -> contextlib.AbstractContextManager[object]:
+    """filelock makes the folder once more, which fails for as long as this machine remembers it as missing."""
+    while True:
+        try:
+            return lock.acquire()
+        except FileExistsError:
+            time.sleep(0.2)
+            files.make_folder(os.path.dirname(lock.lock_file))
 
 
 def _unfinished(path: str) -> str:
