@@ -88,7 +88,8 @@ def campaign(names, count, seed, cache, under_airflow, moves=False):
     steps = STEPS_PER_OUTAGE + STEPS_PER_FAULT * min(count, FAULTS_PER_RUN)
     with laboratory() as base, clusters(names, cache) as places, contextlib.ExitStack() as stack:
         s3 = stack.enter_context(s3_server(base.write("s3/log", "").parent))
-        weights = weights_of(base.train(resources={"processes_per_node": 2}, **model(steps, 0)).checkpoint.path)
+        undisturbed = Lab(base.folder / "undisturbed").train(resources={"processes_per_node": 2}, **model(steps, 0))
+        weights = weights_of(undisturbed.checkpoint.path)
         labs, proxies, connections = {name: Lab(base.folder / name) for name in names}, {}, {}
         for name, (place, keys) in places.items():
             proxies[name], connections[f"s3_{name}"] = stack.enter_context(s3.behind_proxy())
