@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.moves import local, move
 from tests.proxy import serving
 from trainflow.errors import TrainflowError
 from trainflow.runs.steps.stage import Stager
@@ -107,6 +108,17 @@ def test_a_relaunch_gets_the_commit_that_the_run_began_with_and_the_token_stays_
     assert (record.data["d"].commit, lab.output(rank=0)) == (FIRST, f"rows of {FIRST}\n" * 2)
     assert [has_token for path, has_token in hub.seen if path == f"/{FIRST}"] == [False, False]
     assert stage(lab, **data["d"]).commit == SECOND
+
+
+def test_another_cluster_gets_the_commit_that_the_run_began_with(lab, hub):
+    local(lab, "new")
+    data = {"d": {"source": "hf://datasets/team/rows", "connection": "hub"}}
+    run = lab.run = lab.stage(cluster=["target", "new"], command="cat {{ data.d }}/rows.parquet; echo", data=data)
+    hub.head = SECOND
+
+    move(lab, run, "new")
+
+    assert (lab.drive(run).cluster, lab.output(rank=0)) == ("new", f"rows of {FIRST}\n")
 
 
 def test_a_file_that_differs_from_the_hubs_hash_is_refused(lab, hub):
