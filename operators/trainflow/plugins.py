@@ -54,9 +54,9 @@ class Registry(Generic[T]):
         return loaded
 
 
+_LAUNCHERS = "ranks torchrun msrun mpi ascend nodes script accelerate deepspeed jax tensorflow ray srun"
 LAUNCHERS: "Registry[type[Launcher]]" = Registry(
-    "trainflow.launchers",
-    **{name: f"{name}:{name.title()}" for name in ("ranks", "torchrun", "msrun", "mpi", "ascend", "nodes", "script")},
+    "trainflow.launchers", **{name: f"{name}:{name.title()}" for name in _LAUNCHERS.split()}
 )
 BACKENDS: "Registry[type[Backend]]" = Registry(
     "trainflow.backends",

@@ -11,9 +11,9 @@ from tests.spec.test_quoting import ANY_TEXT
 
 PROGRAM = "import json, os, sys; print(json.dumps([sys.argv[1:], os.environ['JOINED']]))"
 LAUNCHERS = [
-    *("ranks", "torchrun", "ascend", "nodes", "script"),
+    *("ranks", "torchrun", "ascend", "nodes", "script", "jax", "tensorflow"),
     pytest.param("mpi", marks=pytest.mark.services),
-    pytest.param("msrun", marks=pytest.mark.frameworks),
+    *(pytest.param(name, marks=pytest.mark.frameworks) for name in ("msrun", "accelerate")),
 ]
 
 
@@ -26,7 +26,7 @@ def test_any_text_arrives_intact(lab, launcher, texts):
         given={"texts": texts},
         params={"texts": []},
         program=PROGRAM,
-        setup=[f'export PATH="{FRAMEWORKS}:$PATH"'] if launcher == "msrun" else [],
+        setup=[f'export PATH="{FRAMEWORKS}:$PATH"'] if launcher in ("msrun", "accelerate") else [],
         command='python3 train.py {{ params.texts }} {% for text in params.texts %}"<{{ text }}>" {% endfor %}',
         env={"JOINED": "{{ params.texts | join('|') }}"},
         launcher={"type": launcher, **devices},

@@ -142,13 +142,14 @@ class Attempt:
             return [render_script(step, self._context) for step in self.config.model.setup]
 
     def command(self, written: str | tuple[str, ...]) -> Command:
-        takes_script = self.config.model.launcher.takes_bare_script
+        launcher = self.config.model.launcher
+        takes_script = launcher.takes_bare_script
         with self._rendering("command"):
             if not isinstance(written, str):
                 argv = self._render_words(written)
                 return Command(["python", *argv] if takes_script and argv[0].endswith(".py") else argv)
             is_script = takes_script and re.match(r"[\w./-]+\.py(\s|$)", written)
-            script = render_script(f"python {written}" if is_script else written, self._context)
+            script = render_script(launcher.edit(f"python {written}" if is_script else written), self._context)
         if script.startswith("#!"):
             return Command(script=script)
         if len(script.encode(errors="replace")) > _LONGEST_ARGUMENT:

@@ -23,7 +23,7 @@ class Ascend(Launcher):
     """The name of each rank's folder in output_dir. The default is rank{rank}."""
 
     def default_processes(self, resources: Resources) -> int:
-        return resources.devices.number if resources.devices else 1
+        return resources.device_count or 1
 
     def problems(self, model: Model) -> Iterator[Problem]:
         if model.workdir:

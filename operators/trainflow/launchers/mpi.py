@@ -9,6 +9,7 @@ from trainflow.spec.keys.model import Model
 
 class Mpi(Tool):
     tool_name = "mpirun"
+    replaces = r"mpi(run|exec)(\.\w+)?|orterun|horovodrun"
     owned_options = r"--?(np?|c|hostfile|machinefile|H|hosts?|f)"
     rank_variables = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 

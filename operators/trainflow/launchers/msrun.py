@@ -9,6 +9,7 @@ from trainflow.spec.keys.model import Model
 
 class Msrun(Tool):
     tool_name = "msrun"
+    replaces = "msrun"
     owned_options = r"--((local_)?worker_num|master_(addr|port)|node_rank|join)"
     rank_variables = ("MS_NODE_ID",)
     # msrun can only start Python, so Python starts the shim.

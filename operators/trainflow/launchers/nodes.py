@@ -11,6 +11,7 @@ from trainflow.spec.keys.resources import NodeResources
 
 class Nodes(Launcher):
     starts_every_rank = False
+    starts_ranks = False
 
     hostfile_path: Line | None = None
     """Where each node finds the list of nodes, as JSON, if the program expects it at a fixed path."""

@@ -12,6 +12,7 @@ from trainflow.spec.loading.validation import Problem, at
 
 class Script(Launcher):
     starts_every_rank = False
+    starts_ranks = False
     is_batch_script = True
 
     def problems(self, model: Model) -> Iterator[Problem]:

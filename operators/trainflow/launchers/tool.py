@@ -23,7 +23,7 @@ class Tool(Launcher):
     before_shim: ClassVar[tuple[str, ...]] = ()
 
     args: tuple[Text, ...] = ()
-    """More arguments for torchrun, msrun or mpirun."""
+    """More arguments for the tool that starts the ranks, such as torchrun, mpirun or `ray start`."""
     program: Line | None = None
     """The name or path of the tool, if it is not the usual one."""
 

@@ -6,6 +6,7 @@ from trainflow.spec.keys.model import Model
 
 class Torchrun(Tool):
     tool_name = "torchrun"
+    replaces = r"torchrun|python[\d.]*( -u)? -m torch\.distributed\.(run|launch)"
     owned_options = r"--(nnodes|nproc.per.node|node.rank|master.(addr|port)|standalone|max.restarts|module|run.path)|-m"
     before_shim = ("--no_python",)
     takes_bare_script = True

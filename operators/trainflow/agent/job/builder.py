@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import json
 import os
+import re
 import string
 import time
 from typing import Any, Mapping, Sequence
@@ -15,7 +17,7 @@ from trainflow.agent.job.children import Start
 from trainflow.agent.job.context import Context
 from trainflow.agent.job.link import resolves
 from trainflow.agent.job.output import Mask
-from trainflow.agent.job.tools import ascend, mpi, slurm, sshd
+from trainflow.agent.job.tools import ascend, mpi, python_start, roles, slurm, sshd
 from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Launch, Process
 
@@ -71,14 +73,14 @@ class Builder:
         self._await_names(self.context.hosts)
         if self.launch.ascend and not self.launch.ascend.table:
             return {"devices": ascend.read_devices(self.launch.ascend.hccn_conf, self.launch.slots)}
-        return {}
+        return roles.describe(self.launch) if self.launch.roles else {}
 
     def arrange(self, hosts: list[str], peers: list[dict[str, Any]], port: int) -> list[tuple[Process, Start]]:
         """Write what the processes need, and return those that this agent starts itself."""
         if self.context.has_spares:
             self._await_names(hosts)
         self.hosts, self.addresses = hosts, [peer["address"] for peer in peers]
-        self.values = {"MASTER_ADDR": self.addresses[0], "MASTER_PORT": str(port), "NODE_DIR": self.folder}
+        self.values = self._values(peers, port)
         self._write_hostfile(hosts)
         if self.launch.placement.assigns_devices and not self.launch.ascend:  # A rank table names its own devices.
             self.env.update(devices.assign(self.share, self.env, self.wanted))
@@ -88,6 +90,8 @@ class Builder:
             sshd.start(self.secrets["ssh_key"], self.secrets["ssh_public_key"], self.env, wrappers)
         if self.launch.shims:
             self._add_to_path(self.context.folder.shims)
+        if source := self.launch.at_python_start:
+            self.env["PYTHONPATH"] = python_start.install(source, os.path.join(self.folder, "python"), self.env)
         if self.launch.mpi_through_agents:
             self.env = mpi.through_agents(self.env)
         for name, command in self.launch.commands.items():
@@ -100,6 +104,18 @@ class Builder:
             return [self._ascend_rank(self.by_rank[rank], device) for rank, device in pairs]
         return [(process, self._tool(process) if process.rank is None else self._rank(process)) for process in mine]
 
+    def _values(self, peers: list[dict[str, Any]], port: int) -> dict[str, str]:
+        """What a launcher may write as `${NAME}`."""
+        return {
+            "MASTER_ADDR": self.addresses[0],
+            "MASTER_PORT": str(port),
+            "NODE_ADDR": self.addresses[self.index],
+            "NODE_DIR": self.folder,
+            "HOST_OF_EACH_RANK": ",".join(host for host in self.hosts for _ in range(self.launch.slots)),
+            "JOB_PASSWORD": hashlib.sha256(f"for the program {self.secrets['token']}".encode()).hexdigest(),
+            "ADDRESSES_BY_ROLE": roles.addresses_by_role(self.launch.roles, peers) if self.launch.roles else "",
+        }
+
     def _await_names(self, hosts: Sequence[str]) -> None:
         """Of as many of `hosts` as the job has nodes."""
         deadline = time.monotonic() + self.launch.limits.start_timeout
@@ -109,18 +125,24 @@ class Builder:
                 raise files.AgentError(f"the name {unknown[0]} does not resolve; check the cluster's DNS")
             time.sleep(0.1)
 
-    def rank_for_tool(self, request: dict[str, Any]) -> tuple[Process, Start]:
-        """The process that a tool's shim stands for."""
+    def ranks_for_tool(self, request: dict[str, Any]) -> list[tuple[Process, Start]]:
+        """The processes that a tool's shim stands for."""
         given: dict[str, str] = request["env"]
+        if self.launch.scheduler_variables.items() & given.items():
+            wanted = [self.by_rank[0]._replace(rank=None, name="scheduler", env={})]
+        elif ranks := [given[name] for name in self.launch.rank_variables if name in given]:
+            wanted = [self.by_rank[int(ranks[0])]]
+        elif self.launch.shim_may_have_no_rank:
+            wanted = [process for process in self.launch.processes if process.node == self.index and process.command]
+        else:
+            raise files.AgentError(f"the tool started a rank without setting {self.launch.rank_variables[0]}")
+        return [self._rank_for_tool(process, request) for process in wanted]
+
+    def _rank_for_tool(self, process: Process, request: dict[str, Any]) -> tuple[Process, Start]:
+        taken = re.compile(self.launch.taken_from_tool, re.DOTALL)
+        given = {name: value for name, value in request["env"].items() if taken.fullmatch(name)}
         if self.launch.container and not self.launch.mpi_through_agents:
             given = {name: value for name, value in given.items() if not name.startswith(_SET_BY_CONTAINER)}
-        if self.launch.scheduler_variables.items() & given.items():
-            process = self.by_rank[0]._replace(rank=None, name="scheduler", env={})
-        else:
-            ranks = [given[name] for name in self.launch.rank_variables if name in given]
-            if not ranks:
-                raise files.AgentError(f"the tool started a rank without setting {self.launch.rank_variables[0]}")
-            process = self.by_rank[int(ranks[0])]
         if self.launch.mpi_through_agents:
             # mpirun's arguments may map ranks to nodes in another way than the plan's.
             local = next((given[name] for name in _LOCAL_RANK_VARIABLES if name in given), process.env["LOCAL_RANK"])
@@ -146,10 +168,13 @@ class Builder:
 
     def _tool(self, process: Process) -> Start:
         argv = [self._fill(word) for word in process.argv]
-        start = Start(process.name, argv, self.env, self.cwd, [self.attempt.log(f"{process.name}-{self.index}")])
+        env = {**self.env, **self._fill_all(process.env)}
+        start = Start(process.name, argv, env, self.cwd, [self.attempt.log(f"{process.name}-{self.index}")])
+        if self.launch.tool_is_srun:
+            return start._replace(env=slurm.for_srun(env))
         if not self.launch.mpi_through_agents:
             return self._contained(start)
-        env = mpi.without_scheduler(self.env)
+        env = mpi.without_scheduler(env)
         return start._replace(argv=mpi.complete(argv, env, self.addresses, self.launch.slots, self.folder), env=env)
 
     def _rank(self, process: Process, given: dict[str, str] | None = None) -> Start:
@@ -163,7 +188,8 @@ class Builder:
         cores = self.launch.cores_per_rank
         first = int(env.get("LOCAL_RANK", 0)) * cores
         assert process.command
-        argv = self.launch.commands[process.command].argv or [os.path.join(self.folder, process.command)]
+        command = self.launch.commands[process.command].argv or [os.path.join(self.folder, process.command)]
+        argv = [*process.before, *command]
         cpus = sorted(os.sched_getaffinity(0))[first : first + cores]
         logs = [self.attempt.log(process.name)]
         start = Start(process.name.replace("-", " "), argv, env, process.cwd or self.cwd, logs, cpus)

@@ -103,7 +103,8 @@ class Supervisor:
 
     def on_rank(self, connection: socket.socket, **request: Any) -> None:
         if self._is_wanted(connection):
-            self._supervise(*self.builder.rank_for_tool(request), connection)
+            for index, (process, start) in enumerate(self.builder.ranks_for_tool(request)):
+                self._supervise(process, start, None if index else connection)
         for descriptor in request["descriptors"]:
             os.close(descriptor)
 

@@ -86,6 +86,8 @@ class Process(NamedTuple):
     cwd: str | None = None
     started_by: str | None = None
     """The tool that asks for this rank, if the agent does not start it at once."""
+    before: Sequence[str] = ()
+    """A program that is given the command as its last arguments, and starts it."""
 
 
 class Scratch(NamedTuple):
@@ -162,6 +164,16 @@ class Launch(NamedTuple):
     """Install the programs through which a tool asks the agent to start a process."""
     rank_variables: Sequence[str] = ()
     """Where the tool tells a shim its rank. The first one that is set counts."""
+    shim_may_have_no_rank: bool = False
+    """A shim that is told no rank stands for all of its node's ranks."""
+    taken_from_tool: str = ".*"
+    """A regular expression for the names of the variables that a rank gets from its shim."""
+    tool_is_srun: bool = False
+    """It starts a second step in the job, from outside any container."""
+    at_python_start: str = ""
+    """Source that every Python of the ranks runs as it starts."""
+    roles: Sequence[str] = ()
+    """Each rank's role, if each needs a port of its own. `${ADDRESSES_BY_ROLE}` then lists them, as JSON."""
     scheduler_variables: Mapping[str, str] = {}
     """Variables by which the tool asks for a coordinating process that is not a rank."""
     mpi_through_agents: bool = False

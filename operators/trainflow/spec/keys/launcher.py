@@ -14,6 +14,7 @@ from trainflow.spec.keys.resources import NodeResources, Resources
 
 if TYPE_CHECKING:
     from trainflow.spec.config import Config
+    from trainflow.spec.keys.cluster import Cluster
     from trainflow.spec.keys.model import Model
     from trainflow.spec.loading.validation import Problem
 
@@ -32,6 +33,10 @@ class Launcher(Section):
     short = "type"
     starts_every_rank: ClassVar[bool] = True
     """False if the command may start more ranks, so that trainflow cannot know how many shards a checkpoint has."""
+    starts_ranks: ClassVar[bool] = True
+    """False if the command is expected to start a launcher of its own."""
+    replaces: ClassVar[str] = ""
+    """A regular expression for the commands that people type to do what this launcher does."""
     is_batch_script: ClassVar[bool] = False
     """The command runs once, outside any container, and uses the other nodes itself."""
     takes_bare_script: ClassVar[bool] = False
@@ -55,6 +60,14 @@ class Launcher(Section):
     def problems(self, model: "Model") -> Iterator["Problem"]:
         """A problem for each of the model's other keys that this launcher cannot work with."""
         return iter(())
+
+    def misfits(self, cluster: "Cluster") -> Iterator["Problem"]:
+        """A problem if this launcher cannot work on that cluster."""
+        return iter(())
+
+    def edit(self, script: str) -> str:
+        """The template of a command that is written as text, as this launcher runs it."""
+        return script
 
     def configure(self, launch: Launch, config: "Config", folder: AttemptFolder) -> Launch:
         """Return `launch` with its processes, and with whatever else the agents must do for this launcher."""

@@ -37,12 +37,16 @@ class NodeResources(Section):
         devices = Accelerators.parse(self.accelerators) if self.accelerators else None
         return devices if devices and devices.number else None
 
+    @property
+    def device_count(self) -> int:
+        return self.devices.number if self.devices else 0
+
 
 class Resources(NodeResources):
     nodes: Count | None = None
     """How many nodes to train on. The default is 1."""
     processes_per_node: Count | None = None
-    """How many ranks run on each node. The default is 1, or one per device under the ascend launcher."""
+    """How many ranks run on each node. The default is 1, or one per device under accelerate, deepspeed and ascend."""
     bind_cpus: bool = False
     """Bind each rank to `cpus_per_process` cores of its own."""
     time_limit: Period | None = None

@@ -8,6 +8,7 @@ from trainflow.spec.hiding import has_password
 from trainflow.spec.keys.cluster import Cluster
 from trainflow.spec.keys.model import Model
 from trainflow.spec.keys.results import Metric
+from trainflow.spec.loading.nesting import nested_launchers
 from trainflow.spec.loading.sweeps import sweep_problems
 from trainflow.spec.loading.validation import Problem, at
 
@@ -24,6 +25,7 @@ def conflicts(model: Model) -> Iterator[Problem]:
     yield from _outputs(model)
     yield from _passwords(model)
     yield from model.launcher.problems(model)
+    yield from nested_launchers(model)
     yield from _passed_through(model)
     yield from _spares(model)
     required = [name for name, param in model.params.items() if param.required]
@@ -85,6 +87,7 @@ def _outputs(model: Model) -> Iterator[Problem]:
 
 def misfits(model: Model, cluster: Cluster) -> Iterator[Problem]:
     """What keeps a model from running on this cluster in particular."""
+    yield from model.launcher.misfits(cluster)
     nodes = ("resources", "nodes")
     if cluster.type == "local" and model.nodes > 1:
         yield at(nodes, f"this machine is one node, not {model.nodes}; choose a cluster, or pass -p nodes=1")

@@ -11,6 +11,7 @@ from typing import Mapping, Sequence
 from trainflow.agent.files import AgentError
 
 _STEP_SECONDS = 60
+_OF_A_STEP = re.compile(r"SRUN_|SLURM_(?!JOB_?ID$|CONF|CLUSTER_NAME|WORKING_CLUSTER|PMI|NETWORK)")
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL", "SLURM_STEP_GPUS")
 
 
@@ -38,6 +39,11 @@ def on_each_node(argv: Sequence[str], nodes: int) -> list[str]:
     sizes = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
     options = ["--export=ALL", "--mpi=none", "--kill-on-bad-exit=0", "--wait=0"]
     return ["env", "-u", "SLURM_NTASKS_PER_GPU", "srun", *sizes, *options, *argv]
+
+
+def for_srun(env: Mapping[str, str]) -> dict[str, str]:
+    """Without what describes the agents' own step, which srun would take as requests."""
+    return {name: value for name, value in env.items() if not _OF_A_STEP.match(name)}
 
 
 def end_steps() -> None:
