@@ -78,7 +78,7 @@ def test_a_note_says_what_becomes_of_the_snapshots(imported, resource, option, w
             "nodeSelecter",
             "line 23: spec.nodeSelecter is not carried over; did you mean 'nodeSelector'?",
         ),
-        ("  labels", "  annotations", "line 6: metadata.annotations is not carried over"),
+        ("  labels", "  finalizers", "line 6: metadata.finalizers is not carried over"),
         ("      memory: 2G\n", "", "line 19: workers had no memory of their own"),
         ("    limits", "    requests: {cpu: 1}\n    limits", "line 15: the request for cpu is raised"),
         ("$(TILE)", "$(LATER)", "line 30: $(LATER) is not expanded"),

@@ -1,4 +1,4 @@
-"""What holds for all three kinds of file."""
+"""What holds for every kind of file."""
 
 import re
 
@@ -11,7 +11,7 @@ from tests.beds import REPOSITORY
 from trainflow.importers.writing import write_model
 from trainflow.spec.document import parse
 
-SAMPLES = ["speech.sbatch", "segmenter.yaml", "tagger.yml"]
+SAMPLES = ["speech.sbatch", "segmenter.yaml", "tagger.yml", "recogniser.yaml", "ranker.yaml"]
 
 
 def test_the_command_prints_a_model_that_validates_and_keeps_notes_off_standard_output(lab, sample):
@@ -20,7 +20,7 @@ def test_the_command_prints_a_model_that_validates_and_keeps_notes_off_standard_
         lab.write(f"configs/models/{name.partition('.')[0]}.yaml", done.stdout)
         assert done.stderr.startswith("file.txt: line ")
 
-    assert lab.cli("validate").stdout.startswith("3 models")
+    assert lab.cli("validate").stdout.startswith("5 models")
 
 
 def test_the_original_workloads_and_public_samples_import_and_validate(imported, reference):
@@ -39,9 +39,9 @@ def test_a_file_saved_on_windows_gives_the_same_model(imported, sample, name):
     assert imported(sample(name).replace("\n", "\r\n").encode("utf-8-sig")) == imported(sample(name))
 
 
-@pytest.mark.parametrize("text", ["", "just words\n", "- a\n- list\n", "kind: PyTorchJob\nspec: {}\n"])
+@pytest.mark.parametrize("text", ["", "just words\n", "- a\n- list\n", "kind: Deployment\nspec: {}\n"])
 def test_any_other_file_is_refused_with_the_kinds_that_are_read(refusal, text):
-    assert re.match(r"source:1: .*sbatch.*DistributeTrain.*FfDL", refusal(text))
+    assert re.match(r"source:1: .*sbatch.*PyTorchJob.*DistributeTrain.*FfDL.*SkyPilot", refusal(text))
 
 
 @pytest.mark.parametrize(

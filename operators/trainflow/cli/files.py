@@ -73,7 +73,7 @@ def schema(kind: Annotated[Literal["model", "cluster"], typer.Argument()] = "mod
 
 
 def import_file(file: Path) -> None:
-    """Print a model file made from an sbatch script, a DistributeTrain resource or an FfDL manifest."""
+    """Print a model file made from an sbatch script, or from a Kubeflow, SkyPilot, DistributeTrain or FfDL file."""
     from trainflow.importers import convert
 
     text, notes = convert(file)

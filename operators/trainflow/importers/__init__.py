@@ -1,14 +1,16 @@
-"""Turns an sbatch script, a DistributeTrain resource or an FfDL manifest into a model file."""
+"""Turns another system's job file into a model file: sbatch, Kubeflow, SkyPilot, DistributeTrain or FfDL."""
 
 import re
 from pathlib import Path
 
 from trainflow.errors import ConfigError
-from trainflow.importers import distribute_train, ffdl, sbatch
+from trainflow.importers import distribute_train, ffdl, sbatch, skypilot
 from trainflow.importers.draft import Draft
+from trainflow.importers.kubeflow import mpi_job, pytorch_job, tf_job, train_job
 from trainflow.importers.manifest import Fields, read_documents
 from trainflow.spec.document import read_text
 
+_OF_MANIFESTS = (pytorch_job, mpi_job, tf_job, train_job, distribute_train, ffdl, skypilot)
 _DIRECTIVE = re.compile(r"^#SBATCH", re.MULTILINE)
 # sbatch would take either of the last two for the script's first command, and ignore every later directive.
 _COPYING_MISTAKES = {
@@ -33,16 +35,17 @@ def convert(path: Path) -> tuple[str, list[str]]:
 
 
 def _convert_manifest(documents: list[Fields], draft: Draft) -> None:
-    jobs = [(each, importer) for each in documents for importer in (distribute_train, ffdl) if importer.fits(each)]
+    jobs = [(each, importer) for each in documents for importer in _OF_MANIFESTS if importer.fits(each)]
     if not jobs:
         raise _unknown_kind(documents, draft)
     if len(jobs) > 1:
         raise draft.error(jobs[1][0].line(), "a second job starts here; give each its own file")
     job, importer = jobs[0]
     importer.convert(job, draft)
-    job.note_unread()
     for other in documents:
-        if other is not job:
+        if other.was_read:
+            other.note_unread()
+        else:
             draft.note(other.line(), "this document is not a training job, and is not carried over")
 
 
@@ -51,6 +54,6 @@ def _unknown_kind(documents: list[Fields], draft: Draft) -> ConfigError:
     return draft.error(
         resource.line("kind") if resource else 1,
         (f"cannot import kind '{resource.table['kind']}'" if resource else "cannot tell what this is")
-        + "; give an sbatch script (it starts with #!), a resource with 'kind: DistributeTrain', "
-        "or an FfDL manifest (it has 'framework')",
+        + "; give an sbatch script (it starts with #!), a resource of kind PyTorchJob, MPIJob, TFJob, TrainJob or "
+        "DistributeTrain, an FfDL manifest (it has 'framework'), or a SkyPilot task (it has 'run')",
     )

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from trainflow.errors import ConfigError
-from trainflow.importers.draft import Draft, literal
+from trainflow.importers.draft import SECRET_NAME, Draft, literal
 from trainflow.spec.document import Items, KeyPath, Place, Plain, Table, locate, parse, rewrite
 
 _NAME = r" *(?:\.Values\.)?[A-Za-z_][\w .-]*"
@@ -13,17 +13,28 @@ _PLACEHOLDER = re.compile(rf"((?<!\$)\{{\{{{_NAME}\}}\}}|^<[A-Za-z][\w .-]*>$)")
 # YAML reads a bare {{NAME}} as a mapping, so these private-use characters replace its braces during parsing.
 _OPEN, _CLOSE = "\ue000", "\ue001"
 # YAML reads these as an alias or a tag, and the error would quote the password.
-_ODD_PASSWORD = re.compile(r"(\bpassword: +)[*!]\S*")
+_ODD_PASSWORD = re.compile(rf"(\b{SECRET_NAME}: +)[*!][^\s}}]*", re.IGNORECASE)
 
 
 def read_documents(text: str, draft: Draft) -> list["Fields"]:
-    masked = re.sub(rf"\{{\{{({_NAME})\}}\}}", rf"{_OPEN}\1{_CLOSE}", _ODD_PASSWORD.sub(r"\1hidden", text))
+    masked = re.sub(rf"\{{\{{({_NAME})\}}\}}", rf"{_OPEN}\1{_CLOSE}", text)
+    try:
+        documents = _parsed(masked, draft)
+    except ConfigError:
+        documents = _parsed(_ODD_PASSWORD.sub(r"\1hidden", masked), draft)
+    tables = [rewrite(document, (), _unmask) for document in documents if isinstance(document, Table)]
+    found = [Fields(table, "", min((at.line for at in table.places.values()), default=1), draft) for table in tables]
+    for document in found:
+        document.documents = found
+    return found
+
+
+def _parsed(text: str, draft: Draft) -> list[Any]:
     problems: list[str] = []
-    documents = parse(masked.encode(), draft.source, problems)
+    documents = parse(text.encode(), draft.source, problems)
     if problems:
         raise ConfigError(*problems)
-    tables = [rewrite(document, (), _unmask) for document in documents if isinstance(document, Table)]
-    return [Fields(table, "", min((at.line for at in table.places.values()), default=1), draft) for table in tables]
+    return documents
 
 
 def _unmask(path: KeyPath, text: str) -> str:
@@ -35,11 +46,21 @@ class Fields:
 
     def __init__(self, table: Table, path: str, line: int, draft: Draft) -> None:
         self.table = table
+        self.documents: list[Fields] = []
+        """For a whole document: all of its file's."""
         self._path = path
         self._line = line
         self._draft = draft
         self._asked: set[str] = set()
-        self._children: list[Fields] = []
+        self._children: dict[str, Fields] = {}
+
+    @classmethod
+    def empty(cls, draft: Draft) -> "Fields":
+        return cls(Table(), "", 0, draft)
+
+    @property
+    def was_read(self) -> bool:
+        return bool(self._asked)
 
     def line(self, *path: str | int) -> int:
         return locate(self.table, path, Place(self._draft.source, self._line)).line
@@ -53,6 +74,15 @@ class Fields:
     def skip(self, *keys: str) -> None:
         """Do not report these keys as unread."""
         self._asked.update(keys)
+
+    def drop(self, key: str, why: str) -> None:
+        """Say why a key is left out, if it is there."""
+        self.skip(key)
+        if self.table.get(key) is not None:
+            self.note(key, f"{self._path}{key} is not carried over{why}")
+
+    def differs(self, key: str, cure: str) -> None:
+        self.note(key, f"{self._path}{key} differs from another role's; {cure}")
 
     def value(self, key: str) -> Any:
         self.skip(key)
@@ -72,6 +102,22 @@ class Fields:
                 raise self.error(nearest[0], f"unknown key; did you mean '{key}'?")
             raise self.error(key, "this is required; add it")
         return text
+
+    def script(self, key: str) -> str:
+        """Like `text`, but all braces are the script's own."""
+        if not isinstance(written := self.table.get(key), str):
+            return self.text(key) or ""
+        self.skip(key)
+        return literal(written)
+
+    def words(self, key: str) -> list[str]:
+        items = self.value(key) or []
+        if not isinstance(items, list) or any(isinstance(item, dict | list) for item in items):
+            raise self.error(key, "expected a list of words; start each with '- ', and put one with ': ' in quotes")
+        return ["" if item is None else str(item) for item in items]
+
+    def flag(self, key: str) -> bool:
+        return (self.text(key) or "").lower() in ("true", "yes", "on")
 
     def count(self, key: str, minimum: int) -> int | str | None:
         """A whole number, or the template of a param that will be one."""
@@ -104,15 +150,13 @@ class Fields:
                 nearest = difflib.get_close_matches(key, self._asked - self.table.keys(), n=1, cutoff=0.8)
                 hint = f"; did you mean '{nearest[0]}'?" if nearest else ""
                 self.note(key, f"{self._path}{key} is not carried over{hint}")
-        for child in self._children:
+        for child in self._children.values():
             child.note_unread()
 
     def _child(self, table: Any, name: str, line: int) -> "Fields":
         if not isinstance(table, Table):
             raise self._draft.error(line, f"{self._path}{name}: expected 'key: value' pairs; check the indentation")
-        child = Fields(table, f"{self._path}{name}.", line, self._draft)
-        self._children.append(child)
-        return child
+        return self._children.setdefault(name, Fields(table, f"{self._path}{name}.", line, self._draft))
 
     def _template(self, path: KeyPath, text: str) -> str:
         pieces, line = _PLACEHOLDER.split(text), self.line(*path)

@@ -1,0 +1,1 @@
+"""Kubeflow's training resources, one file for each kind."""
