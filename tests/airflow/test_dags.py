@@ -87,6 +87,7 @@ def test_each_model_is_a_dag_and_a_broken_one_shows_its_error(lab):
     assert not {"kubernetes", "paramiko", "asyncssh", "s3fs", "botocore"} & set(found["imported"])
 
 
+@pytest.mark.soak
 def test_dags_test_takes_conf_and_a_reused_run_id_finds_no_old_result(airflow_lab):
     lab = airflow_lab
     lab.model(command="echo steps={{ params.steps }}", params={"steps": 1}, airflow={"deferrable": False})

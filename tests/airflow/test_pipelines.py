@@ -30,6 +30,7 @@ def starts(airflow, name):
     return path.read_text().split() if path.exists() else []
 
 
+@pytest.mark.soak
 def test_a_failed_evaluation_fails_the_run_and_clearing_it_does_not_train_again(airflow):
     lab = airflow.lab
     lab.write("code/judged/score.sh", "exit 1")

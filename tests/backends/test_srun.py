@@ -12,6 +12,7 @@ def on_slurm(lab, slurm_bed):
     lab.cluster(slurm_bed.slurm(setup=[WITH_THIS_PYTHON, "export SET_UP_ON=$(hostname)"]), slurm_bed.connection)
 
 
+@pytest.mark.soak
 def test_the_mpi_example_trains_on_two_nodes(lab):
     record = lab.train(shipped(lab, "mpi-regression", launcher="srun"), {"nodes": 2})
 

@@ -76,7 +76,7 @@ def test_a_terminal_shows_a_live_table_and_ctrl_c_stops_every_trial(airflow_lab)
 
 
 @pytest.mark.long
-@targets_in_ci("local")
+@targets_in_ci()
 def test_the_tuning_example_preprocesses_sweeps_evaluates_and_promotes(airflow_lab, target):
     lab = airflow_lab
     name = shipped(lab, "digits-tuning", setup=WITH_THIS_PYTHON)

@@ -98,7 +98,11 @@ def test_a_command_gets_the_words_that_kubernetes_would_give_it(lab, imported):
     ("text", "ranks"),
     [
         (pytorch_job("python", "-c", SAYS_ITS_PLACE), 2),
-        (pytorch_job("sh", "-c", 'torchrun --no-python python -c "$0"', SAYS_ITS_PLACE, nprocPerNode="2"), 4),
+        pytest.param(
+            pytorch_job("sh", "-c", 'torchrun --no-python python -c "$0"', SAYS_ITS_PLACE, nprocPerNode="2"),
+            4,
+            marks=pytest.mark.soak,
+        ),
         pytest.param(train_job("torchrun", "--no-python", "python", "-c", SAYS_ITS_PLACE), 2, marks=pytest.mark.soak),
         pytest.param(
             train_job("bash", "-c", 'torchrun --no-python python -c "$0"', SAYS_ITS_PLACE), 2, marks=pytest.mark.soak

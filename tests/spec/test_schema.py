@@ -11,15 +11,15 @@ from trainflow.spec.schema import json_schema
 PLUGIN = '''
 from trainflow.spec.keys.launcher import Launcher
 
-class Ray(Launcher):
+class Dask(Launcher):
     dashboard: bool = False
-    """Start Ray's dashboard."""
+    """Start Dask's dashboard."""
     program: dict[str, str] | None = None
-    """Ray's programs, by role."""
+    """Dask's programs, by role."""
 '''
 ENTRY_POINTS = """
 [trainflow.launchers]
-ray = extra:Ray
+dask = extra:Dask
 [trainflow.backends]
 pbs = extra:Pbs
 [trainflow.checkpoint_formats]
@@ -83,7 +83,9 @@ def test_a_plugins_choices_and_keys_are_offered(lab, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(lab.folder / "site"), prepend=":")
     model, cluster = (json.loads(lab.cli("schema", kind).stdout) for kind in ("model", "cluster"))
 
-    assert accepts(model, launcher={"type": "ray", "dashboard": True, "program": {"head": "ray"}}, checkpoints="paddle")
+    assert accepts(
+        model, launcher={"type": "dask", "dashboard": True, "program": {"head": "dask"}}, checkpoints="paddle"
+    )
     assert accepts(model, launcher={"type": "mpi", "program": "mpirun.mpich"})
     assert accepts(cluster, type="pbs")
-    assert dict(keys_in(model))["dashboard"]["description"] == "Start Ray's dashboard."
+    assert dict(keys_in(model))["dashboard"]["description"] == "Start Dask's dashboard."
