@@ -65,7 +65,8 @@ class S3:
 
     def works(self):
         with contextlib.suppress(Exception):
-            self.files.pipe(f"{self.bucket()}/probe", b"probe" * 1000)
+            for _ in range(2):  # After its first write, a new server can take 15 s to make room for another bucket.
+                self.files.pipe(f"{self.bucket()}/probe", b"probe" * 1000)
             return True
         return False
 
