@@ -110,6 +110,9 @@ class Draft:
         self.note(line, f"{shown} is unfilled, and is now a required param; give it as -p {name}=...")
         return template
 
+    def describe(self, name: str | None) -> None:
+        self.set("description", (f"{name}, imported" if name else "Imported") + f" from {self.source.name}")
+
     def secret(self, name: str, line: int) -> None:
         """Take a variable from a connection, in place of the value that the source gives it."""
         connection = identifier(name)

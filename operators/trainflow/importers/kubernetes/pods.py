@@ -28,8 +28,7 @@ _RELATIVE_SCRIPT = re.compile(r"(?<!\S)([\w.][\w./-]*\.(py|sh)|\./\S+)(?!\S)")
 
 def describe(metadata: Fields, draft: Draft) -> None:
     metadata.skip("name", "namespace")
-    name = metadata.table.get("name")
-    draft.set("description", (f"{name}, imported" if name else "Imported") + f" from {draft.source.name}")
+    draft.describe(metadata.table.get("name"))
     add_labels(metadata, draft)
     if namespace := metadata.table.get("namespace"):
         metadata.note("namespace", f"write 'namespace: {namespace}' in the cluster file")

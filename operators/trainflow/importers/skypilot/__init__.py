@@ -22,8 +22,7 @@ def fits(document: Fields) -> bool:
 
 def convert(task: Fields, draft: Draft) -> None:
     task.skip("name")
-    name = task.table.get("name")
-    draft.set("description", (f"{name}, imported" if name else "Imported") + f" from {draft.source.name}")
+    draft.describe(task.table.get("name"))
     draft.set("resources.nodes", task.count("num_nodes", minimum=1), task.line("num_nodes"))
     gpus = resources.convert(task.section("resources"), draft)
     draft.set("launcher", "nodes")
