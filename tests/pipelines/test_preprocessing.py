@@ -10,6 +10,7 @@ import pytest
 from tests.beds import eventually, output_of
 from tests.lab import in_background, processes_of, targets_in_ci
 from trainflow.admin.gc import clean_up
+from trainflow.agent import processes
 from trainflow.runs.attempts import ending
 from trainflow.runs.children import Driver
 from trainflow.runs.stages import turns
@@ -116,8 +117,8 @@ def test_a_run_goes_on_when_the_controller_of_the_step_that_it_waits_for_is_gone
     preprocess.advance(abandoned, TASK, Driver.new())
     step = step_of(lab, abandoned)
     _, waiting = lab.start()
-    for pid in () if job_survives else processes_of(step.id):
-        os.kill(pid, 9)
+    if not job_survives:
+        processes.kill_all(lambda: processes_of(step.id))
     lab.write("go", "")
 
     assert (waiting.result(100).error, lab.output(rank=0)) == (None, "WORDS at 0.1\n")

@@ -85,6 +85,7 @@ def _host_checks(cluster: Cluster, remote: Remote) -> Iterator[Check]:
     yield "root", root
     yield "shell", shell
     yield "mpi", lambda: version("mpirun --version", Caveat("no mpirun; for the mpi launcher, load one in 'setup'"))
-    if container := cluster.container:
+    if (container := cluster.container) and container.kind != "pyxis":
         absent = TrainflowError(f"no {container.runtime}; load it in 'setup', or correct container.runtime")
-        yield "container", lambda: version(f"{shlex.quote(container.runtime)} --version", absent)
+        ask = shlex.join([container.runtime, "version" if container.kind == "enroot" else "--version"])
+        yield "container", lambda: version(ask, absent)

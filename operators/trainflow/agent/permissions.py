@@ -39,7 +39,7 @@ def share_cache(root: str) -> None:
     os.umask(0)
     place = Root(root)
     with contextlib.suppress(OSError):  # The request that follows says what is wrong with the root.
-        for folder in (place.path, place.runs, place.trees):
+        for folder in (place.path, place.runs, place.trees, place.environments):
             os.makedirs(folder, _SHARED, exist_ok=True)
 
 
@@ -48,7 +48,7 @@ def protect_cache(root: str) -> None:
     """Others can still use this user's trees and add their own, but can no longer change or replace them."""
     _tighten_umask()
     place = Root(root)
-    for folder in (place.path, place.runs, place.trees):
+    for folder in (place.path, place.runs, place.trees, place.environments):
         with contextlib.suppress(OSError):  # It may be another user's.
             mode = os.stat(folder).st_mode
             if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:

@@ -46,7 +46,14 @@ class AirflowCredentials:
             cure = f"add it under Admin > Connections, or set {variable} (for SSH: ssh://user@host)"
             raise TrainflowError(f"there is no Airflow connection '{connection_id}'; {cure}") from None
         return _HookedConnection(
-            connection_id, found.host, found.port, found.login, found.password, found.schema, found.extra_dejson
+            connection_id,
+            found.host,
+            found.port,
+            found.login,
+            found.password,
+            found.schema,
+            found.extra_dejson,
+            found.conn_type,
         )
 
     def variable(self, key: str) -> str:

@@ -7,7 +7,7 @@ from airflow.sdk import Param as FormField
 
 from trainflow.spec.config import Config
 from trainflow.spec.keys.fields import as_text
-from trainflow.spec.keys.params import RESERVED, Param
+from trainflow.spec.keys.params import ARGUMENTS, RESERVED, Param
 from trainflow.spec.loading.project import Project
 
 _NUMBER = r"^\s*[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*$"
@@ -21,6 +21,7 @@ def form(project: Project, config: Config, without: Collection[str] = ()) -> dic
     fields["cluster"] = FormField(listed, RESERVED["cluster"].description, type="string", enum=choices, **placing)
     for name in ("nodes", "processes_per_node", "start_from"):
         fields[name] = _field(RESERVED[name], optional=True, **placing)
+    fields[ARGUMENTS] = _field(RESERVED[ARGUMENTS], optional=True, title="Extra arguments", **placing)
     return fields
 
 
@@ -33,7 +34,7 @@ def _field(param: Param, optional: bool = False, **schema: Any) -> FormField:
         types.insert(0, "string")
         schema |= {"pattern": _NUMBER, "examples": [] if value is None else [as_text(value)]}
         value = str(value) if isinstance(value, int) and abs(value) > 2**53 else value  # JavaScript would round it.
-    if optional or value in ("", []):  # Airflow's form will not send an empty field unless it may be null.
+    if optional or value in ("", [], {}):  # Airflow's form will not send an empty field unless it may be null.
         types.append("null")
     schema["type"] = types if len(types) > 1 else types[0]
     default = {} if param.required and not optional else {"default": value}

@@ -21,4 +21,4 @@ def goal_of(model: Model) -> Goal | None:
     if not model.goal:
         return None
     name, metric = model.goal
-    return Goal(name, metric.goal, metric.use, metric.key, metric.pattern)
+    return Goal(name, metric.goal, metric.use, metric.label, metric.pattern)

@@ -19,7 +19,8 @@ from trainflow.spec.config import Config
 from trainflow.spec.keys.model import Model
 from trainflow.spec.keys.resources import NodeResources
 from trainflow.spec.templates import jinja
-from trainflow.spec.templates.shell import render_script
+from trainflow.spec.templates.arguments import taking_arguments
+from trainflow.spec.templates.shell import SHELL_SHEBANG, render_script
 
 BASH = ["bash", "-eo", "pipefail", "-c"]
 _SHELL_CALL = re.compile(r"(^|[ /])(ba|da|z)?sh (-\w+ )*-\w*c$")
@@ -52,6 +53,9 @@ class Attempt:
     """The hashes of the code that they ran."""
     excluded: Sequence[str] = ()
     """The machines that they blamed."""
+    environment_key: str = "KEY"
+    tracking: Mapping[str, str] = field(default_factory=dict)
+    """The variables for its trackers' clients."""
 
     @property
     def name(self) -> str:
@@ -72,6 +76,11 @@ class Attempt:
     @property
     def workdir(self) -> str:
         return posixpath.normpath(posixpath.join(self.code, self.config.model.workdir or ""))
+
+    @property
+    def in_place(self) -> list[str]:
+        """The paths of the datasets that are outside the cluster's root."""
+        return [staged.path for staged in self.data.values() if staged.path and not staged.tree]
 
     @property
     def output_folders(self) -> list[str]:
@@ -126,6 +135,7 @@ class Attempt:
             own = {name: jinja.render(value, self._context) for name, value in self.config.model.env.items()}
         return {
             "PYTHONUNBUFFERED": "1",
+            **self.tracking,
             **own,
             "TRAINFLOW_RUN_ID": self.config.run.id,
             "TRAINFLOW_ATTEMPT": str(self.number),
@@ -142,19 +152,23 @@ class Attempt:
             return [render_script(step, self._context) for step in self.config.model.setup]
 
     def command(self, written: str | tuple[str, ...]) -> Command:
-        launcher = self.config.model.launcher
+        launcher, extra = self.config.model.launcher, self.config.model.arguments
         takes_script = launcher.takes_bare_script
         with self._rendering("command"):
             if not isinstance(written, str):
                 argv = self._render_words(written)
-                return Command(["python", *argv] if takes_script and argv[0].endswith(".py") else argv)
+                if extra and _SHELL_CALL.search(" ".join(argv[-5:-1])):
+                    argv[-1:] = [taking_arguments(argv[-1]), "sh"]
+                return Command([*(["python"] if takes_script and argv[0].endswith(".py") else []), *argv, *extra])
             is_script = takes_script and re.match(r"[\w./-]+\.py(\s|$)", written)
             script = render_script(launcher.edit(f"python {written}" if is_script else written), self._context)
+            if extra and (SHELL_SHEBANG.match(script) or not script.startswith("#!")):
+                script = taking_arguments(script)
         if script.startswith("#!"):
-            return Command(script=script)
+            return Command(extra, script)
         if len(script.encode(errors="replace")) > _LONGEST_ARGUMENT:
-            return Command(script=f"#!/usr/bin/env bash\nset -eo pipefail\n{script}")
-        return Command([*BASH, script])
+            return Command(extra, f"#!/usr/bin/env bash\nset -eo pipefail\n{script}")
+        return Command([*BASH, script, *(("bash", *extra) if extra else ())])
 
     def _render_words(self, written: tuple[str, ...]) -> list[str]:
         argv: list[str] = []

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from trainflow.cli.options import ModelName, OnCluster, Params, given, model_name
+from trainflow.cli.options import Extra, ModelName, OnCluster, Params, given, model_name
 from trainflow.cli.terminal import AsJson, complain, print_json
 from trainflow.errors import ConfigError
 from trainflow.humanize import counted
@@ -57,12 +57,14 @@ def validate(models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]
     print(f"{' and '.join(checked)}: no errors")
 
 
-def plan(model: ModelName, cluster: OnCluster = None, params: Params = None, as_json: AsJson = False) -> None:
+def plan(
+    model: ModelName, extra: Extra = None, cluster: OnCluster = None, params: Params = None, as_json: AsJson = False
+) -> None:
     """Print what would be submitted for training and for each stage, on each cluster, connecting to nothing."""
     from trainflow.cli.plans import print_plans
     from trainflow.spec.loading.project import Project
 
-    print_plans(Project().model(model_name(model)).resolve(given(cluster, params)), as_json)
+    print_plans(Project().model(model_name(model)).resolve(given(cluster, params, extra)), as_json)
 
 
 def schema(kind: Annotated[Literal["model", "cluster"], typer.Argument()] = "model") -> None:

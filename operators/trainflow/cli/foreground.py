@@ -22,6 +22,9 @@ from trainflow.runs.steps.collect import collect
 from trainflow.runs.sweeps import table
 from trainflow.spec.config import Config
 
+_METRICS_SHOWN = 6
+"""Of those that were found without being named."""
+
 
 class Outcome(NamedTuple):
     passed: bool
@@ -116,9 +119,14 @@ def print_record(run: Run, as_json: bool) -> None:
         told = ((each.cause or "running") + f" on {each.cluster}" * bool(record.moves) for each in record.attempts)
         rows.append(("attempts", ", ".join(told)))
     if record.metrics:
-        rows.append(("metrics", ", ".join(f"{name} {number(value)}" for name, value in record.metrics.items())))
+        shown = [f"{name} {number(value)}" for name, value in record.metrics.items()]
+        if not run.config.metrics and len(shown) > _METRICS_SHOWN:
+            shown[_METRICS_SHOWN:] = [f"and {len(shown) - _METRICS_SHOWN} more"]
+        rows.append(("metrics", ", ".join(shown)))
     if record.promotion:
         rows.append(("promotion", record.promotion))
+    if record.mlflow:
+        rows.append(("MLflow", record.mlflow.url))
     rows.append(("directory", record.directory))
     if record.checkpoint:
         rows.append(("checkpoint", record.checkpoint.path))

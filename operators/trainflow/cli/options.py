@@ -1,7 +1,8 @@
 """Arguments that several commands take, and how they are read."""
 
 import os
-from typing import TYPE_CHECKING, Annotated
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -25,6 +26,9 @@ OnCluster = Annotated[
 Params = Annotated[
     list[str] | None, typer.Option("--param", "-p", metavar="NAME=VALUE", help="Set a param. May be repeated.")
 ]
+Extra = Annotated[
+    list[str] | None, typer.Argument(metavar="[-- ARGUMENT...]", help="More arguments for the model's command.")
+]
 
 
 def model_name(text: str) -> str:
@@ -32,8 +36,12 @@ def model_name(text: str) -> str:
     return os.path.splitext(os.path.basename(text))[0] if text.endswith((".yaml", ".yml")) else text
 
 
-def given(cluster: str | None, params: list[str] | None) -> dict[str, str]:
-    values = {}
+def given(cluster: str | None, params: list[str] | None, extra: list[str] | None) -> dict[str, Any]:
+    from trainflow.spec.keys.params import ARGUMENTS
+
+    if extra and "--" not in sys.argv[: -len(extra)]:
+        raise ConfigError(f"unexpected '{extra[0]}'; set a param with -p, or put the command's own arguments after --")
+    values: dict[str, Any] = {ARGUMENTS: extra} if extra else {}
     for pair in params or ():
         name, equals, value = pair.partition("=")
         if not equals:

@@ -45,6 +45,8 @@ def _print_plan(plan: Plan) -> None:
             print(f"\n# {name}\n{text.rstrip()}")
     print("\n# Environment of every process")
     print(*(f"{name}={shlex.quote(value)}" for name, value in launch.env.items()), sep="\n")
+    if recipe := launch.environment:
+        print(f"\n# A virtual environment from {recipe.file}, built {'in' if recipe.in_job else 'before'} the job")
     if launch.setup:
         print("\n# Setup, on each node", *launch.setup, sep="\n")
     if launch.container:
@@ -63,7 +65,8 @@ def _print_processes(plan: Plan) -> None:
         tool = f" (by {process.started_by})" if process.started_by else ""
         print(f"node {process.node}, {process.name}{tool}:", *details)
         argv = full["argv"]
-        command = full.get("script") or (argv[-1] if argv[:-1] == BASH else shlex.join(argv))
+        script, extra = (argv[4], argv[6:]) if argv[:4] == BASH and argv[4:] else (full.get("script"), argv[1:])
+        command = script.rstrip() + f'\n# "$@" is {shlex.join(extra)}' * bool(extra) if script else shlex.join(argv)
         if command != shown:
             print("    " + command.rstrip().replace("\n", "\n    "))
         shown = command

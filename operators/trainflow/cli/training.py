@@ -4,29 +4,43 @@ from typing import Annotated
 
 import typer
 
-from trainflow.cli.options import ClusterName, ModelName, OnCluster, Params, RunName, given, model_name, named_run
+from trainflow.cli.options import (
+    ClusterName,
+    Extra,
+    ModelName,
+    OnCluster,
+    Params,
+    RunName,
+    given,
+    model_name,
+    named_run,
+)
 from trainflow.cli.terminal import AsJson, complain, print_json
 from trainflow.errors import TrainflowError
 
 
-def run(model: ModelName, cluster: OnCluster = None, params: Params = None, as_json: AsJson = False) -> None:
+def run(
+    model: ModelName, extra: Extra = None, cluster: OnCluster = None, params: Params = None, as_json: AsJson = False
+) -> None:
     """Train a model now, through its real DAG on an embedded Airflow."""
     from trainflow.cli.foreground import run_in_foreground
     from trainflow.spec.loading.project import Project
 
-    file, asked = Project().model(model_name(model)), given(cluster, params)
+    file, asked = Project().model(model_name(model)), given(cluster, params, extra)
     config = file.resolve(asked)
     raise typer.Exit(not run_in_foreground(file.project.folder, config, config.name, file.bind(asked), as_json))
 
 
-def sweep(model: ModelName, cluster: OnCluster = None, params: Params = None, as_json: AsJson = False) -> None:
+def sweep(
+    model: ModelName, extra: Extra = None, cluster: OnCluster = None, params: Params = None, as_json: AsJson = False
+) -> None:
     """Search a model's params as its `sweep` says, and promote the best trial. A param given here is not searched."""
     from trainflow.cli.foreground import run_in_foreground
     from trainflow.runs.sweeps.opening import resolve_sweep, swept_params
     from trainflow.spec.config import SWEEP_SUFFIX, RunStamp
     from trainflow.spec.loading.project import Project
 
-    file, asked = Project().model(model_name(model)), given(cluster, params)
+    file, asked = Project().model(model_name(model)), given(cluster, params, extra)
     config = resolve_sweep(file, asked, RunStamp.new(file.name))
     swept = swept_params(config)
     values = {name: value for name, value in file.bind({**asked, **swept}).items() if name not in swept}

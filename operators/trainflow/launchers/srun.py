@@ -14,6 +14,7 @@ from trainflow.spec.loading.validation import Problem, at
 class Srun(Tool):
     tool_name = "srun"
     replaces = "srun"
+    calls_srun = True
     owned_options = r"--(nodes|ntasks(-per-node)?|nodelist|distribution|kill-on-bad-exit|wait)|-[NnwmKW]\d*"
     rank_variables = ("SLURM_PROCID",)
 

@@ -54,7 +54,10 @@ def _missing_data(config: Config) -> Iterator[str]:
 
 def _code_problems(config: Config) -> Iterator[str]:
     code, script = config.model.code, script_of(config)
+    packages = config.model.environment.file if config.model.environment else None
     if not code:
+        if packages:
+            yield f"{config.where('environment')}: '{packages}' is a file of the code; name its folder in 'code'"
         if script and "cluster" not in config.guessed:
             yield f"{config.where('command')}: nothing brings '{script}' to the cluster; name its folder in 'code'"
     elif code.path and not code.git and not _is_guess(config, code.path):
@@ -63,10 +66,11 @@ def _code_problems(config: Config) -> Iterator[str]:
         except TrainflowError as error:
             yield f"{config.where('code')}: {error}"
             return
-        if script and script not in names:
-            is_left_out = Path(code.path, script).exists()
-            cure = "it is left out by .gitignore or code.exclude" if is_left_out else suggest(script, names)
-            yield f"{config.where('command')}: '{script}' is not in the code package; {cure}"
+        for key, name in (("command", script), ("environment", packages)):
+            if name and name not in names and not _is_guess(config, name):
+                is_left_out = Path(code.path, name).exists()
+                cure = "it is left out by .gitignore or code.exclude" if is_left_out else suggest(name, names)
+                yield f"{config.where(key)}: '{name}' is not in the code package; {cure}"
 
 
 def script_of(config: Config) -> str | None:

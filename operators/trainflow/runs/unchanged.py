@@ -6,7 +6,7 @@ from trainflow.runs.state.bookmarks import read_bookmark
 from trainflow.runs.state.record import Record, now
 from trainflow.runs.state.run import Run
 
-_RECIPE = ("command", "setup", "env", "image", "workdir")
+_RECIPE = ("command", "arguments", "environment", "setup", "env", "image", "workdir")
 
 
 def skip_if_unchanged(run: Run) -> bool:
@@ -25,7 +25,7 @@ def skip_if_unchanged(run: Run) -> bool:
 def _ingredients(record: Record) -> str:
     """As JSON, in which 1, 1.0 and true differ as they do for the program."""
     jobs = {"": record.config, **record.config.get("stages", {})}
-    recipes = {task: [job["model"].get(key) for key in _RECIPE] for task, job in jobs.items()}
+    recipes = {task: [job["model"].get(key) or None for key in _RECIPE] for task, job in jobs.items()}
     data = {name: staged.sha256 for name, staged in record.data.items() if not staged.key}
     search = record.trials is not None and record.config["model"]["sweep"]
     return json.dumps([recipes, record.code and record.code.sha256, data, record.params, search], sort_keys=True)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from trainflow.spec.keys.cluster import Cluster
+from trainflow.spec.keys.cluster import Cluster, Container
 from trainflow.spec.keys.fields import Section
 from trainflow.spec.keys.model import Model
 from trainflow.spec.keys.results import Metric, StoreAddress
@@ -133,6 +133,11 @@ class Config(Section):
         """Those of the evaluation and of training. Where both have a name, the evaluation's counts."""
         evaluated = {name: each for stage in self.stages.values() for name, each in stage.model.metrics.items()}
         return evaluated | {name: each for name, each in self.model.metrics.items() if name not in evaluated}
+
+    @property
+    def container(self) -> Container | None:
+        """The cluster's, if the model's ranks run in one."""
+        return self.cluster.container if self.model.image and not self.model.launcher.is_batch_script else None
 
     @property
     def store(self) -> StoreAddress:

@@ -112,6 +112,8 @@ def typed(value: Any) -> Any:
     """Types a value that has no declared type. Numbers and true/false are read as in YAML 1.2."""
     if isinstance(value, list):
         return [typed(item) for item in value]
+    if isinstance(value, dict):
+        return {key: typed(item) for key, item in value.items()}
     if not isinstance(value, Plain):
         return value
     if value.lower() in ("true", "false"):

@@ -7,7 +7,7 @@ from typing import Any
 
 HIDDEN = "***hidden***"
 FOR_STAGING = ("data", "code")
-FOR_LAUNCHING = ("command", "setup", "env", "launcher", "kubernetes", "slurm", "recovery")
+FOR_LAUNCHING = ("command", "arguments", "setup", "env", "launcher", "kubernetes", "slurm", "recovery", "build")
 _MAY_HOLD_THEM = (*FOR_STAGING, *FOR_LAUNCHING, "params", "description", "airflow", "sweep")
 
 # In a list of addresses, one ends where the next begins.
@@ -20,7 +20,7 @@ _SIGNATURE = re.compile(
     r"(?:sig|signature|token|key|keyid|secret|credentials?|passw(?:or)?d|auth|jwt|hmac)=([^&;${][^&;]*)", re.IGNORECASE
 )
 _FILLED_IN_LATER = re.compile(r"[${]")
-_PARAM = re.compile(r"\{\{-?\s*params\W+(\w+)[^}]*\}\}")
+_PARAM = re.compile(r"\{\{-?\s*params\W+([\w./]+)[^}]*\}\}")
 
 
 def has_password(address: str) -> bool:
@@ -91,7 +91,8 @@ def hidden(config: dict[str, Any], secret_params: Collection[str] = ()) -> dict[
 def is_hidden_in(config: dict[str, Any], keys: Sequence[str]) -> bool:
     """Whether one of these keys of the model or its cluster needs a credential that `config` lacks."""
     text = json.dumps([config[part].get(key) for part in ("model", "cluster") for key in keys])
-    used = [value for name, value in config["params"].items() if re.search(rf"params\W+{re.escape(name)}\b", text)]
+    named = {*re.findall(r"params\W+(\w+)", text), *re.findall(r"params\s*()[|}]", text)}  # "" is all of them.
+    used = [value for name, value in config["params"].items() if named & {"", re.split(r"[./]", name)[0]}]
     return HIDDEN in text + json.dumps(used)
 
 

@@ -32,7 +32,7 @@ class _AsPeopleType(GenerateJsonSchema):
             description = value.pop("description", docstrings.get(key, ""))
             full["properties"][key] = {"description": description, "anyOf": [value, {"type": "null"}]}
         if schema["cls"] is Param:
-            return {"anyOf": [full, {"not": {"type": "object"}}]}
+            return {"anyOf": [full, {"not": {"type": "object", "required": ["default"]}}]}  # A value, or a group.
         short = getattr(schema["cls"], "short", None)
         return {"anyOf": [full, full["properties"][short]]} if short else full
 

@@ -14,6 +14,8 @@ class Connection:
     password: str | None = field(default=None, repr=False)
     schema: str | None = None
     extra: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    kind: str | None = None
+    """Its type. For one that was given as a URL, the scheme."""
 
     def flag(self, name: str) -> bool:
         return str(self.extra.get(name)).lower() == "true"

@@ -108,6 +108,7 @@ for node in "${!ADDRESS[@]}"; do make_node "$node"; done
 write_ssh_configs
 
 { sed "s|@STATE@|$STATE|" "$HERE/slurm.conf"; echo "MinJobAge=${MIN_JOB_AGE:-300}"; } >"$STATE/slurm/slurm.conf"
+[ -z "${SPANK-}" ] || echo "required $SPANK runtime_path=/tmp/pyxis" >"$STATE/slurm/plugstack.conf"
 for index in 0 1; do mknod "$STATE/gpu$index" c 1 3; done
 printf 'Name=dcu Count=4 Flags=CountOnly\nName=gpu File=%s/gpu[0-1]\n' "$STATE" >"$STATE/slurm/gres.conf"
 
@@ -129,6 +130,6 @@ on login munged --force --key-file="$STATE/munge/key" --log-file="$STATE/log/mun
   --pid-file=/run/munged.pid --seed-file="$STATE/munge/seed"
 [ "${ACCOUNTING:-0}" = 0 ] || start_accounting
 on login slurmctld
-for node in n1 n2 n3; do on "$node" slurmd; done
+for node in n1 n2 n3; do on "$node" env PATH="${SPANK:+${SPANK%/*}/bin:}/usr/sbin:/usr/bin:/sbin:/bin" slurmd; done
 wait_for 60 all_idle
 echo "Slurm is up: ssh -F $STATE/ssh_config login sinfo"

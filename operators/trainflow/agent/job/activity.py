@@ -10,9 +10,10 @@ import time
 from typing import Callable, Sequence
 
 from trainflow.agent import files
+from trainflow.agent.curves.logs import step_in
 from trainflow.agent.job.children import Child
 from trainflow.agent.protocol.launch import Launch
-from trainflow.agent.serve import metrics, storage
+from trainflow.agent.serve import storage
 
 
 class Activity:
@@ -32,7 +33,7 @@ class Activity:
 
     def read(self, rank: str, lines: Sequence[str]) -> None:
         for pattern in self._patterns if self._is_needed else ():
-            steps = (metrics.step_in(pattern, line) for line in reversed(lines))
+            steps = (step_in(pattern, line) for line in reversed(lines))
             self._note((rank, pattern), next(filter(None, steps), None))
 
     def watch(self, ranks: Sequence[Child], over: threading.Event) -> None:

@@ -17,12 +17,11 @@ from trainflow.agent.job.children import Start
 from trainflow.agent.job.context import Context
 from trainflow.agent.job.link import resolves
 from trainflow.agent.job.output import Mask
-from trainflow.agent.job.tools import ascend, mpi, python_start, roles, slurm, sshd
+from trainflow.agent.job.tools import ascend, containers, mpi, python_start, roles, slurm, sshd
 from trainflow.agent.protocol.documents import Secrets
 from trainflow.agent.protocol.launch import Launch, Process
 
 _LOCAL_RANK_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
-_SET_BY_CONTAINER = ("PATH", "LD_", "APPTAINER", "SINGULARITY", "HOME", "PS1", "PROMPT_COMMAND")
 
 
 class Builder:
@@ -51,6 +50,8 @@ class Builder:
         self.env = {**environment.inherited(defaults), **self.wanted}
         if path := launch.placement.path:
             self._add_to_path(path)
+        self.activation = ""
+        """A shell line that activates the model's virtual environment."""
         self.values: dict[str, str] = {}
         self.addresses: list[str] = []
         self.by_rank = {process.rank: process for process in launch.processes}
@@ -63,6 +64,14 @@ class Builder:
         other.wanted = {**launch.env, **self.secrets["env"], **other.own}
         other.env = {**self.env, **dict(other.wanted.items() - self.wanted.items())}
         return other
+
+    @property
+    def setup(self) -> list[str]:
+        """The environment comes after the cluster's lines, which may load another Python, and before the model's."""
+        steps, recipe = list(self.launch.setup), self.launch.environment
+        if recipe and not self.launch.container:
+            steps.insert(recipe.activate_after, self.activation)
+        return steps
 
     def describe(self) -> dict[str, Any]:
         """Check this node, and say what the others need to know of it."""
@@ -142,7 +151,7 @@ class Builder:
         taken = re.compile(self.launch.taken_from_tool, re.DOTALL)
         given = {name: value for name, value in request["env"].items() if taken.fullmatch(name)}
         if self.launch.container and not self.launch.mpi_through_agents:
-            given = {name: value for name, value in given.items() if not name.startswith(_SET_BY_CONTAINER)}
+            given = {name: value for name, value in given.items() if not name.startswith(containers.SET_BY_CONTAINER)}
         if self.launch.mpi_through_agents:
             # mpirun's arguments may map ranks to nodes in another way than the plan's.
             local = next((given[name] for name in _LOCAL_RANK_VARIABLES if name in given), process.env["LOCAL_RANK"])
@@ -188,8 +197,9 @@ class Builder:
         cores = self.launch.cores_per_rank
         first = int(env.get("LOCAL_RANK", 0)) * cores
         assert process.command
-        command = self.launch.commands[process.command].argv or [os.path.join(self.folder, process.command)]
-        argv = [*process.before, *command]
+        command = self.launch.commands[process.command]
+        script = [os.path.join(self.folder, process.command)] if command.script else []
+        argv = [*process.before, *script, *command.argv]
         cpus = sorted(os.sched_getaffinity(0))[first : first + cores]
         logs = [self.attempt.log(process.name)]
         start = Start(process.name.replace("-", " "), argv, env, process.cwd or self.cwd, logs, cpus)
@@ -198,7 +208,11 @@ class Builder:
     def _ascend_rank(self, process: Process, device: int) -> tuple[Process, Start]:
         self.values["DEVICE_ID"] = str(device)
         start = self._rank(process)
-        hidden = {*self.secrets["env"], *(f"APPTAINERENV_{name}" for name in self.secrets["env"])}
+        hidden = {
+            containers.PACKED,
+            *self.secrets["env"],
+            *(f"APPTAINERENV_{name}" for name in self.secrets["env"]),
+        }
         shown = {name: self.mask(os.fsencode(value)) for name, value in start.env.items() if name not in hidden}
         ascend.make_rank_folder(start.cwd, self.launch.code, shown)
         return process, start._replace(logs=[*start.logs, os.path.join(start.cwd, "log")])
@@ -206,10 +220,9 @@ class Builder:
     def _contained(self, start: Start) -> Start:
         if not (container := self.launch.container):
             return start
-        # The image's own variables would otherwise win over the model's.
-        forced = {f"APPTAINERENV_{name}": start.env[name] for name in self.wanted if name in start.env}
-        argv = [*container.argv, "--pwd", start.cwd, container.image, *start.argv]
-        return start._replace(argv=argv, env={**start.env, **forced})
+        activate = ["sh", "-c", f'{self.activation}; exec "$@"', "sh"] if self.activation else []
+        argv, env = containers.entering(container, [*activate, *start.argv], start.env, start.cwd, self.wanted)
+        return start._replace(argv=argv, env=env)
 
     def _write_hostfile(self, hosts: list[str]) -> None:
         if self.launch.hostfile_is_json:

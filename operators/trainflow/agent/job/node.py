@@ -182,7 +182,11 @@ class Node:
         stacks.make_recorder_folder(self.context)
         if self.launch.scratch and not self.launch.placement.first_node_only:
             scratch.fill(self.launch.scratch)
-        if self.launch.setup:
+        if self.launch.environment:
+            from trainflow.agent.job import packages  # Here, since most jobs start sooner without it.
+
+            self.builder.activation = packages.activation(self.builder, self.supervisor.forward)
+        if self.builder.setup:
             setup.run_steps(self.builder, self.supervisor.start, self.lease)
             self.daemons = set(map(processes.session_of, self._family())) - {os.getsid(0), None}
         if self.launch.shims:

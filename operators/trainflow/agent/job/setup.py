@@ -32,7 +32,7 @@ def run_steps(builder: Builder, start: Callable[[Start], Child], lease: Lease) -
     """Leaves the shell's state in `builder`."""
     launch, index = builder.launch, builder.index
     reader, writer = os.pipe()
-    argv, env = environment.setup_command(launch.setup, builder.env, builder.wanted, builder.cwd, writer)
+    argv, env = environment.setup_command(builder.setup, builder.env, builder.wanted, builder.cwd, writer)
     logs = [builder.attempt.log(f"setup-{index}")]
     child = start(Start(f"setup {index}", argv, env, builder.cwd, logs, descriptors=[writer], may_daemonize=True))
     os.close(writer)

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, Callable
 
 from trainflow.agent import files, processes, signs
+from trainflow.agent.job import trackers
 from trainflow.agent.job.activity import Activity
 from trainflow.agent.job.builder import Builder
 from trainflow.agent.job.children import Child, Start
@@ -61,6 +62,7 @@ class Supervisor:
         attempt = self.builder.attempt
         files.patiently(lambda: files.make_folder(attempt.logs))
         if self.builder.index < self.launch.agents:
+            self.builder.env = trackers.without_the_silent(self.launch.trackers, self.builder.env, self.forward)
             self.planned = self.builder.arrange(hosts, peers, port)
             self.activity = Activity(self.launch, self.link.send, self.owns_a_disk)
         if self.owns_a_disk:  # Even on a spare, whose files would otherwise look like the program's.
@@ -73,7 +75,7 @@ class Supervisor:
         if self.stop_by:
             raise files.AgentError("the job is stopping")
         readers = [partial(self.activity.read, start.label)] if is_rank and self.activity else []
-        child = Child(start, self.builder.mask, self._forward, on_exit, readers)
+        child = Child(start, self.builder.mask, self.forward, on_exit, readers)
         self.children.append(child)
         return child
 
@@ -154,7 +156,7 @@ class Supervisor:
         poll.register(shim, select.POLLIN)
         return not self.stop_by and not poll.poll(0)
 
-    def _forward(self, text: str) -> None:
+    def forward(self, text: str) -> None:
         if self.is_shown:
             self.link.wait_for_room()
             self.link.send("output", text=text)

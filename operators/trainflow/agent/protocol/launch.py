@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, Mapping, NamedTuple, Sequence
 
+from trainflow.agent.protocol.environments import Container, Recipe
 from trainflow.agent.protocol.layout import FORMAT
 from trainflow.agent.protocol.recovery import Restart, Rule
 
@@ -67,7 +68,7 @@ class Limits(NamedTuple):
 
 
 class Command(NamedTuple):
-    """Either `argv`, or a `script` for the agent to save and run."""
+    """Either `argv`, or a `script` for the agent to save and run with `argv` as its arguments."""
 
     argv: Sequence[str] = ()
     script: str | None = None
@@ -96,9 +97,16 @@ class Scratch(NamedTuple):
     """Each copy's path, and what it is a copy of."""
 
 
-class Container(NamedTuple):
-    argv: Sequence[str]
-    image: str
+class Tracker(NamedTuple):
+    """If its server does not answer, the ranks lose the variables `dropped` and get those of `fallback`."""
+
+    name: str
+    variable: str
+    """Holds its address."""
+    default_address: str
+    dropped: Sequence[str]
+    fallback: Mapping[str, str]
+    consequence: str
 
 
 class AscendTable(NamedTuple):
@@ -158,6 +166,9 @@ class Launch(NamedTuple):
     """None if every attempt needs a job of its own."""
     makes_data: bool = False
     """It is a preprocessing step, whose output must be whole."""
+    environment: Recipe | None = None
+    environment_key: str = ""
+    trackers: Sequence[Tracker] = ()
     # The launcher sets the rest.
     processes: Sequence[Process] = ()
     shims: bool = False
@@ -213,6 +224,8 @@ class Launch(NamedTuple):
             "processes": [Process(**process) for process in document["processes"]],
             "shares": [Share(**share) for share in document.get("shares", [{}])],
             "rules": [Rule(**rule) for rule in document.get("rules", ())],
+            "trackers": [Tracker(**tracker) for tracker in document.get("trackers", ())],
+            "environment": document.get("environment") and Recipe.from_json(document["environment"]),
             "restart": document.get("restart") and Restart.from_json(document["restart"]),
         }
         return cls(**fields)

@@ -4,8 +4,9 @@ format.json
 contents/<sha256>  sizes/            every file ever staged, read-only; the sizes of the large ones
 trees/<digest>/                      a dataset version or code package: hard links to those
 sources/  partial/                   what each source held last time, and each step made; interrupted copies
+environments/<key>.json  <key>-*/    what a virtual environment holds, and its folder
 runs/<run>/
-    run.json  owner  claims.json  stored.json  collected  pins/  code-<sha256>/  output/  torn/  kept/
+    run.json  owner  claims.json  stored.json  curves.json  collected  pins/  code-<sha256>/  output/  torn/  kept/
     abandoned/<n>/                   what a job wrote that the run had gone on without
     _submitted_code/model.zip  clusters/<name>, for each cluster that has used this folder
     attempts/<n>/
@@ -36,6 +37,7 @@ from trainflow.agent.protocol.documents import (
     StoredSaves,
     Versioned,
 )
+from trainflow.agent.protocol.environments import Built
 from trainflow.agent.protocol.replies import Tree
 
 FORMAT = 1
@@ -61,6 +63,7 @@ class Root:
         self.trees = join(path, "trees")
         self.sources = join(path, "sources")
         self.partial = join(path, "partial")
+        self.environments = join(path, "environments")
         self.runs = join(path, "runs")
         self.lock = join(path, "cache.lock")
 
@@ -75,6 +78,9 @@ class Root:
 
     def made(self, key: str) -> JsonFile[Made]:
         return JsonFile(join(self.sources, f"step-{key}.json"))
+
+    def environment(self, key: str) -> JsonFile[Built]:
+        return JsonFile(join(self.environments, f"{key}.json"))
 
     def run(self, run_id: str) -> RunFolder:
         return RunFolder(join(self.runs, run_id))
@@ -95,6 +101,7 @@ class RunFolder:
         self.abandoned = join(path, "abandoned")
         self.clusters = join(path, "clusters")
         self.stored: JsonFile[StoredSaves] = JsonFile(join(path, "stored.json"))
+        self.curves: JsonFile[Any] = JsonFile(join(path, "curves.json"))
         self.code_archive = join(path, CODE_ARCHIVE)
         self.attempts = join(path, "attempts")
 
@@ -106,7 +113,7 @@ class RunFolder:
     def bookkeeping(self) -> set[str]:
         """What the program did not write, although it is in the run's folder or in output_dir."""
         packages = dirname(self.code_archive), dirname(join(self.output, CODE_ARCHIVE))
-        notes = self.marker, self.owner, self.claims, self.collected, self.stored, self.clusters
+        notes = self.marker, self.owner, self.claims, self.collected, self.stored, self.curves, self.clusters
         return {*notes, self.pins, self.torn, self.kept, self.abandoned, self.attempts, *packages}
 
     def kept_copy(self, label: str) -> str:

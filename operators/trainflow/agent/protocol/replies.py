@@ -51,6 +51,19 @@ class Curve(NamedTuple):
     """The last text that matched as a value but is not a number."""
 
 
+class Curves(NamedTuple):
+    by_name: dict[str, Curve]
+    problems: list[str]
+
+
+class Source(NamedTuple):
+    """Where a metric is, if that is not the log. With neither `file` nor `in_events`, in any file that is found."""
+
+    key: str
+    file: str | None
+    in_events: bool
+
+
 class Stamp(NamedTuple):
     """A file's size, times in nanoseconds, and place in the order of writing."""
 

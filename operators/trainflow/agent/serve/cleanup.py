@@ -11,6 +11,7 @@ import os
 import time
 
 from trainflow.agent import files
+from trainflow.agent.environments.cache import take_away_unused
 from trainflow.agent.protocol.layout import Root, RunFolder
 from trainflow.agent.protocol.requests import BULK_WORK, request
 from trainflow.agent.serve.made import leads_to_a_tree
@@ -57,7 +58,7 @@ def await_removal(folder: str) -> None:
 
 @request(BULK_WORK)
 def clean(root: str, min_age: float, dry_run: bool, runs: list[str]) -> tuple[int, int]:
-    """Remove `runs`, then the trees that no run pins and the objects that no tree links.
+    """Remove `runs`, then the trees and environments that no run pins, and the objects that no tree links.
 
     Returns the number of trees and the bytes freed.
     """
@@ -79,6 +80,7 @@ def clean(root: str, min_age: float, dry_run: bool, runs: list[str]) -> tuple[in
         unwanted += _steps_without_a_tree(place, {place.tree(name) for name in folders})
         unwanted += [place.manifest(name) + suffix for name in folders for suffix in ("", ".lock")]
         unwanted += [f"{place.partial}/{name}" for name, s in files.walk(place.partial) if is_old(name, s.st_mtime)]
+        unwanted += take_away_unused(place, lambda: _pinned(place, runs), lambda used: is_old("", used), dry_run)
         links: dict[int, int] = {}
         sizes: dict[int, int] = {}
         for status in (status for path in unwanted for status in _statuses(path)):

@@ -1,141 +1,122 @@
-"""Reads metrics out of logs and JSON files on the cluster, so that only the numbers are sent."""
+"""Reads a run's curves on the cluster, so that only the numbers are sent."""
 
 from __future__ import annotations
 
-import contextlib
-import json
-import math
+import fnmatch
 import os
-import re
-from typing import Iterator
+from typing import Iterator, Mapping, Sequence
 
-from trainflow.agent.protocol.replies import Curve
+from trainflow.agent.checkpoints.reading.written import packed_sizes
+from trainflow.agent.curves import finding, logs
+from trainflow.agent.curves.events import Events
+from trainflow.agent.curves.finding import EVENTS, TRAINER_STATE, Found
+from trainflow.agent.curves.reader import MAX_FOUND, TELLING, Reader
+from trainflow.agent.curves.shelf import Shelf
+from trainflow.agent.curves.tables import Csv, Json
+from trainflow.agent.protocol.layout import RunFolder
+from trainflow.agent.protocol.replies import Curve, Curves, Source
 from trainflow.agent.protocol.requests import SCAN, request
-
-MAX_POINTS = 2000
-_LARGEST_DOCUMENT = 16 << 20
-_PREFIX = re.compile(r"\[rank (\d+)\] ")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_NOT_FINITE = re.compile(r"(?<![A-Za-z_])[-+]?(nan|inf(inity)?)(?![A-Za-z_])", re.IGNORECASE)
-_STAND_IN = "0.00000000"
-_NUMBER = re.compile(
-    r"""(?:[\w.]+\(\[?|[\['"(])*"""  # As in tensor(0.5) or '0.5'.
-    r"([-+]?(?:nan|inf(?:inity)?|(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d*)?(?:e[-+]?\d+)?))"
-    r"""(?:$|[\s;)\]}%'"]|[.,](?!\d))""",
-    re.IGNORECASE,
-)
-
-
-class _Series:
-    """Keeps evenly spaced points, the lowest, the highest and the last, in bounded memory."""
-
-    def __init__(self) -> None:
-        self.spaced: list[tuple[int, float, float]] = []
-        self.notable: dict[str, tuple[int, float, float]] = {}
-        self.seen = 0
-        self.stride = 1
-        self.unread: str | None = None
-
-    def add(self, step: object, value: object) -> None:
-        number, position = _number(value), _number(step)
-        if number is None:
-            self.unread = self.unread if value is None else str(value)[:40]
-            return
-        point = self.notable["last"] = (self.seen, self.seen + 1 if position is None else position, number)
-        if math.isfinite(number):
-            self.notable["low"] = min(self.notable.get("low", point), point, key=lambda each: each[2])
-            self.notable["high"] = max(self.notable.get("high", point), point, key=lambda each: each[2])
-        if self.seen % self.stride == 0:
-            self.spaced.append(point)
-        self.seen += 1
-        if len(self.spaced) > MAX_POINTS:
-            self.spaced = self.spaced[::2]
-            self.stride *= 2
-
-    def answer(self) -> Curve:
-        points = {index: (step, value) for index, step, value in (*self.spaced, *self.notable.values())}
-        return Curve([point for _, point in sorted(points.items())], self.unread)
-
-
-def _number(value: object) -> float | None:
-    match = None if isinstance(value, list) else _NUMBER.match(str(value).strip())
-    return float(match[1].replace(",", "")) if match else None
-
-
-def _lines(path: str) -> Iterator[str]:
-    with contextlib.suppress(FileNotFoundError), open(path, encoding="utf-8-sig", errors="replace") as file:
-        yield from file
-
-
-def _by_rank(path: str) -> Iterator[tuple[int, str]]:
-    """The lines of an attempt's output, or of one rank's own log."""
-    own = re.search(r"/rank-(\d+)\.log$", path)
-    for line in _lines(path):
-        if own:
-            yield int(own[1]), line.rstrip("\n")
-        elif prefix := _PREFIX.match(line):
-            yield int(prefix[1]), line[prefix.end() :].rstrip("\n")
 
 
 @request(SCAN)
-def from_logs(paths: list[str], patterns: dict[str, str]) -> dict[str, Curve]:
-    """Each pattern's points, from the lowest rank that prints it."""
-    compiled = {name: re.compile(pattern) for name, pattern in patterns.items()}
-    found: dict[str, dict[int, _Series]] = {name: {} for name in patterns}
-    for rank, text in (pair for path in paths for pair in _by_rank(path)):
-        for name, pattern in compiled.items():
-            point = _point(pattern, _COLOUR.sub("", text)) or ("\x1b" in text and _point(pattern, text))
-            if point:
-                found[name].setdefault(rank, _Series()).add(*point)
+def read(
+    folder: str,
+    codes: Sequence[str],
+    log_paths: Sequence[str],
+    patterns: Mapping[str, str],
+    sources: Mapping[str, Source] | None,
+) -> Curves:
+    """`codes` are the folders in which the program ran. With no `sources`, whatever is found there or in output_dir."""
+    run = RunFolder(folder)
+    shelf, wanted = Shelf(run), {name: Source(*each) for name, each in (sources or {}).items()}
+    read_logs = [shelf.up_to_date(logs.Log(path, patterns)) for path in log_paths if patterns]
+    chosen = _choose(run, codes, wanted) if wanted or sources is None else {}
+    keys = None if sources is None else {source.key: "" for source in wanted.values()}
+    named = {file for name, source in wanted.items() if source.file for file in chosen[name]}
+    readers = _read(shelf, {file for found in chosen.values() for file in found}, keys, named)
+    shelf.close()
+    curves = {name: logs.joined(read_logs, name) for name in patterns}
+    problems = [
+        f"{file.name} cannot be parsed: {each.notes['problem']}" for file, each in readers if "problem" in each.notes
+    ]
+    if sources is None:
+        curves = finding.with_full_names(finding.curves_in(readers))
+        names = sorted((name for name in curves if curves[name].points), key=_by_interest)
+        if len(names) > MAX_FOUND:
+            problems.append(f"only {MAX_FOUND} of the program's metrics are kept; name those that matter in 'metrics'")
+        curves = {name: curves[name] for name in names[:MAX_FOUND]}
+    for name, source in wanted.items():
+        matches = _matching(source.key, [(file, reader) for file, reader in readers if file in chosen[name]])
+        if len(matches) > 1:
+            problems.append(f"metric {name} may be {' or '.join(sorted(matches)[:5])}; write one of these as its key")
+        curves[name] = matches.popitem()[1] if len(matches) == 1 else Curve([], None)
+    return Curves(curves, problems)
+
+
+def _choose(run: RunFolder, codes: Sequence[str], wanted: Mapping[str, Source]) -> dict[str, list[Found]]:
+    """The files of each source, or under "" all that may hold curves."""
+    globs = [f"*/{source.file}" for source in wanted.values() if source.file]
+    exact = {name: source.file and finding.look_at(run.output, source.file) for name, source in wanted.items()}
+    # The Trainer's state in output_dir is that of an earlier attempt while a checkpoint has a newer one.
+    chosen = {name: [file] for name, file in exact.items() if file and file.kind != TRAINER_STATE}
+    found = list(_written(run, codes, globs)) if len(chosen) < len(wanted) or not wanted else []
+    for name, source in wanted.items():
+        if source.file:
+            chosen.setdefault(name, [each for each in found if fnmatch.fnmatchcase(each.path, f"*/{source.file}")])
+        else:
+            chosen[name] = [
+                each for each in found if each.kind == EVENTS or not (source.in_events or each.kind is None)
+            ]
+    return chosen or {"": found}
+
+
+def _written(run: RunFolder, codes: Sequence[str], globs: Sequence[str]) -> Iterator[Found]:
+    """Not what came with the code."""
+    packed = packed_sizes(run)
+    for top in (run.output, *codes):
+        for name in finding.names_under(top):
+            is_wanted = finding.kind_of(name) is not None or any(
+                fnmatch.fnmatchcase(f"/{name}", each) for each in globs
+            )
+            file = finding.look_at(top, name) if is_wanted else None
+            if file and (top == run.output or packed.get(name) != file.size):
+                yield file
+
+
+def _read(
+    shelf: Shelf, found: set[Found], keys: Mapping[str, str] | None, named: set[Found]
+) -> list[tuple[Found, Reader]]:
+    readers, has_state = [], set()
+    for file in sorted(found, key=lambda file: (file.modified, file.path), reverse=True):
+        # Each of the Trainer's states holds the history of all before it. The newest may be half written.
+        if not (file.kind == TRAINER_STATE and file.family in has_state):
+            reader = shelf.up_to_date(_format_of(file, file in named)(file.path, keys, file in named))
+            readers.append((file, reader))
+            if file.kind == TRAINER_STATE and "problem" not in reader.notes:
+                has_state.add(file.family)
+    return readers
+
+
+def _format_of(file: Found, is_named: bool) -> type[Reader]:
+    if file.kind == EVENTS:
+        return Events
+    suffix = os.path.splitext(file.name)[1]
+    if suffix == ".log" and is_named:  # Keras' manual calls its CSV training.log, and others write JSON to such a name.
+        with open(file.path, "rb") as opened:
+            return Csv if opened.read(5) == b"epoch" else Json
+    return Csv if suffix in (".csv", ".tsv", ".log") else Json
+
+
+def _matching(key: str, readers: Sequence[tuple[Found, Reader]]) -> dict[str, Curve]:
+    """A key may begin with as much of its folder as tells it from others."""
+    curves = finding.curves_in(readers)
     return {
-        name: min(ranks.items(), key=lambda item: (not item[1].seen, item[0]), default=(0, _Series()))[1].answer()
-        for name, ranks in found.items()
+        f"{family}/{name}".lstrip("/"): curve
+        for name, families in curves.items()
+        for family, curve in families.items()
+        if name == key or (key not in curves and f"/{family}/{name}".endswith(f"/{key}"))
     }
 
 
-def step_in(pattern: re.Pattern[str], line: str) -> str | None:
-    point = _point(pattern, _COLOUR.sub("", line))
-    return point[0] if point else None
-
-
-def _point(pattern: re.Pattern[str], text: str) -> tuple[str | None, str] | None:
-    """A line's step and value."""
-    groups = pattern.groupindex
-    value = groups.get("value", 2 if groups.get("step") == 1 else 1)
-    if match := pattern.search(text):
-        return match.groupdict().get("step"), match[value]
-    # A pattern that takes only digits would skip the line that shows that training has diverged.
-    words = list(_NOT_FINITE.finditer(text))
-    if words and (match := pattern.search(_NOT_FINITE.sub(_STAND_IN, text))):
-        starts = {len(_NOT_FINITE.sub(_STAND_IN, text[: word.start()])): word[0] for word in words}
-        return match.groupdict().get("step"), starts.get(match.start(value), match[value])
-    return None
-
-
-@request(SCAN)
-def from_file(path: str, key: str) -> Curve:
-    series = _Series()
-    for entry in _entries(path):
-        if isinstance(entry, dict):
-            series.add(entry.get("step", entry.get("epoch")), _under(entry, key))
-    return series.answer()
-
-
-def _entries(path: str) -> Iterator[object]:
-    """Of a file that is one JSON document, as evaluations write them, or else of each of its lines."""
-    with contextlib.suppress(FileNotFoundError, ValueError):
-        if os.path.getsize(path) <= _LARGEST_DOCUMENT:
-            whole = json.loads("".join(_lines(path)))
-            yield from whole if isinstance(whole, list) else [whole]
-            return
-    for line in _lines(path):
-        with contextlib.suppress(ValueError):  # The last line may be half written.
-            yield json.loads(line)
-
-
-def _under(entry: object, key: str) -> object:
-    """A key with dots may also be a path through nested objects."""
-    if not isinstance(entry, dict):
-        return None
-    first, dot, rest = key.partition(".")
-    return entry.get(key) if key in entry or not dot else _under(entry.get(first), rest)
+def _by_interest(name: str) -> tuple[bool, bool, str]:
+    return not TELLING.search(name) or "runtime" in name or "per_second" in name, "/" in name, name

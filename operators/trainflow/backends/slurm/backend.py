@@ -14,7 +14,7 @@ from trainflow.agent.protocol.replies import Completed
 from trainflow.agent.serve import attempts, machine, storage
 from trainflow.backends.attempt import Attempt
 from trainflow.backends.base import Backend, Check, Job
-from trainflow.backends.slurm import states
+from trainflow.backends.slurm import pyxis, states
 from trainflow.backends.slurm.commands import Commands, SrunTransport
 from trainflow.backends.slurm.refusals import refusal, refusal_of_test
 from trainflow.backends.slurm.sbatch import SCHEDULER_LOG, batch_script, options_in
@@ -50,12 +50,13 @@ class SlurmBackend(Backend):
         model = attempt.config.model
         script = model.launcher.is_batch_script
         scancel = ["scancel", f"--signal={model.recovery.signal.removeprefix('SIG')}", "$SLURM_JOB_ID"]
+        squeue = ["squeue", "--noheader", "--jobs=$SLURM_JOB_ID", "--format=%L"]
         placement = Placement(
             index_variable="" if script else "SLURM_NODEID",
             identity_variable="SLURM_JOB_ID",
             first_node_only=script,
             first_host_is_vital=True,
-            time_left=["squeue", "--noheader", "--jobs=$SLURM_JOB_ID", "--format=%L"],
+            time_left=pyxis.TIME_LEFT if pyxis.container_of(attempt.config) else squeue,
             signal_steps=scancel if script else (),
         )
         return placement, {_SCRIPT: batch_script(attempt)}
@@ -108,8 +109,16 @@ class SlurmBackend(Backend):
             raise Unreachable(f"scancel failed: {done.err.strip()}")
 
     def check_attempt(self, attempt: Attempt) -> None:
+        if pyxis.container_of(attempt.config):
+            self._check_pyxis()
         if error := refusal_of_test(self._sbatch(batch_script(attempt))):
             raise error
+
+    def _check_pyxis(self) -> str:
+        done = self._commands.run("srun", "--help", profile=True)
+        if not done.code and "--container-image" not in done.out:
+            raise TrainflowError("this Slurm has no Pyxis: srun lacks --container-image; correct container.runtime")
+        return "Pyxis"
 
     def checks(self) -> Iterator[Check]:
         def scheduler() -> str:
@@ -126,6 +135,8 @@ class SlurmBackend(Backend):
 
         yield "scheduler", scheduler
         yield "accounting", accounting
+        if self.cluster.container and self.cluster.container.kind == "pyxis":
+            yield "container", self._check_pyxis
 
     @contextlib.contextmanager
     def second_remote(self) -> Iterator[Remote | None]:

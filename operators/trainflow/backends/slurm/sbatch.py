@@ -6,6 +6,7 @@ import shlex
 from itertools import takewhile
 
 from trainflow.backends.attempt import Attempt
+from trainflow.backends.slurm import pyxis
 from trainflow.spec.keys.model import Model
 from trainflow.spec.keys.resources import Accelerators, NodeResources
 
@@ -61,12 +62,17 @@ def batch_script(attempt: Attempt) -> str:
     agent = shlex.join(folder.agent_command(attempt.config.cluster.python))
     here = shlex.quote(folder.path)
     if not model.launcher.is_batch_script:
-        no_kill = " --no-kill" if model.recovery.spares else ""
+        more, unset = ["--no-kill"] if model.recovery.spares else [], []
+        if container := pyxis.container_of(attempt.config):
+            more, unset = more + pyxis.srun_options(attempt, container), pyxis.UNSET
+            agent = shlex.join(folder.agent_command(container.python))
+        srun = " ".join([_ON_EACH_NODE, *map(shlex.quote, more)])
         body = [
+            *([pyxis.ENDS_AT] if container else []),
             _ASK_FOR_GPUS,
             _HIDE_SHARES,
             "# One agent per node, with all of the node's share. It starts the ranks.",
-            f'{_ON_EACH_NODE}{no_kill} ${{whole:+"$whole"}} \\\n  env "${{kept[@]}}" {agent} node {here}',
+            f'{srun} ${{whole:+"$whole"}} \\\n  {" ".join(["env", *unset])} "${{kept[@]}}" {agent} node {here}',
         ]
     elif attempt.scratch:
         srun = f"env -u SLURM_NTASKS_PER_GPU {_ON_EACH_NODE}"

@@ -5,20 +5,14 @@ import re
 import shlex
 
 from trainflow.agent.checkpoints.areas import search_folders
-from trainflow.agent.protocol.launch import Container, Launch, Limits, Placement
+from trainflow.agent.protocol.launch import Launch, Limits, Placement
 from trainflow.agent.protocol.recovery import Rule
 from trainflow.artifacts.search import search_for
 from trainflow.backends.attempt import Attempt, shares
 from trainflow.runs.attempts import in_place
-from trainflow.spec.config import Config
-
-_DEVICE_FLAGS = {
-    "gpu": ["--nv"],
-    "nvidia.com/gpu": ["--nv"],
-    "dcu": ["--rocm"],
-    "amd.com/gpu": ["--rocm"],
-    "npu": ["--bind", "/usr/local/Ascend/driver"],
-}
+from trainflow.runs.attempts.containers import container_of
+from trainflow.runs.attempts.environments import recipe_of
+from trainflow.runs.tracking.variables import trackers
 
 
 def build_launch(attempt: Attempt, placement: Placement) -> Launch:
@@ -48,7 +42,10 @@ def _for_one_attempt(attempt: Attempt, placement: Placement) -> Launch:
         commands={name: attempt.command(command) for name, command in commands.items() if command},
         scratch=attempt.scratch,
         trees=_trees(attempt),
-        container=_container(attempt) if uses_container(config) else None,
+        container=container_of(config, attempt.in_place),
+        environment=recipe_of(config, attempt.run.code_archive),
+        environment_key=attempt.environment_key if model.environment else "",
+        trackers=trackers(config),
         shares=shares(model),
         attempt=attempt.number,
         resumed_from=attempt.resume_from or None,
@@ -64,23 +61,6 @@ def _for_one_attempt(attempt: Attempt, placement: Placement) -> Launch:
     return launcher.configure(launch, config, attempt.folder)
 
 
-def uses_container(config: Config) -> bool:
-    return bool(config.cluster.container and config.model.image and not config.model.launcher.is_batch_script)
-
-
 def _trees(attempt: Attempt) -> list[str]:
     start_from = attempt.start_from.removeprefix(f"{attempt.run.root.trees}/").partition("/")[0]
     return sorted(filter(None, {start_from, *(staged.tree for staged in attempt.data.values())}))
-
-
-def _container(attempt: Attempt) -> Container:
-    cluster, model = attempt.config.cluster, attempt.config.model
-    container, image = cluster.container, model.image
-    assert container and image
-    in_place = (staged.path for staged in attempt.data.values() if not staged.tree)
-    binds = [f"--bind={path}" for path in (cluster.root, *in_place, cluster.scratch, *container.binds) if path]
-    devices = _DEVICE_FLAGS.get(model.resources.devices.kind, []) if model.resources.devices else []
-    is_complete = image.startswith(("/", ".")) or "://" in image or image.endswith(".sif")
-    # Without --no-eval, Apptainer runs arguments and variables through a shell.
-    argv = [container.runtime, "exec", "--no-eval", *devices, *binds, *container.args]
-    return Container(argv, image if is_complete else f"docker://{image}")

@@ -10,6 +10,7 @@ from trainflow.runs.results.metrics import collect_metrics
 from trainflow.runs.retrying import only_warning
 from trainflow.runs.state.record import AttemptRecord, now
 from trainflow.runs.state.run import Run
+from trainflow.runs.tracking.mlflow_copy import tell_mlflow
 
 
 def is_alive(run: Run, attempt: AttemptRecord) -> bool:
@@ -29,8 +30,11 @@ def watch_of(run: Run, attempt: AttemptRecord, owner: str, deadline: float | Non
     model, submitted_at = workspace.config.model, attempt.submitted_at.timestamp()
     periods = [_checkpoint_period(run, attempt)] if model.checkpoints else []
     record = run.read()
-    if model.metrics or abandoned.with_stages(run):  # They are looked at less often as the job gets older.
-        periods.append(min(max((time.time() - submitted_at) / 10, 20), 600))
+    age = time.time() - submitted_at  # Curves are looked at less often as the job gets older.
+    if model.metrics or record.metrics or abandoned.with_stages(run):
+        periods.append(min(max(age / 10, 20), 600))
+    elif not workspace.config.makes:  # The program may never write any.
+        periods.append(min(max(age / 2, 20), 1800))
     return Watch(
         cluster=workspace.config.cluster,
         start_timeout=model.recovery.start_timeout,
@@ -57,6 +61,7 @@ def collect(run: Run, attempt: AttemptRecord) -> None:
     abandoned.stop_all(run)
     with only_warning("could not collect metrics"):
         collect_metrics(run, run.workspace(attempt).backend.remotes())
+    tell_mlflow(run)
     if settings and (now() - last).total_seconds() >= _checkpoint_period(run, attempt):
         with only_warning("could not collect checkpoints during training"):
             run.set(checkpoints_sought_at=now())

@@ -12,7 +12,7 @@ from trainflow.artifacts.datasets import Staged
 from trainflow.backends.attempt import Attempt
 from trainflow.plugins import BACKENDS
 from trainflow.runs.attempts import in_place
-from trainflow.runs.attempts.launch import build_launch, uses_container
+from trainflow.runs.attempts.launch import build_launch
 from trainflow.spec.config import Config
 
 
@@ -42,7 +42,8 @@ class Plan(NamedTuple):
             "rank": process.rank,
             "name": process.name,
             "started_by": process.started_by,
-            **({"argv": ["<script>"], "script": command.script} if command.script else {"argv": command.argv}),
+            "argv": ["<script>", *command.argv] if command.script else command.argv,
+            **({"script": command.script} if command.script else {}),
             "cwd": process.cwd or launch.workdir,
             "env": {**env, "TRAINFLOW_NODE_RANK": str(process.node), **process.env},
             "cpus": list(range(first, first + cores)) if cores and process.command else None,
@@ -76,7 +77,7 @@ def rehearsal(config: Config, resuming: bool = False) -> Attempt:
 def unused_settings(config: Config) -> Iterator[str]:
     """What the model says that has no effect on this cluster."""
     model, cluster, backend = config.model, config.cluster, BACKENDS[config.cluster.type]
-    if model.image and not (backend.uses_images or uses_container(config)):
+    if model.image and not (backend.uses_images or config.container):
         if cluster.container:
             yield f"image {model.image} is not used: the {model.launcher.type} launcher runs outside it"
         else:

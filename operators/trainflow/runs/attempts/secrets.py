@@ -5,14 +5,16 @@ import os
 
 from trainflow.agent.protocol.documents import Secrets
 from trainflow.errors import TrainflowError, suggest
+from trainflow.runs.tracking.variables import mlflow_server
 from trainflow.spec.config import Config
 from trainflow.spec.keys.inputs import Secret
 from trainflow.transport.credentials import Credentials
 
 
 def resolve_secrets(config: Config, credentials: Credentials) -> dict[str, str]:
+    for_mlflow = server.secrets if (server := mlflow_server(config, credentials)) else {}
     try:
-        return {name: _value(secret, credentials) for name, secret in config.model.secrets.items()}
+        return for_mlflow | {name: _value(secret, credentials) for name, secret in config.model.secrets.items()}
     except TrainflowError as error:
         raise TrainflowError(f"{config.where('secrets')}: {error}") from None
 

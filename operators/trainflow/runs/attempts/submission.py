@@ -20,6 +20,7 @@ from trainflow.runs.results.checkpoints import tell_of_stored
 from trainflow.runs.retrying import only_warning, until_reachable
 from trainflow.runs.state.record import AttemptRecord, Record
 from trainflow.runs.state.run import Run
+from trainflow.runs.tracking.variables import variables
 from trainflow.spec.hiding import FOR_LAUNCHING
 from trainflow.transport import bundle
 from trainflow.transport.remote import Remote
@@ -56,6 +57,8 @@ def submit(run: Run, record: Record, entry: AttemptRecord) -> str:
         [each.outcome for each in earlier],
         [each.code_sha256 for each in earlier],
         record.excluded,
+        record.environment.key if record.environment else "",
+        variables(config, record, run.credentials),
     )
     in_parallel(lambda remote: _lay_out(remote, attempt, record), remotes)
     planned = plan(

@@ -19,7 +19,9 @@ def judge(run: Run, is_final: bool = False) -> Record:
         warnings += [f"evaluation: it reported no {name}; check that metric" for name in names if name not in values]
 
     def change(record: Record) -> None:
-        record.metrics = values | {name: value for name, value in record.metrics.items() if name not in names}
+        # An evaluation that names no metrics may have found one with the name that training was given for its own.
+        own = {*record.metrics} - {*names, *values.keys() - record.config["model"]["metrics"].keys()}
+        record.metrics = values | {name: value for name, value in record.metrics.items() if name in own}
         record.warnings = [each for each in record.warnings if not each.startswith("evaluation: ")] + warnings
         if record.is_called_off:
             return

@@ -2,59 +2,75 @@
 
 import json
 import math
-import posixpath
 import re
 from collections.abc import Sequence
 
 from trainflow.agent.checkpoints.formats import names
 from trainflow.agent.checkpoints.saves import Save
+from trainflow.agent.protocol import replies
 from trainflow.agent.protocol.launch import EVERY_NODE_IS_SHOWN_UP_TO
-from trainflow.agent.serve.metrics import from_file, from_logs
+from trainflow.agent.serve.metrics import read
 from trainflow.artifacts.store import FORMAT
 from trainflow.runs.results.scoring import best_of, judged, recorded_for
+from trainflow.runs.state.record import AttemptRecord
 from trainflow.runs.state.run import Run
+from trainflow.spec.keys.results import Metric
 from trainflow.transport.remote import Remote
 
 Curves = dict[str, list[tuple[float, float | None]]]
 
 
 def collect_metrics(run: Run, remotes: Sequence[Remote]) -> list[str]:
-    """Returns warnings of matches that are no number."""
-    model, record = run.config.model, run.read()
-    metrics, attempts = model.metrics, record.stay
-    if not metrics or not attempts:
+    """Returns warnings of what could not be read."""
+    metrics, record = run.config.model.metrics, run.read()
+    if not (attempts := record.stay) or run.config.makes:
         return []
-    patterns = {name: metric.pattern for name, metric in metrics.items() if metric.pattern}
-    folder = run.workspace(attempts[-1]).folder
     arrival = next((move for move in reversed(record.moves) if move.after < attempts[0].number), None)
-    logs = [folder.attempt(each.number).output for each in attempts]
-    curves = read_curves(run)
-    unread: dict[str, str] = {}
+    stored = read_curves(run)
+    curves, warnings = dict(stored), []
     # The host that led the last attempt comes last, since the final value must be its.
     led = {host: each.number for each in attempts for host in (each.leader, *each.hosts[: not each.leader])}
     for remote in sorted(remotes, key=lambda remote: led.get(remote.name, 0)):
-        found = remote.call(from_logs, logs, patterns) if patterns else {}
-        unseen = {name: pattern for name, pattern in patterns.items() if not (found[name].points or curves.get(name))}
-        if unseen and attempts[-1].cause and model.nodes > EVERY_NODE_IS_SHOWN_UP_TO:
-            ranks = range(model.world_size)
-            own = [folder.attempt(each.number).log(f"rank-{rank}") for each in attempts for rank in ranks]
-            found |= remote.call(from_logs, own, unseen)
-        for name, metric in metrics.items():
-            if metric.file:
-                found[name] = remote.call(from_file, posixpath.join(folder.output, metric.file), metric.key or name)
-            if points := found[name].points:
-                # A host that leads in another's place has only the later logs, and so has another cluster.
-                is_split = arrival or (metric.pattern and len(led) > 1)
-                if arrival and metric.pattern and "step" not in re.compile(metric.pattern).groupindex:
-                    points = [(arrival.points.get(name, 0) + count, value) for count, value in points]
-                first = min(step for step, _ in points)
+        found, problems = _ask(run, remote, attempts, curves)
+        warnings += problems
+        for name, (read_here, unread) in found.items():
+            pattern = metrics[name].pattern if metrics else None
+            is_counted = pattern and "step" not in re.compile(pattern).groupindex
+            counted = arrival.points.get(name, 0) if arrival and is_counted else 0
+            if points := [(counted + step, value) for step, value in read_here if math.isfinite(step)]:
+                # A host that leads in another's place has only the later points, and so has another cluster.
+                is_split, first = arrival or len(led) > 1, min(step for step, _ in points)
                 earlier = [point for point in curves.get(name, ()) if is_split and point[0] < first]
                 curves[name] = earlier + [(step, value if math.isfinite(value) else None) for step, value in points]
-        unread |= {name: answer.unread for name, answer in found.items() if answer.unread}
-    lines = (_line(name, *point) for name, points in curves.items() for point in points if math.isfinite(point[0]))
-    run.store.write(f"{run.path}/metrics.jsonl", "".join(lines).encode())
-    run.set(metrics=judged(metrics, curves, run.read().result))
-    return [f"metric {name} matched '{text}', which is no number and was left out" for name, text in unread.items()]
+            if unread:
+                warnings.append(f"metric {name} matched '{unread}', which is no number and was left out")
+    if metrics or curves:
+        if curves != stored or not curves:
+            lines = (_line(name, *point) for name, points in curves.items() for point in points)
+            run.store.write(f"{run.path}/metrics.jsonl", "".join(lines).encode())
+        run.set(metrics=judged(metrics or dict.fromkeys(curves, Metric()), curves, run.read().result))
+    if record.trained and not run.config.stage:
+        lacking = [name for name, metric in metrics.items() if not (metric.pattern or name in curves)]
+        warnings += [f"metric {name} was not found in the program's files; check its file and key" for name in lacking]
+    return list(dict.fromkeys(warnings))
+
+
+def _ask(run: Run, remote: Remote, attempts: Sequence[AttemptRecord], known: Curves) -> replies.Curves:
+    model, folder = run.config.model, run.workspace(attempts[-1]).folder
+    patterns = {name: metric.pattern for name, metric in model.metrics.items() if metric.pattern}
+    sources = {
+        name: replies.Source(metric.label or name, metric.file, bool(metric.tensorboard))
+        for name, metric in model.metrics.items()
+        if not metric.pattern
+    }
+    codes = list(dict.fromkeys(folder.code(each.code_sha256) for each in attempts))
+    logs = [folder.attempt(each.number).output for each in attempts]
+    found = remote.call(read, folder.path, codes, logs, patterns, sources if model.metrics else None)
+    unseen = {name: each for name, each in patterns.items() if not (found.by_name[name].points or known.get(name))}
+    if unseen and attempts[-1].cause and model.nodes > EVERY_NODE_IS_SHOWN_UP_TO:
+        own = [folder.attempt(each.number).log(f"rank-{rank}") for each in attempts for rank in range(model.world_size)]
+        found.by_name.update(remote.call(read, folder.path, codes, own, unseen, {}).by_name)
+    return found
 
 
 def divergence(run: Run) -> str | None:

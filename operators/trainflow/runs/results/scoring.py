@@ -43,15 +43,15 @@ def recorded_for(name: str, metric: Metric, values: Sequence[float], result: Sav
     ranked_by = score.values.get(score.monitor or "")
     # The longest name first, so that eval_loss is tried before loss.
     for key in sorted(score.values, key=len, reverse=True):
-        figure, is_named = score.values[key], names_metric(key, name, metric.key, metric.pattern)
+        figure, is_named = score.values[key], names_metric(key, name, metric.label, metric.pattern)
         same = _as_printed(figure, values)
-        if same and (is_named or names_metric(key.removeprefix("eval_"), name, metric.key, metric.pattern)):
+        if same and (is_named or names_metric(key.removeprefix("eval_"), name, metric.label, metric.pattern)):
             is_exact = is_named and score.monitor and _agree(figure, same[0])
             return Recorded(figure if is_exact else same[0], key == score.monitor)
     if ranked_by is not None and metric.goal and values and _as_printed(ranked_by, [best_of(metric, values)]):
         return Recorded(best_of(metric, values), True)
     # A progress bar's values reach the log only now and then.
-    return Recorded(ranked_by, True) if ranked_by is not None and score.monitor in (name, metric.key) else None
+    return Recorded(ranked_by, True) if ranked_by is not None and score.monitor in (name, metric.label) else None
 
 
 def _as_printed(figure: float, values: Sequence[float]) -> list[float]:

@@ -26,6 +26,8 @@ def key_of(step: Config, code: Packaged | None, data: Mapping[str, Staged]) -> s
         "environment": (model.image, attempt.setup(), attempt.environment(), sorted(model.secrets)),
         "ranks": (model.launcher.model_dump(mode="json", exclude_defaults=True), model.nodes, model.world_size),
     }
+    if model.environment:  # Its files are in the code.
+        facts["packages"] = model.environment.model_dump(mode="json")
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 

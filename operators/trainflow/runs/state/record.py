@@ -130,6 +130,28 @@ class Goodput(BaseModel, extra="allow"):
     """The share of `training`."""
 
 
+class EnvironmentRecord(BaseModel, extra="allow"):
+    """The virtual environment of the last attempt. One that a job builds has only its key until it is collected."""
+
+    key: str
+    path: str | None = None
+    python: str | None = None
+    installer: str | None = None
+    packages: dict[str, str] = {}
+
+
+class Tracked(BaseModel, extra="allow"):
+    """A run's counterpart in MLflow."""
+
+    run_id: str
+    experiment_id: str
+    url: str
+    sent: dict[str, float] = {}
+    """For each metric that trainflow logs there, the last step."""
+    version: str | None = None
+    """Of the registered model, once the run has been promoted."""
+
+
 class Trial(BaseModel, extra="allow"):
     """What a sweep knows of one of its runs."""
 
@@ -165,11 +187,15 @@ class Record(BaseModel, extra="allow"):
     error: str | None = None
     warnings: list[str] = []
     params: dict[str, Any] = {}
+    arguments: list[str] = []
+    """What was added to its command."""
     config: dict[str, Any] = {}
     earlier_configs: dict[str, dict[str, Any]] = {}
     """For each other cluster on which an attempt ran, the configuration that it had."""
     airflow: dict[str, Any] = {}
     code: Packaged | None = None
+    environment: EnvironmentRecord | None = None
+    mlflow: Tracked | None = None
     data: dict[str, Staged] = {}
     inputs: dict[str, InputCheckpoint] = {}
     """Checkpoints of other runs, by the name of the dataset; the warm start is under 'start_from:'."""
@@ -235,7 +261,7 @@ class Record(BaseModel, extra="allow"):
         others = {attempt.cluster for attempt in self.attempts} - {config.model.cluster}
         self.earlier_configs = {cluster: self.config_on(cluster) | {"others": {}} for cluster in sorted(others)}
         self.config, self.cluster = hidden(config.model_dump(mode="json")), config.model.cluster
-        self.params = self.config["params"]
+        self.params, self.arguments = self.config["params"], self.config["model"]["arguments"]
 
     def last_on(self, cluster: str) -> AttemptRecord:
         return next(attempt for attempt in reversed(self.attempts) if attempt.cluster == cluster)

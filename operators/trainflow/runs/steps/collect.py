@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from trainflow.agent.protocol.layout import CODE_ARCHIVE
 from trainflow.artifacts.download import Vanished, download
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.runs.attempts import ending
+from trainflow.runs.attempts.environments import collect_versions
 from trainflow.runs.attempts.following import describe_failure
 from trainflow.runs.moves import abandoned
 from trainflow.runs.results.checkpoints import remotes_after, take_inventory
@@ -24,6 +25,7 @@ from trainflow.runs.state.bookmarks import mark_latest
 from trainflow.runs.state.record import AttemptRecord, Record, State, now
 from trainflow.runs.state.run import Run, assign
 from trainflow.runs.sweeps.outcome import end_sweep
+from trainflow.runs.tracking.mlflow_copy import tell_mlflow
 from trainflow.transport.remote import Remote
 
 
@@ -35,8 +37,11 @@ def collect(run: Run, why: str | None = None) -> Record:
     ending.each_child(run, lambda child: collect(child, for_children), without=ended)
     record = store_results(run, why)
     if record.verified and record.state == "running":
-        return until_reachable(lambda: judge(run, is_final=True))
-    return record
+        record = until_reachable(lambda: judge(run, is_final=True))
+    if not record.config["model"].get("tracking", {}).get("mlflow"):
+        return record
+    until_reachable(lambda: tell_mlflow(run))
+    return until_reachable(run.read)
 
 
 def store_results(run: Run, why: str | None = None) -> Record:
@@ -85,7 +90,7 @@ def _gather(run: Run, record: Record) -> Record:
         raise
     except TrainflowError as problem:
         error, whole = f"training ended, but collecting failed: {problem}", False
-    for what, gather in (("logs", collect_logs), ("metrics", collect_metrics), ("code package", _fetch_code)):
+    for what, gather in _SMALL_PARTS.items():
         try:
             warnings += gather(run, remotes) or []
         except Unreachable:
@@ -176,3 +181,11 @@ def _fetch_code(run: Run, remotes: Sequence[Remote]) -> None:
         archive = run.workspace(record.attempts[-1]).folder.code_archive
         with contextlib.suppress(Vanished):
             download(remotes[0], archive, record.code.bytes, run.store, f"{run.path}/{CODE_ARCHIVE}")
+
+
+_SMALL_PARTS: dict[str, Callable[[Run, Sequence[Remote]], list[str] | None]] = {
+    "logs": collect_logs,
+    "metrics": collect_metrics,
+    "code package": _fetch_code,
+    "packages' versions": collect_versions,
+}

@@ -3,6 +3,7 @@
 from trainflow.runs.state.bookmarks import Bookmark, move_bookmark, read_bookmark
 from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
+from trainflow.runs.tracking.mlflow_copy import tell_mlflow
 
 
 def objection(run: Run, record: Record, best: Bookmark | None) -> str | None:
@@ -35,6 +36,8 @@ def promote(run: Run) -> str | None:
     if not reason and not move_bookmark(run.store, record, "best", lambda best: not objection(run, record, best)):
         reason = review(run)
     note_decision(run, reason)
+    if not reason:
+        tell_mlflow(run)
     return reason
 
 

@@ -11,6 +11,7 @@ from trainflow.events import log
 from trainflow.runs import retrying
 from trainflow.runs.attempts import ending, following, meanwhile, waiting
 from trainflow.runs.attempts.claims import claim_checkpoint_folders
+from trainflow.runs.attempts.environments import ready_environment
 from trainflow.runs.attempts.restaging import restore_inputs
 from trainflow.runs.attempts.submission import Purged, remotes_of, submit, trees_of
 from trainflow.runs.attempts.watch import Watch
@@ -21,6 +22,7 @@ from trainflow.runs.retrying import until_reachable
 from trainflow.runs.state.record import AttemptRecord, Record, now
 from trainflow.runs.state.run import Run, Workspace, assign
 from trainflow.runs.steps.prepare import open_folder, reach, recording_failure
+from trainflow.runs.tracking.mlflow_copy import tell_mlflow
 from trainflow.spec.keys.model import Model
 
 TIMED_OUT = "the task's execution_timeout has passed"
@@ -172,6 +174,8 @@ def _open_attempt(run: Run, record: Record, owner: str) -> None:
                 hosts = _choose_hosts(run, record := run.read())
         except retrying.GaveUp as error:  # A source that is down is waited for as room is, without a worker.
             raise Busy(str(error)) from None
+        ready_environment(run, record, remotes_of(run.workspace().backend, hosts))
+    tell_mlflow(run, is_starting=True)
     resumed_from = ""
     if record.attempts and run.config.makes:
         # A program that skips the files it finds would take a half-written one for done.

@@ -1,10 +1,12 @@
 """The keys of a cluster file."""
 
+import posixpath
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from trainflow.plugins import BACKENDS
+from trainflow.spec.keys.environment import Build
 from trainflow.spec.keys.fields import (
     ClusterPath,
     Duration,
@@ -38,11 +40,23 @@ class Container(Section):
     short = "runtime"
 
     runtime: Line = "apptainer"
-    """The program that runs the container, such as apptainer or singularity."""
+    """What runs the container: apptainer, singularity or enroot, by name or path, or pyxis on Slurm."""
     binds: Lines = ()
-    """More paths to mount in the container, as the runtime's --bind takes them."""
+    """More paths to mount in the container, each as PATH or SOURCE:TARGET, with the runtime's flags after."""
     args: Lines = ()
-    """More arguments for the runtime."""
+    """More arguments for the runtime. For pyxis, they are srun's."""
+    python: Line = "python3"
+    """The image's Python, on which environments are built. Under pyxis it runs trainflow's agent too."""
+
+    @property
+    def kind(self) -> str:
+        name = posixpath.basename(self.runtime)
+        return name if name in ("pyxis", "enroot") else "apptainer"
+
+    def mounts(self, *paths: str | None) -> list[str]:
+        """`paths`, each at its own place, and then `binds`."""
+        every = dict.fromkeys(filter(None, (*paths, *self.binds)))
+        return [each if ":" in each or self.kind == "apptainer" else f"{each}:{each}" for each in every]
 
 
 class Cluster(Section):
@@ -64,6 +78,8 @@ class Cluster(Section):
     """The Python, 3.8 or later, that runs trainflow's agent on the cluster."""
     container: Container | None = None
     """Run each rank in the model's `image` with this container runtime. Not for Kubernetes."""
+    build: Build = Field(default_factory=Build)
+    """Where and how the virtual environments of models with `environment` are built: login, job or a mapping."""
     setup: Lines = ()
     """Shell lines that run on each node, before the model's own `setup`."""
     env: Environment = Field(default_factory=dict)
@@ -105,6 +121,13 @@ class Cluster(Section):
         for key, types in _ONLY_FOR.items():
             if getattr(self, key) and self.type in BACKENDS.built_in and self.type not in types:
                 raise ValueError(f"'{key}' means nothing on a cluster of type {self.type}; remove it")
+        if self.container and self.container.kind == "pyxis":
+            if self.type in ("local", "ssh"):
+                raise ValueError("Pyxis is a part of Slurm; here, write 'container: enroot'")
+            if self.build.connection:
+                raise ValueError("under Pyxis, environments are built in the job; remove build.connection")
+        if self.build.connection and (self.type in ("local", "kubernetes") or not self.has_one_filesystem):
+            raise ValueError("no other machine shares this cluster's root; remove build.connection")
         if len(set(self.hosts)) < len(self.hosts):
             raise ValueError("'hosts' names a host twice; list each once, and use processes_per_node for more ranks")
         return self

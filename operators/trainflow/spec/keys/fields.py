@@ -107,6 +107,10 @@ Text = Annotated[str, BeforeValidator(_text)]
 Line = Annotated[Text, matching(r"[^\n\r]*\S[^\n\r]*", "give one line of text")]
 Lines = Annotated[tuple[Text, ...], OneOrMany]
 Name = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "use letters, digits and '_', and no digit first")]
+ParamName = Annotated[
+    str,
+    matching(r"(?a)[A-Za-z_]\w*([./]\w+)*", "use letters, digits and '_', with '.' between parts, and no digit first"),
+]
 ClusterPath = Annotated[Line, matching(r"/.*", "give an absolute path on the cluster ('~' and '$' are not expanded)")]
 Labels = Annotated[dict[str, Text], NoNulls]
 Environment = Annotated[dict[Name, Text], NoNulls]

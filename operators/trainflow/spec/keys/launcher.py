@@ -31,6 +31,8 @@ class Needs(NamedTuple):
 
 class Launcher(Section):
     short = "type"
+    calls_srun: ClassVar[bool] = False
+    """It needs Slurm's commands where the agent runs."""
     starts_every_rank: ClassVar[bool] = True
     """False if the command may start more ranks, so that trainflow cannot know how many shards a checkpoint has."""
     starts_ranks: ClassVar[bool] = True

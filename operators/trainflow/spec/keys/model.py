@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
+from trainflow.spec.keys.environment import PythonEnvironment
 from trainflow.spec.keys.fields import (
     Command,
     Count,
@@ -14,6 +15,7 @@ from trainflow.spec.keys.fields import (
     Name,
     NoNulls,
     OneOrMany,
+    ParamName,
     Period,
     Section,
     Text,
@@ -27,6 +29,7 @@ from trainflow.spec.keys.resources import KubernetesOptions, Manifest, Resources
 from trainflow.spec.keys.results import Checkpoints, Collect, Metric, Promote, StoreAddress
 from trainflow.spec.keys.schedule import Schedule
 from trainflow.spec.keys.sweep import Sweep
+from trainflow.spec.keys.tracking import Tracking
 
 
 class Notifier(Section):
@@ -67,8 +70,8 @@ class Model(Section):
     cluster: Line = "local"
     schedule: Schedule | None = None
     """When to retrain: a cron line, a preset such as @daily, or a mapping."""
-    params: dict[Name, Param] = Field(default_factory=dict)
-    """Values that can be set for each run, and used as {{ params.NAME }}. Give each a default, or a mapping."""
+    params: dict[ParamName, Param] = Field(default_factory=dict)
+    """Values to set for each run, and to use as {{ params.NAME }}. Each is a default, a declaration or a group."""
     code: Code | None = None
     """The training code to send to the cluster: a folder, or a mapping."""
     data: Annotated[dict[Name, Dataset], NoNulls] = Field(default_factory=dict)
@@ -79,6 +82,8 @@ class Model(Section):
     """How the ranks start: a launcher's name, or a mapping with `type` and that launcher's keys."""
     image: Line | None = None
     """The container image. Used on Kubernetes, and on a cluster with `container`."""
+    environment: PythonEnvironment | None = None
+    """The packages to install on the cluster: a requirements file or pyproject.toml in the code, or a mapping."""
     workdir: Line | None = None
     """The folder on the cluster in which the command starts. The default is the unpacked code."""
     setup: Lines = ()
@@ -89,6 +94,8 @@ class Model(Section):
     """Environment variables whose values come from Airflow variables or connections. Logs mask them."""
     command: Command
     """The training command. A string runs in bash, or as its #! line says. A list runs with no shell."""
+    arguments: Lines = ()
+    """More arguments for the command, as text with no templates. Those after `--` in `trainflow run` replace them."""
     start_from: Annotated[Line | None, BeforeValidator(lambda value: None if value in ("", "none") else value)] = None
     """The earlier run whose result is given to the program as {{ start_from }}: latest, best, none or an id."""
     checkpoints: Checkpoints | None = None
@@ -98,9 +105,11 @@ class Model(Section):
     collect: Collect = Field(default_factory=Collect)
     """Limits on the other files that are copied from the cluster to the store."""
     metrics: Annotated[dict[Line, Metric], NoNulls] = Field(default_factory=dict)
-    """Values to read from the program's output or files, by name."""
+    """Values to read from the program's output or files, by name. Without any, those in its files are found."""
     promote: Promote | None = None
     """When a run becomes the model's best: a metric's name, or a mapping."""
+    tracking: Tracking = Field(default_factory=Tracking)
+    """Experiment trackers: MLflow, and Weights & Biases."""
     sweep: Sweep | None = None
     """A search over params, for `trainflow sweep` and the DAG MODEL.sweep. A plain run ignores it."""
     recovery: Recovery = Field(default_factory=Recovery)

@@ -1,24 +1,38 @@
 """Typed run options: what the trigger form offers, and what `-p` and `--conf` may set."""
 
 import contextlib
+import difflib
 import json
 import math
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import TypeAdapter, ValidationError, model_validator
 
 from trainflow.errors import ConfigError, suggest
-from trainflow.spec.document import Plain, typed
+from trainflow.spec.document import Plain, parse, typed
+from trainflow.spec.keys.dotted import leaves, nested, under
 from trainflow.spec.keys.fields import Section, Text, as_text, without_nulls
 
-_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
+_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _ALIASES = {python.__name__: name for python, name in _TYPES.items()}
-_EXPECTED = {"boolean": "true or false", "integer": "a whole number", "number": "a number", "array": "a list"}
+_EXPECTED = {
+    "boolean": "true or false",
+    "integer": "a whole number",
+    "number": "a number",
+    "array": "a list",
+    "object": "a mapping",
+}
+# Hydra needs no space after a key's colon, and YAML does.
+_TIGHT_KEY = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|([{,]\s*\w+:)(?!//)""")
+ARGUMENTS = "--"
+"""The param that holds a run's extra arguments. No model can declare this name."""
 
 
 class Param(Section):
-    type: Literal["string", "integer", "number", "boolean", "array"] = "string"
+    type: Literal["string", "integer", "number", "boolean", "array", "object"] = "string"
     """The value's type. If left out, it follows from `default` or `enum`."""
     default: Any = None
     """The value when a run gives none. A param without a default is required."""
@@ -81,8 +95,17 @@ class Param(Section):
         if self.enum:
             return self.enum[0]
         number = 1 if self.minimum is None else self.minimum
-        examples = {"string": f"<{name}>", "integer": math.ceil(number), "number": number, "boolean": True, "array": []}
-        return examples[self.type]
+        examples = {"string": f"<{name}>", "integer": math.ceil(number), "number": number, "boolean": True}
+        return {**examples, "array": [], "object": {}}[self.type]
+
+
+def is_group(written: Mapping[str, Any]) -> bool:
+    """Whether a mapping under `params` holds further params, as in Hydra's files, and does not declare one."""
+    has_a_type = difflib.get_close_matches(str(written.get("type")), [*_ALIASES, *_TYPES.values()], cutoff=0.8)
+    others = written.keys() - {"type"}
+    # A misspelt key must be reported, and not taken for a param.
+    declares = any(difflib.get_close_matches(key, Param.model_fields, cutoff=0.8) for key in others)
+    return bool(others) and not (has_a_type or declares)
 
 
 RESERVED = {
@@ -92,17 +115,19 @@ RESERVED = {
         type="integer", minimum=1, description="How many ranks on each node; empty for the file's"
     ),
     "start_from": Param.model_construct(type="string", description="A warm start: latest, best, none or a run's id"),
+    ARGUMENTS: Param.model_construct(type="array", description="More arguments for the command, one on each line"),
 }
 
 
 def bind(declared: Mapping[str, Param], given: Mapping[str, Any], where: str) -> dict[str, Any]:
     """Every declared param's value, and each reserved one that was given."""
     known = {**declared, **RESERVED}
-    problems = [f"{where}: unknown param '{name}'; {suggest(name, known)}" for name in given if name not in known]
+    given, offered = _by_declared_name(known, given, where), known.keys() - {ARGUMENTS}
+    problems = [f"{where}: unknown param '{name}'; {suggest(name, offered)}" for name in given if name not in known]
     values = {}
     for name, param in known.items():
         value = given.get(name)
-        if value is not None and not (name in RESERVED and value == ""):
+        if value is not None and not (name in RESERVED and value in ("", [])):
             try:
                 values[name] = param.accept(value)
             except ValueError as error:
@@ -117,18 +142,48 @@ def bind(declared: Mapping[str, Param], given: Mapping[str, Any], where: str) ->
     return values
 
 
+def _by_declared_name(known: Mapping[str, Param], given: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """A mapping may be given for a group of params, and a dotted name for a value inside a param that is a mapping."""
+
+    def has_members(name: str, value: Any) -> bool:
+        return bool(under(known, name)) and not (name in known and known[name].type == "object")
+
+    given = {name: _read(value) if name not in known and under(known, name) else value for name, value in given.items()}
+    flat = {name: value for name, _, value in leaves(given, has_members)}
+    for name in (name for name, param in known.items() if param.type == "object"):
+        inner = {key: flat.pop(f"{name}.{key}") for key in under(flat, name) if f"{name}.{key}" not in known}
+        try:
+            if inner:
+                start = _convert(flat.get(name) or known[name].default or {}, "object")
+                flat[name] = nested({key: typed(_read(value)) for key, value in inner.items()}, start)
+        except ValueError as error:
+            raise ConfigError(f"{where}: param '{name}': {error}") from None
+    return flat
+
+
+def _read(given: Any) -> Any:
+    """Text as JSON, or as YAML or Hydra write a value on one line."""
+    if not isinstance(given, str) or not given.strip().startswith(("{", "[")):
+        return Plain(given) if isinstance(given, str) else given
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(given)
+    with contextlib.suppress(ConfigError):
+        return parse(
+            _TIGHT_KEY.sub(lambda match: match[0] + " " * bool(match[1]), given).encode(errors="replace"), Path(), []
+        )[0]
+    return given
+
+
 def _convert(given: Any, kind: str) -> Any:
     if kind == "string":
         if isinstance(given, dict | list) or "\0" in as_text(given):
             raise ValueError(f"expected text, not {given!r}")
         return as_text(given)
     value = typed(Plain(given.strip()) if isinstance(given, str) else given)
-    with contextlib.suppress(ValidationError, json.JSONDecodeError):
+    with contextlib.suppress(ValidationError):
         if kind == "boolean":
             return value if isinstance(value, bool) else TypeAdapter(bool).validate_python(value)
-        if kind == "array" and isinstance(value, str):
-            value = json.loads(value)
-    if kind == "array" and isinstance(value, list):
+    if kind in ("array", "object") and _TYPES.get(type(value := typed(_read(value)))) == kind:
         return value
     if type(value) in (int, float) and math.isfinite(value):
         if kind == "number":

@@ -67,9 +67,11 @@ class Metric(Section):
     pattern: Annotated[Line, checked(_check_metric_pattern)] | None = None
     """A regular expression for a line of output. Its first group is the value, and a group named step the step."""
     file: Line | None = None
-    """A JSON or JSON Lines file in output_dir to read the values from, in place of `pattern`."""
+    """A CSV, JSON or JSON Lines file: a path in output_dir, or the end of a path there or in the code's folder."""
+    tensorboard: Line | None = None
+    """The tag of a scalar in TensorBoard's event files, such as train/loss."""
     key: Line | None = None
-    """The value's key in `file`, with dots for a nested one. The default is the metric's name."""
+    """The value's column or key, with dots for a nested one. The default is the metric's name."""
     goal: Literal["min", "max"] | None = None
     """Whether lower or higher is better."""
     use: Literal["last", "best"] | None = None
@@ -79,11 +81,18 @@ class Metric(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if bool(self.pattern) == bool(self.file):
-            raise ValueError("give either 'pattern' or 'file'")
+        if sum(map(bool, (self.pattern, self.file, self.tensorboard))) > 1:
+            raise ValueError("give only one of 'pattern', 'file' and 'tensorboard'")
+        if self.tensorboard and self.key:
+            raise ValueError("'tensorboard' names the value already; remove 'key'")
         if self.use == "best" and not self.goal:
             raise ValueError("'use: best' must know which way is better; add 'goal: min' or 'goal: max'")
         return self
+
+    @property
+    def label(self) -> str | None:
+        """What the program calls it, if the model says."""
+        return self.tensorboard or self.key
 
     @property
     def sign(self) -> int:

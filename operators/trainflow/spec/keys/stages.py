@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from trainflow.spec.keys.environment import PythonEnvironment
 from trainflow.spec.keys.fields import Command, Environment, Line, Lines, Name, NoNulls, Section
 from trainflow.spec.keys.inputs import Secret
 from trainflow.spec.keys.launcher import AnyLauncher
@@ -24,6 +25,8 @@ class Stage(Section):
     """How its ranks start. The model's launcher is not inherited."""
     image: Line | None = None
     """The container image, in place of the model's."""
+    environment: PythonEnvironment | None = None
+    """Its Python packages, in place of the model's. null means none."""
     workdir: Line | None = None
     """The folder in which the command starts, in place of the model's."""
     setup: Lines = ()

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from trainflow.spec.document import typed
-from trainflow.spec.keys.fields import Line, Name, NoNulls, OneOrMany, Section
+from trainflow.spec.keys.dotted import leaves
+from trainflow.spec.keys.fields import Line, NoNulls, OneOrMany, ParamName, Section
 from trainflow.spec.keys.schedule import Schedule
 
 MAX_TRIALS = 1000
@@ -17,7 +18,7 @@ Finite = Annotated[float, Field(allow_inf_nan=False, ge=-1e18, le=1e18)]
 
 def _typed_lists(values: tuple[Any, ...]) -> tuple[Any, ...]:
     """A scalar stays as it was written, since its param decides its type."""
-    return tuple(typed(value) if isinstance(value, list) else value for value in values)
+    return tuple(typed(value) if isinstance(value, list | dict) else value for value in values)
 
 
 class Space(Section):
@@ -69,8 +70,18 @@ def _switch(value: Any) -> Any:
     return words[str(value).lower()]
 
 
+def _without_groups(written: Any) -> Any:
+    if not isinstance(written, dict):
+        return written
+
+    def is_group(_: str, inner: dict[str, Any]) -> bool:
+        return "values" not in inner and all(isinstance(each, list | dict) for each in inner.values())
+
+    return {name: space for name, _, space in leaves(written, is_group)}
+
+
 class Sweep(Section):
-    params: Annotated[dict[Name, Space], NoNulls]
+    params: Annotated[dict[ParamName, Space], NoNulls, BeforeValidator(_without_groups)]
     """For each param to search, a list of values or a range. Each must be declared under the model's `params`."""
     metric: Line | None = None
     """The metric by which trials are ranked. The default is the one that promotes, else the first with a goal."""

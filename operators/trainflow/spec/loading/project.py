@@ -15,7 +15,8 @@ from trainflow.spec import document
 from trainflow.spec.config import Config, RunStamp, default_store, home
 from trainflow.spec.document import Place, Table, locate, merge
 from trainflow.spec.keys.cluster import Cluster
-from trainflow.spec.keys.params import RESERVED, Param, bind
+from trainflow.spec.keys.dotted import leaves
+from trainflow.spec.keys.params import RESERVED, Param, bind, is_group
 from trainflow.spec.keys.results import StoreAddress
 from trainflow.spec.loading.resolve import ClusterFile, Resolver
 from trainflow.spec.loading.validation import Problem, validate
@@ -134,7 +135,7 @@ class ModelFile:
     def resolve(self, given: Mapping[str, Any], run: RunStamp | None = None) -> Config:
         """The configuration of a run with the given params."""
         values = self.bind(given)
-        return self._resolver(values, run).resolve_on(self._clusters(values), self.document)
+        return self._resolver(values, run).resolve_on(self._clusters(values), self._declaring(self._params([])))
 
     def bind(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Every param's value, and each of the reserved ones that was given."""
@@ -149,7 +150,8 @@ class ModelFile:
         problems = [*self.problems, *self._override_problems()]
         params = self._params(problems)
         given = given or {}
-        guessed = {name: param.example(name) for name, param in params.items() if param.required and name not in given}
+        named = {*given, *(name for name, _, _ in leaves(given))}
+        guessed = {name: param.example(name) for name, param in params.items() if param.required and name not in named}
         try:
             resolver = self._resolver(bind(params, {**guessed, **given}, str(Place(self.path))), None)
         except ConfigError as error:
@@ -160,7 +162,7 @@ class ModelFile:
             resolver = Resolver(self.name, Place(self.path, 1), anywhere, RunStamp.new(self.name), examples)
         resolver.guessed = guessed
         resolver.has_cluster = "cluster" in {*given, *self.document}
-        return resolver.resolve(merge(merge(self.document, {"params": None}), {"params": params}), problems)
+        return resolver.resolve(self._declaring(params), problems)
 
     def previews(self) -> list[Config]:
         """The model on each of its own clusters and on each that it has overrides for."""
@@ -184,6 +186,10 @@ class ModelFile:
             return address or default_store()
         folder = self._place("store", "url").file.parent / os.path.expanduser(address.url)
         return address.model_copy(update={"url": os.path.normpath(folder)})
+
+    def _declaring(self, params: Mapping[str, Param]) -> Any:
+        """The document, with its params read and under their dotted names."""
+        return merge(merge(self.document, {"params": None}), {"params": params})
 
     def _place(self, *path: str | int) -> Place:
         return locate(self.document, path, Place(self.path, 1))
@@ -213,14 +219,14 @@ class ModelFile:
             messages.append(f"{self._place('params')}: params: expected 'name: default' pairs")
             return {}
         params = {}
-        for name, value in written.items():
-            if name in RESERVED:
-                place = self._place("params", name)
-                messages.append(f"{place}: every form already offers '{name}'; remove or rename it")
+        for name, keys, value in leaves(written, lambda _, inner: is_group(inner)):
+            if name in RESERVED or name in params:
+                problem = f"'{name}' is declared twice" if name in params else f"every form already offers '{name}'"
+                messages.append(f"{self._place('params', *keys)}: {problem}; remove or rename it")
                 continue
             problems: list[Problem] = []
             params[name] = validate(Param, value, problems) or Param()
-            messages += [f"{self._place('params', name, *path)}: params.{name}: {text}" for path, text in problems]
+            messages += [f"{self._place('params', *keys, *path)}: params.{name}: {text}" for path, text in problems]
         return params
 
     def _override_problems(self) -> Iterator[str]:

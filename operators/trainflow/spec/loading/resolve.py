@@ -11,8 +11,9 @@ from trainflow.errors import ConfigError
 from trainflow.spec.config import EVALUATE, Config, RunStamp, StageOf
 from trainflow.spec.document import Items, KeyPath, Place, Table, locate, merge, place_of, rewrite
 from trainflow.spec.keys.cluster import Cluster
+from trainflow.spec.keys.dotted import nested
 from trainflow.spec.keys.model import Model
-from trainflow.spec.keys.params import RESERVED
+from trainflow.spec.keys.params import ARGUMENTS, RESERVED
 from trainflow.spec.loading.rules import conflicts, judging, misfits
 from trainflow.spec.loading.stages import KEYS, StageFile, read_stages
 from trainflow.spec.loading.validation import Problem, at, dotted, validate
@@ -21,8 +22,8 @@ from trainflow.spec.templates import jinja
 
 # Templates in _EARLY are filled in here. Those in _LATE need paths on the cluster, so here they are only checked.
 _EARLY = (
-    "code", "data", "resources", "launcher", "image", "workdir", "start_from", "checkpoints", "outputs",
-    "collect", "slurm", "kubernetes", "sweep",
+    "code", "data", "resources", "launcher", "image", "environment", "workdir", "start_from", "checkpoints",
+    "outputs", "collect", "slurm", "kubernetes", "sweep", "tracking",
 )  # fmt: skip
 _LATE = (("command",), ("setup",), ("env",), ("launcher", "worker_command"))
 _IN_OUTPUT_DIR = re.compile(r"^\{\{\s*output_dir\s*\}\}(/|$)")
@@ -135,6 +136,8 @@ class Resolver:
         chosen: dict[str, Any] = {"cluster": self.cluster.name}
         if "start_from" in self.values:
             chosen["start_from"] = self.values["start_from"]
+        if self.values.get(ARGUMENTS):
+            chosen["arguments"] = self.values[ARGUMENTS]
         counts = {key: self.values[key] for key in ("nodes", "processes_per_node") if key in self.values}
         if counts:
             chosen["resources"] = counts
@@ -150,7 +153,8 @@ class Resolver:
         return document
 
     def _early_names(self) -> dict[str, Any]:
-        return {"params": dict.fromkeys(self._params), "run": dict.fromkeys(RunStamp._fields)}
+        params = dict.fromkeys(self._params)
+        return {"params": params | nested(params), "run": dict.fromkeys(RunStamp._fields)}
 
     def _check_late_templates(self, document: Table) -> None:
         data = document.get("data")
@@ -175,7 +179,7 @@ class Resolver:
             return text
         if path[0] in ("checkpoints", "outputs"):
             text = _IN_OUTPUT_DIR.sub("", text) or "."
-        if any(re.search(rf"\b{name}\b", text) for name in self.guessed):
+        if any(re.search(rf"\b{re.escape(name)}\b", text) for name in self.guessed):
             self._guesses.append(path)
         try:
             jinja.check(text, self._early_names())

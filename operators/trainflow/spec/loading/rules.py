@@ -99,8 +99,25 @@ def misfits(model: Model, cluster: Cluster) -> Iterator[Problem]:
     if cluster.type == "slurm" and model.recovery.spares and model.launcher.is_batch_script:
         cure = "set spares to 0, or use another launcher"
         yield at(("recovery", "spares"), f"a script's own srun would train on the spares too; {cure}")
+    if cluster.container and model.image and not model.launcher.is_batch_script:
+        yield from _container_misfits(model, cluster, cluster.container.kind, model.image)
     if cluster.type == "kubernetes" and not (model.image or cluster.image):
         yield at(("image",), f"name an image here or in cluster '{model.cluster}'")
+
+
+def _container_misfits(model: Model, cluster: Cluster, kind: str, image: str) -> Iterator[Problem]:
+    if kind == "apptainer":
+        return
+    if image.endswith(".sif") or (image.endswith((".sqsh", ".squashfs")) and not image.startswith("/")):
+        yield at(("image",), f"{kind} needs the absolute path of a squashfs file, which 'enroot import' makes")
+    elif kind == "enroot" and not image.startswith("/") and re.search("[/:#]", image):
+        yield at(("image",), "enroot fetches no image by itself; run 'enroot import', and give the path of its file")
+    in_place = [dataset.source or "" for dataset in model.data.values() if dataset.in_place]
+    for path in (cluster.root, cluster.scratch or "", *in_place):
+        if re.search(r"[\s,:]", path):
+            yield at(("image",), f"{kind} cannot mount '{path}'; use a path with no space, comma or colon")
+    if kind == "pyxis" and model.launcher.calls_srun:
+        yield at(("launcher",), "there is no srun inside the image; write 'launcher: mpi', which uses its mpirun")
 
 
 def _passed_through(model: Model) -> Iterator[Problem]:

@@ -15,7 +15,7 @@ from trainflow.spec.loading.validation import Problem, at, dotted
 from trainflow.spec.templates import jinja
 
 KEYS = ("preprocess", "evaluate")
-_INHERITED = ("code", "image", "workdir", "setup", "env", "secrets", "slurm", "kubernetes", "store")
+_INHERITED = ("code", "image", "environment", "workdir", "setup", "env", "secrets", "slurm", "kubernetes", "store")
 _SIZES_A_JOB = re.compile(r"(--)?(nodes$|ntasks|tasks|cpus|mincpus|gpu|gres|tres|mem|time$|time.min|exclusive)")
 _SHELL_LINE = re.compile(r"(?:\\\n|[^\n])+\n?")
 _STEP_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,99}")

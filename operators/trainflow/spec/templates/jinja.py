@@ -1,6 +1,7 @@
 """Jinja limited to values, `if` and `for`. A template cannot run for long, use much memory or call Python code."""
 
 import functools
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
@@ -12,7 +13,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from trainflow.errors import suggest
+from trainflow.spec.keys.dotted import nested, under
 from trainflow.spec.keys.fields import as_text
+from trainflow.spec.templates import hydra
 
 MAX_LENGTH = 16 << 20
 MAX_STEPS = 500_000
@@ -20,7 +23,11 @@ MAX_STEPS = 500_000
 Names = Mapping[str, "Names | None"]
 """The names that a template may use: each maps to its own attributes, or to None if they are not checked."""
 
-_FILTERS = "abs default first float format int join last length list lower max min replace round sort string trim upper"
+_OWN_FILTERS: dict[str, Callable[..., Any]] = {"overrides": hydra.overrides, "tojson": lambda value: json.dumps(value)}
+_FILTERS = (
+    "abs default first float format int join last length list lower max min overrides replace round sort string tojson "
+    "trim upper"
+)
 _STATEMENTS = (nodes.Output, nodes.If, nodes.For)
 _steps: ContextVar[Iterator[int]] = ContextVar("steps")
 
@@ -103,7 +110,8 @@ def evaluate(text: str, context: Mapping[str, Any]) -> Any:
 
 
 def words(value: Any) -> list[str]:
-    return [as_text(item) for item in (value if isinstance(value, list | tuple) else [value])]
+    items = value if isinstance(value, list | tuple) else [value]
+    return [hydra.spelled(item) if isinstance(item, dict) else as_text(item) for item in items]
 
 
 def _limit(length: float) -> None:
@@ -152,13 +160,20 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         # Jinja's comments are off: `${#x}` is shell.
         super().__init__(undefined=jinja2.StrictUndefined, comment_start_string="\0#", keep_trailing_newline=True)
-        self.filters = {name: _bounded(name, self.filters[name]) for name in _FILTERS.split()}
-        self.filters.update(_sized=_sized, _stepped=_stepped)
+        self.filters = {name: _bounded(name, (self.filters | _OWN_FILTERS)[name]) for name in _FILTERS.split()}
+        self.filters.update(_sized=_sized, _stepped=_stepped, _dotted=self._dotted)
         self.globals = {"range": self.globals["range"]}
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # A param may be called `items` or `values`.
         return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
+
+    def _dotted(self, params: Any, *names: str) -> Any:
+        """params.a.b is the param a.b, or else the group of that name, or else b inside the param a."""
+        name = ".".join(names)
+        if isinstance(params, dict) and (name in params or under(params, name)):
+            return params[name] if name in params else nested(under(params, name))
+        return self.getattr(self._dotted(params, *names[:-1]) if names[1:] else params, names[-1])
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if operator == "%":
@@ -180,6 +195,15 @@ class _Instrument(NodeTransformer):
         for index, child in enumerate(node.nodes):
             if not isinstance(child, nodes.TemplateData):
                 node.nodes[index] = nodes.Call(nodes.Name("_keep", "load"), [child], [], None, None)
+        return node
+
+    def visit_Getattr(self, node: nodes.Getattr) -> nodes.Node:
+        self.generic_visit(node)
+        inner, name = node.node, nodes.Const(node.attr)
+        if isinstance(inner, nodes.Name) and inner.name == "params":
+            return nodes.Filter(inner, "_dotted", [name], [], None, None)
+        if isinstance(inner, nodes.Filter) and inner.name == "_dotted":
+            return nodes.Filter(inner.node, "_dotted", [*inner.args, name], [], None, None)
         return node
 
     def visit_For(self, node: nodes.For) -> nodes.Node:

@@ -1,4 +1,4 @@
-"""Just enough of Protocol Buffers to find the end of TensorFlow's and MindSpore's checkpoints."""
+"""Just enough of Protocol Buffers to read a message, and to find the end of TensorFlow's and MindSpore's saves."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import io
 import os
 import struct
-from typing import IO, Iterator
+from typing import IO, Any, Iterator
 
 
 def _varint(file: IO[bytes]) -> int:
@@ -27,8 +27,9 @@ def tensorflow_index(file: IO[bytes]) -> dict[str, int] | None:
         file.seek(-48, os.SEEK_END)
         _, _, *index = (_varint(file) for _ in range(4))
         entries = [entry for handle in _block(file, *index) for entry in _block(file, _varint(handle), _varint(handle))]
-        for fields in map(_numbers, entries[1:]):  # The first is a header.
-            shard, offset, length = (fields.get(number, 0) for number in (3, 4, 5))
+        for entry in entries[1:]:  # The first is a header.
+            found = dict(fields(entry.read()))
+            shard, offset, length = (found.get(number, 0) for number in (3, 4, 5))
             ends[str(shard)] = max(ends.get(str(shard), 0), offset + length)
     return ends
 
@@ -45,15 +46,12 @@ def _block(file: IO[bytes], offset: int, size: int) -> Iterator[IO[bytes]]:
         yield io.BytesIO(block.read(key + value)[key:])
 
 
-def _numbers(message: IO[bytes]) -> dict[int, int]:
-    """A protobuf message's whole numbers, by field."""
-    found = {}
-    while tag := message.read(1):
-        if tag[0] & 7 == 0:
-            found[tag[0] >> 3] = _varint(message)
-        else:
-            message.read(_varint(message) if tag[0] & 7 == 2 else 4)
-    return found
+def fields(message: bytes) -> Iterator[tuple[int, Any]]:
+    """Each field's number and value: a whole number, or else its bytes."""
+    stream = io.BytesIO(message)
+    while stream.tell() < len(message):
+        number, kind = divmod(_varint(stream), 8)
+        yield number, stream.read(_varint(stream) if kind == 2 else 8 if kind == 1 else 4) if kind else _varint(stream)
 
 
 def mindspore_is_whole(file: IO[bytes], size: int) -> bool:

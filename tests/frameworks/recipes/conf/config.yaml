@@ -1,0 +1,6 @@
+defaults:
+  - optimizer: sgd
+  - _self_
+trainer:
+  steps: 1
+  milestones: []

@@ -1,0 +1,2 @@
+name: sgd
+lr: 0.1
