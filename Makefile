@@ -39,7 +39,7 @@ faults: $(READY)
 	tests/beds/with-beds.sh $(BIN)/python -m benchmarks.faults --faults 27 --seed 2 --airflow
 	tests/beds/with-beds.sh $(BIN)/python -m benchmarks.faults --faults 19 --cache 60
 	tests/beds/with-beds.sh $(BIN)/python -m benchmarks.faults --faults 18 --moves
-	WITH_INTEL_MPI=1 tests/beds/with-beds.sh $(PYTEST) --numprocesses 6 --no-skips -m soak
+	WITH_INTEL_MPI=1 tests/beds/with-beds.sh $(PYTEST) --numprocesses $(WORKERS) --no-skips -m soak
 
 constraints:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

@@ -12,6 +12,8 @@ PARTS = (
     "goodput",
     "sweeps",
     "pruning",
+    "environments",
+    "curves",
     "dags",
     "growth",
     "triggerer",

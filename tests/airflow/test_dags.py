@@ -192,6 +192,7 @@ def test_stages_are_tasks_in_order_and_a_sweep_is_a_second_dag_even_if_the_file_
     assert "optuna" not in found["imported"]
 
 
+@pytest.mark.soak
 def test_the_stages_operators_stand_alone(airflow_lab):
     example = str(REPOSITORY / "examples/custom_pipeline_dag.py")
     text = f"# An Airflow DAG.\nimport runpy\ndag = runpy.run_path({example!r})['dag']\ndag.fileloc = __file__"

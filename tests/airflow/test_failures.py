@@ -108,6 +108,7 @@ def test_the_same_job_outlives_a_triggerer_that_stalls_and_loses_its_trigger(air
     assert run.causes == ["completed"]
 
 
+@pytest.mark.soak
 def test_a_worker_that_shuts_down_leaves_the_job_but_marking_failed_stops_it_and_clearing_resumes(airflow):
     training = Training(airflow, "rolled", airflow={"deferrable": False, "retries": 0}).start()
     run = training.running("running")
@@ -137,6 +138,7 @@ def test_a_run_with_no_retries_outlives_any_number_of_workers(airflow, own_names
     assert (run.wait(), run.causes) == ("success", ["completed"])
 
 
+@pytest.mark.soak
 def test_marking_a_dag_run_failed_stops_its_deferred_job_and_leaves_no_object(airflow, own_namespace):
     training = Training(airflow, "marked_pod", cluster="k8s").start()
     training.running().mark_failed()

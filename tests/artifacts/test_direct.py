@@ -205,6 +205,7 @@ def test_a_node_trusts_what_the_connection_trusts(lab, s3, bucket, by_file):
             check_reading(lab.run.workspace().backend.remotes()[0], dataclasses.replace(source, network=Network()))
 
 
+@pytest.mark.soak
 def test_hosts_with_their_own_disks_each_send_their_own_shards(lab, s3, bucket, slurm_bed):
     lab.cluster(slurm_bed.hosts(transfer="direct", python=str(OLDEST_PYTHON)), slurm_bed.connection)
     with relay(s3.port, slurm_bed.network_of("n1")) as first, relay(s3.port, slurm_bed.network_of("n2")) as second:

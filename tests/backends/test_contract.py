@@ -234,7 +234,7 @@ def test_a_script_runs_once_and_can_start_mpirun_itself(lab, target):
 
 
 @pytest.mark.services
-@everywhere
+@targets_in_ci("local", "slurm", cached=True)
 def test_any_text_reaches_the_program_intact(lab, target):
     text = "a b\t'c' \"d\" $HOME $(id) `id` \\n ; # * {{ x }} %s é\nsecond line"
     program = "import json, os, sys; print(json.dumps([sys.argv[1:], os.environ['VALUE']]))"

@@ -109,6 +109,7 @@ def test_three_pods_run_as_non_root_under_restricted_with_memory_backed_shm(lab,
     assert (record.error, lab.output().count("1000 tmpfs")) == (None, 3)
 
 
+@pytest.mark.soak
 def test_models_that_run_as_different_users_share_one_cache(lab, kubernetes_bed):
     lab.write("d.txt", "data")
     with kubernetes_bed.namespace() as namespace:
@@ -239,6 +240,7 @@ def test_a_large_dataset_and_checkpoint_pass_through_the_moving_pod_intact(lab, 
     assert ending.cancel(lab.stage(**keys)).data["d"].bytes_sent == 0
 
 
+@pytest.mark.soak
 def test_with_no_connection_it_logs_in_by_kubeconfig_or_from_inside_a_pod(lab, kubernetes_bed):
     with kubernetes_bed.namespace() as namespace:
         lab.write("code/configs/clusters/own.yaml", yaml.safe_dump(namespace.cluster(connection=None)))

@@ -30,8 +30,8 @@ def bed(main_slurm_bed):
         for name in () if REAL else ("srun", "enroot"):
             files.write(f"{home}/bin/{name}", double.encode(), 0o755)
         files.write(f"{home}/.profile", f"PATH={f'{REAL}/bin' if REAL else '$HOME/bin'}:$PATH\n".encode())
-        if REAL:  # Starting the file itself needs FUSE, which the bed's user may not use.
-            bed.ssh(f"bash -lc 'enroot create {IMAGE}'")
+        for node in ("login", *bed.NODES) if REAL else ():  # To start the file itself, the bed's user would need FUSE.
+            bed.ssh(f"bash -lc 'enroot create --force {IMAGE}'", node)
         yield bed
 
 

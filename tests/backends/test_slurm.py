@@ -149,6 +149,7 @@ def test_scancel_gives_the_ranks_time_to_save_and_is_final(lab, bed):
     assert (record.state, len(record.attempts), record.checkpoint and record.checkpoint.step) == ("cancelled", 1, 4)
 
 
+@pytest.mark.soak
 def test_a_job_longer_than_the_partitions_limit_goes_on_as_a_chain(lab, bed):
     first = "rm step-1/done-$RANK; trap 'save 1; exit 0' TERM; sleep 600 & wait"
     assert_resumed(

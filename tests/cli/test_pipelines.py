@@ -56,6 +56,7 @@ def test_sweep_prints_its_record_and_a_given_param_is_not_searched(airflow_lab):
     assert lab.cli("logs", record["best"]["run_id"], "--rank", 0).stdout == "loss 10\n"
 
 
+@pytest.mark.soak
 def test_a_terminal_shows_a_live_table_and_ctrl_c_stops_every_trial(airflow_lab):
     lab = airflow_lab
     lab.model(command="echo loss 0.625; sleep 600", **SWEPT)

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ import pytest
 
 from tests.beds import REPOSITORY, eventually
 from tests.lab import rank_processes
+from trainflow.agent import processes
 
 pytestmark = pytest.mark.frameworks
 
@@ -26,8 +26,7 @@ def test_it_is_killed_and_resumed_and_the_promoted_model_has_the_recorded_scores
     with ThreadPoolExecutor() as pool:
         running = pool.submit(lab.cli, "run", "finetune", "--json")
         begun = eventually(lambda: next(lab.home.glob("clusters/local/runs/*/output/checkpoint-20"), None), 300)
-        for pid in rank_processes(begun.parent.parent.name, 0):
-            os.kill(pid, signal.SIGKILL)
+        processes.send(rank_processes(begun.parent.parent.name, 0), signal.SIGKILL)
         record = json.loads(running.result().stdout)
 
     assert ([attempt["cause"] for attempt in record["attempts"]], record["warnings"]) == (["killed", "completed"], [])

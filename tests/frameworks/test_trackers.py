@@ -128,20 +128,23 @@ def test_a_server_that_goes_away_during_training_fails_nothing(lab, server, tmp_
         import mlflow
         with mlflow.start_run():
             print("step 1 loss 9 own 1")
-            save("step-1.pt", "")
             while not os.path.exists("{tmp_path}/gone"):
                 time.sleep(0.1)
             mlflow.log_metric("own", 1)
     """
     env = QUIET | {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}  # It would try for minutes.
     with faulty_proxy(server.port) as proxy:
-        run, result = lab.start("cut", **keys({"mlflow": {"url": proxy.url}}, program, env=env))
+        run, result = lab.start(
+            "cut", **keys({"mlflow": {"url": proxy.url}}, program, env=env, checkpoints=None, promote=None)
+        )
         lab.await_output("loss 9")
         meanwhile.collect(run, eventually(lambda: run.read().live_job and run.read().unfinished))
         assert server.curve(run.read().mlflow.run_id, "loss") == [(1, 9)]
-    (tmp_path / "gone").touch()
+        with proxy.outage():
+            (tmp_path / "gone").touch()
+            record = result.result(200)
 
-    assert result.result(200).state == "succeeded", lab.output()
+    assert (record.state, "MLflow did not answer" in record.attempts[0].message) == ("succeeded", True), lab.output()
     assert "MLflow does not answer on this node" in lab.output()
 
 
@@ -164,7 +167,7 @@ def test_wandb_resumes_one_run_and_goes_offline_when_its_server_does_not_answer(
         run = wandb.init()
         print("wandb", run.id, run.project, run.offline, os.environ["WANDB_RESUME"])
         run.finish()
-        sys.exit(attempt == 1)
+        attempt == 1 and os.kill(os.getpid(), 9)
     """
     env = QUIET | {"WANDB_BASE_URL": f"http://127.0.0.1:{free_port()}"}
     record = lab.train(**keys({"wandb": {"project": "bert"}}, program, env=env, checkpoints=None, promote=None))

@@ -65,6 +65,7 @@ def test_a_script_stays_as_it_was_written(imported, task, line):
         ("SIZE: small", "DATABASE: postgresql://me:hunter2@db/a"),
         ("KEY: hunter2", "KEY: *hunter2"),
         ("~/.netrc: ~/.netrc", "/keys: /home/hunter2/.aws"),
+        ("~/.netrc: ~/.netrc", "/keys: /home/me/.aws/hunter2"),
     ],
 )
 def test_a_secret_is_not_copied(imported, task, old, new):

@@ -134,6 +134,7 @@ def test_a_limit_on_submitted_jobs_sends_the_run_on_at_once(lab, main_slurm_bed)
 
 
 @pytest.mark.long
+@pytest.mark.soak
 def test_a_job_that_cannot_be_seen_holds_its_run_until_a_person_decides_and_is_never_trusted_again(lab, namespace):
     named(lab, "k8s", namespace.cluster(), namespace.connection), local(lab, "desk")
     keys = {**IMPATIENT, "checkpoints": {"pattern": "step-{step}", "collect_every": "1s"}}

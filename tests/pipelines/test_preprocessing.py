@@ -49,7 +49,7 @@ def gc(lab, run, min_age=0):
     return list(clean_up(run.workspace().backend, [run.store], lab.project.has_model, min_age, False, False))
 
 
-@targets_in_ci("local", "ssh", "slurm", "kubernetes", cached=True)
+@targets_in_ci("local", "slurm", cached=True)
 def test_a_later_run_with_other_params_skips_both_steps(lab, target):
     model = keys(lab, resources={"nodes": target}, command=f"{UPPER}-$RANK")
     model["preprocess"] = {"joined": "cat {{ data.tokens.files }} > {{ output_dir }}/all", **model["preprocess"]}

@@ -51,6 +51,7 @@ def await_waiting(lab, run, count):
     return trials
 
 
+@targets_in_ci("local", "slurm")
 def test_trials_share_what_was_staged_and_only_the_best_evaluated_one_is_promoted(lab, target):
     lab.write("base", "7")
     evaluation = {
@@ -194,6 +195,7 @@ def test_the_page_has_the_ranking_every_curve_and_each_param_against_the_metric(
     assert json.loads((lab.store / lab.run.path / "model.json").read_text())["format"] == 1
 
 
+@pytest.mark.soak
 def test_a_sweep_with_stages_keeps_its_record_straight_on_s3(lab, s3):
     lab.credentials.connections["s3"] = s3.connection
     stages = {

@@ -101,6 +101,7 @@ def test_a_spare_takes_the_place_of_a_node_that_drops_off_the_network(lab, break
 
 
 @on("ssh")
+@pytest.mark.soak
 def test_hosts_whose_disks_are_broken_do_not_hide_what_the_job_did(lab, three):
     keys = lab.cluster(three.hosts(hosts=["login", *three.NODES]), three.connection)
     three.on("login", "touch", keys["root"])

@@ -10,6 +10,7 @@ import re
 from typing import Sequence
 
 from trainflow.agent.observations import Sign
+from trainflow.agent.protocol.launch import Tracker
 from trainflow.agent.protocol.recovery import Rule
 
 TRACEBACK = "Traceback (most recent call last)"
@@ -36,7 +37,9 @@ _PEER = re.compile(r"(?:peer|error|writev|connect to) \[?(\d+(?:\.\d+){3})", re.
 _FAILED_TASK = re.compile(r"srun: error: ([\w.-]+): tasks? [\d,-]+: (?!Terminated)")
 
 
-def read(lines: Sequence[str], code: int, rules: Sequence[Rule], host: str | None) -> Sign:
+def read(
+    lines: Sequence[str], code: int, rules: Sequence[Rule], host: str | None, trackers: Sequence[Tracker] = ()
+) -> Sign:
     """`host` is None for a script that starts ranks on other hosts."""
     host = host or next(iter(hosts_of_failed_tasks(lines)), None)
     for number, rule in enumerate(rules, 1):
@@ -46,6 +49,9 @@ def read(lines: Sequence[str], code: int, rules: Sequence[Rule], host: str | Non
     error = _last_error([line for line in (_PREFIX.sub("", line) for line in lines) if not line.startswith("frame #")])
     if found := _first(_HARDWARE, error):
         return Sign("hardware", found, host=host)
+    for tracker in trackers:
+        if _first(re.compile(tracker.error), [line for line in error if line][-1:]):
+            return Sign("rule", f"{tracker.name} did not answer the program", "restart", host)
     if found := _first(_TIMEOUT, error):
         return Sign("timeout", found, host=host)
     if _first(_COLLECTIVES, error) and (found := _first(_CONNECTION, error)):

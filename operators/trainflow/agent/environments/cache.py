@@ -33,11 +33,15 @@ def pin(folder: str, recipe: Recipe) -> str:
 
 @request(SCAN)
 def ensure(
-    report: Report, folder: str, recipe: Recipe, key: str, secrets: Mapping[str, str], like: dict[str, str] | None
+    send: Report, folder: str, recipe: Recipe, key: str, secrets: Mapping[str, str], like: dict[str, str] | None
 ) -> Built:
     """With `like`, it must have those versions."""
     recipe, root = Recipe.from_json(recipe), RunFolder(folder).root
     marker = root.environment(key)
+
+    def report(text: bytes) -> None:
+        send(text)
+        send(b"")  # So that it is shown at once.
 
     def usable() -> Built | None:
         built = files.read_json(marker)

@@ -14,13 +14,13 @@ from functools import partial
 from typing import Any, Callable
 
 from trainflow.agent import files, processes, signs
-from trainflow.agent.job import trackers
 from trainflow.agent.job.activity import Activity
 from trainflow.agent.job.builder import Builder
 from trainflow.agent.job.children import Child, Start
 from trainflow.agent.job.journal import Journal
 from trainflow.agent.job.link import Link
 from trainflow.agent.job.stacks import Examination
+from trainflow.agent.job.trackers import without_the_silent
 from trainflow.agent.observations import Exit, Sign
 from trainflow.agent.processes import background, in_parallel
 from trainflow.agent.protocol.launch import EVERY_NODE_IS_SHOWN_UP_TO, Process
@@ -62,7 +62,7 @@ class Supervisor:
         attempt = self.builder.attempt
         files.patiently(lambda: files.make_folder(attempt.logs))
         if self.builder.index < self.launch.agents:
-            self.builder.env = trackers.without_the_silent(self.launch.trackers, self.builder.env, self.forward)
+            self.builder.env = without_the_silent(self.launch.trackers, self.builder.env, self.forward)
             self.planned = self.builder.arrange(hosts, peers, port)
             self.activity = Activity(self.launch, self.link.send, self.owns_a_disk)
         if self.owns_a_disk:  # Even on a spare, whose files would otherwise look like the program's.
@@ -173,6 +173,7 @@ class Supervisor:
         """Of a process that is still running, the status is 0 and the time is that of its traceback."""
         spans_hosts = process.rank is None or (len(self.launch.processes) == 1 and len(self.builder.hosts) > 1)
         host, code = None if spans_hosts else self.context.host, child.code
+        rules, trackers = self.launch.rules, self.launch.trackers
         return Exit(
             name=process.name,
             label=child.start.label,
@@ -184,7 +185,7 @@ class Supervisor:
             tail=child.pump.tail,
             oom_killed=processes.oom_kills() > self.oom_kills,
             ranks_started=bool(self.ranks or process.command),
-            sign=Sign() if code == 0 else signs.read(list(child.pump.recent), code or 1, self.launch.rules, host),
+            sign=Sign() if code == 0 else signs.read(list(child.pump.recent), code or 1, rules, host, trackers),
         )
 
     def _ended(self, process: Process, shim: socket.socket | None, child: Child) -> None:

@@ -107,6 +107,8 @@ class Tracker(NamedTuple):
     dropped: Sequence[str]
     fallback: Mapping[str, str]
     consequence: str
+    error: str
+    """A regular expression for what its client raises in an outage. The job then starts again, and asks anew."""
 
 
 class AscendTable(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
 import signal
 import sys
@@ -48,7 +49,7 @@ def _answer(writer: IO[bytes], conversations: dict[str, Any]) -> None:
     if wire.BODY in args:
         args[args.index(wire.BODY)] = body
     if wire.CALLBACK in args:
-        args[args.index(wire.CALLBACK)] = lambda chunk: wire.send(writer, None, chunk)
+        args[args.index(wire.CALLBACK)] = functools.partial(_send_chunk, writer)
     value = function(*args, **kwargs)
     if isinstance(function, type):
         conversations[owner], value = value, None
@@ -56,3 +57,10 @@ def _answer(writer: IO[bytes], conversations: dict[str, Any]) -> None:
         del conversations[owner]
     if gets_reply(function):
         wire.send(writer, {"value": value})
+
+
+def _send_chunk(writer: IO[bytes], chunk: bytes) -> None:
+    """An empty one is a sign of life, and takes along what was buffered."""
+    wire.send(writer, None, chunk)
+    if not chunk:
+        writer.flush()

@@ -62,4 +62,4 @@ def _is_one_rank(words: list[str]) -> bool:
 def _variables(wanted: str | None) -> dict[str, str]:
     ranks = wanted if wanted and re.fullmatch(r"\w+|\{\{ [\w.]+ \}\}", wanted) else "auto"
     size = "{{ nodes }}" if ranks.isalpha() else f"$(({{{{ nodes }}}} * {ranks}))"
-    return {"RANK": "$NODE_RANK", "WORLD_SIZE": size, **torch.FOR_TORCHRUN, "PET_NPROC_PER_NODE": ranks}
+    return {"RANK": "$NODE_RANK", "WORLD_SIZE": size, **torch.for_torchrun(ranks)}

@@ -11,12 +11,6 @@ from trainflow.importers.kubernetes.amounts import count_devices, requested_cpus
 from trainflow.importers.manifest import Fields
 
 GIVEN = dict.fromkeys(("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"), "")
-FOR_TORCHRUN = {
-    "PET_NNODES": "{{ nodes }}",
-    "PET_NODE_RANK": "$NODE_RANK",
-    "PET_MASTER_ADDR": "$MASTER_ADDR",
-    "PET_MASTER_PORT": "$MASTER_PORT",
-}
 _REFERS_TO_A_POD = re.compile(r"\$\((PET_\w+|RANK|WORLD_SIZE)\)")
 
 
@@ -46,6 +40,12 @@ def use_torchrun(call: tools.Call, ranks: int | str, line: int, draft: Draft) ->
     draft.note(
         line, f"the launcher now calls torchrun, with {ranks} rank(s) on a node, and sets its addresses and restarts"
     )
+
+
+def for_torchrun(ranks: int | str) -> dict[str, str]:
+    """The variables from which a command's own torchrun takes its place."""
+    places = {"PET_NODE_RANK": "$NODE_RANK", "PET_MASTER_ADDR": "$MASTER_ADDR", "PET_MASTER_PORT": "$MASTER_PORT"}
+    return {"PET_NNODES": "{{ nodes }}", **places, "PET_NPROC_PER_NODE": str(ranks)}
 
 
 def exporting(variables: dict[str, str], script: str) -> str:

@@ -15,7 +15,7 @@ _NODE = "node"
 _POLICIES = {"jax": "jax", "mpi": "mpi|deepspeed|mlx", "torch": "torch"}
 """With the words by which Kubeflow's own runtimes are named."""
 _GIVEN = {
-    "torch": torch.FOR_TORCHRUN | {"PET_NPROC_PER_NODE": ""},
+    "torch": torch.for_torchrun(""),
     "jax": ("JAX_NUM_PROCESSES", "JAX_PROCESS_ID", "JAX_COORDINATOR_ADDRESS"),
 }
 
@@ -122,7 +122,7 @@ def _set_command(pods: list[Pod], policy: str, defaults: Fields, resources: Fiel
         torch.use_torchrun(call, torch.ranks_on_a_node(call.ranks or ranks, resources), line, draft)
         draft.set("command", own.script((), call.program), line)
     else:
-        variables = torch.FOR_TORCHRUN | {"PET_NPROC_PER_NODE": str(torch.ranks_on_a_node(ranks, resources))}
+        variables = torch.for_torchrun(torch.ranks_on_a_node(ranks, resources))
         draft.set("launcher", "nodes")
         draft.set("command", torch.exporting(variables, own.script(variables, words)), line)
 

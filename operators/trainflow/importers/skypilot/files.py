@@ -57,11 +57,11 @@ def _mount(mounts: Fields, target: str, filled: Callable[[str], str], draft: Dra
     if not isinstance(source, str) or re.match(r"(?!(s3|gs|hf)://)\w+://", source):
         mounts.drop(target, ": give one folder, or an s3://, gs:// or hf:// address, under 'data'")
         return None
-    if _SETTINGS.search(target) or ("://" not in source and _SETTINGS.search(posixpath.basename(source.rstrip("/")))):
+    source = filled(source)
+    if _SETTINGS.search(target) or ("://" not in source and _SETTINGS.search(source)):
         mounts.drop(target, ": a hidden file may hold keys; give those under 'secrets', and other files under 'data'")
         return None
     name = _unused_name(target, draft)
-    source = filled(source)
     draft.set(f"data.{name}", source if "://" in source else _local(source, name, line, draft), line)
     return f"{{{{ data.{name} }}}}"
 

@@ -1,5 +1,6 @@
 """Brings a run's MLflow run up to date with its record. Safe to repeat, and never fails the run."""
 
+import math
 import re
 import shlex
 import time
@@ -58,7 +59,9 @@ def _copy(api: Api, run: Run, record: Record, keys: Mlflow) -> None:
     assert record.mlflow
     run_id = record.mlflow.run_id
     theirs = api.get("runs/get", run_id=run_id)["run"]
-    known = {kind: {each["key"] for each in theirs["data"].get(kind, ())} for kind in ("metrics", "params")}
+    known = {
+        kind: {each["key"]: each["value"] for each in theirs["data"].get(kind, ())} for kind in ("metrics", "params")
+    }
     api.log(run_id, "tags", _pairs(_lineage(record)))
     if datasets := _datasets(record):
         api.post("runs/log-inputs", run_id=run_id, datasets=datasets)
@@ -113,7 +116,7 @@ def _datasets(record: Record) -> list[dict[str, Any]]:
     ]
 
 
-def _copy_metrics(api: Api, run: Run, record: Record, known: set[str]) -> None:
+def _copy_metrics(api: Api, run: Run, record: Record, known: Mapping[str, Any]) -> None:
     """Only points past the last that was sent. A metric that the program logs itself is left to it."""
     assert record.mlflow
     curves, sent = read_curves(run), dict(record.mlflow.sent)
@@ -121,7 +124,8 @@ def _copy_metrics(api: Api, run: Run, record: Record, known: set[str]) -> None:
         if name not in curves or curves[name][-1][1] != value:  # An evaluation's, or that of the best checkpoint.
             key = f"result.{name}" if name in curves else name
             curves[key] = [(0, value)]
-            sent |= {key: -1} if key in sent else {}  # A cleared evaluation has a new value.
+            if key in sent and str(known.get(key)).lower() != str(math.nan if value is None else value):
+                sent[key] = -1  # An evaluation that was cleared has a new value.
     ours = {name: points for name, points in curves.items() if name in sent or _key(name) not in known}
     now = int(time.time() * 1000)
     entries = [

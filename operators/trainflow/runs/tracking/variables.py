@@ -7,7 +7,24 @@ from trainflow.runs.tracking.mlflow_api import Server
 from trainflow.spec.config import Config
 from trainflow.transport.credentials import Credentials
 
-_OF_MLFLOW = ("MLFLOW_TRACKING_URI", "MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "MLFLOW_EXPERIMENT_NAME")
+_MLFLOW = Tracker(
+    name="MLflow",
+    variable="MLFLOW_TRACKING_URI",
+    default_address="",
+    dropped=("MLFLOW_TRACKING_URI", "MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"),
+    fallback={},
+    consequence="the program logs on the node",
+    error=r"MlflowException: API request to .* (failed with (timeout )?exception|error code 5)",
+)
+_WANDB = Tracker(
+    name="W&B",
+    variable="WANDB_BASE_URL",
+    default_address="https://api.wandb.ai",
+    dropped=(),
+    fallback={"WANDB_MODE": "offline"},
+    consequence="it runs offline",
+    error=r"wandb.*CommError: .*timed out",
+)
 
 
 def mlflow_server(config: Config, credentials: Credentials) -> Server | None:
@@ -42,10 +59,5 @@ def variables(config: Config, record: Record, credentials: Credentials) -> dict[
 
 def trackers(config: Config) -> list[Tracker]:
     """For each node to look at before each attempt."""
-    tracking, found = config.model.tracking, []
-    if tracking.mlflow:
-        found.append(Tracker("MLflow", "MLFLOW_TRACKING_URI", "", _OF_MLFLOW, {}, "the program logs on the node"))
-    if tracking.wandb and "WANDB_MODE" not in config.model.env:
-        offline = {"WANDB_MODE": "offline"}
-        found.append(Tracker("W&B", "WANDB_BASE_URL", "https://api.wandb.ai", (), offline, "it runs offline"))
-    return found
+    tracking, is_chosen = config.model.tracking, "WANDB_MODE" in config.model.env
+    return [_MLFLOW] * bool(tracking.mlflow) + [_WANDB] * bool(tracking.wandb and not is_chosen)
