@@ -37,7 +37,7 @@ def main():
             (run / "run.json").touch()
             for end in ends:
                 (run / "output" / file.name).write_bytes(data[:end])
-                seconds = timed(lambda: read(str(run), [], [], {}, None))
+                seconds = timed(lambda: read(str(run), {}, [], {}, None))
             return seconds
 
         def tensorboard():

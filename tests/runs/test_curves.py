@@ -41,7 +41,7 @@ class Folder:
             name: Source(**{"key": name, "file": None, "in_events": False} | each) for name, each in sources.items()
         }
         log_paths = sorted(map(str, self.path.glob("output/attempt-*")))
-        found = read(str(self.path), [], log_paths, patterns or {}, wanted if wanted or patterns else None)
+        found = read(str(self.path), {}, log_paths, patterns or {}, wanted if wanted or patterns else None)
         self.problems = found.problems
         return {name: curve.points for name, curve in found.by_name.items()}
 
@@ -132,6 +132,31 @@ def test_the_trainers_newest_whole_state_gives_the_curve_and_its_final_evaluatio
         "eval_results.json", json.dumps({"epoch": 1.5, "loss": 6.5, "f1": {"macro": 0.5}, "ok": True}, indent=4)
     )
     assert folder.curves() == {"loss": [(10, 9), (20, 8), (30, 7), (30, 6.5)], "f1.macro": [(1.5, 0.5)]}
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [("train_log.csv", "val_log.csv"), ("val_results.json", "test_results.json"), ("cifar10/m.csv", "cifar100/m.csv")],
+)
+def test_two_files_that_differ_on_a_metric_are_not_taken_for_a_restart(folder, one, other):
+    for name, loss in ((one, 1), (other, 2)):
+        folder.write(name, json.dumps({"loss": loss}) if name.endswith("json") else f"step,loss\n1,{loss}\n")
+
+    assert folder.curves() == {f"{one}/loss": [(1, 1)], f"{other}/loss": [(1, 2)]}
+    assert folder.curves(loss={}, chosen={"key": f"{one}/loss"}) == {"loss": [], "chosen": [(1, 1)]}
+    assert "metric loss may be" in folder.problems[0]
+
+
+def test_files_that_agree_give_one_metric_and_a_link_that_loops_hides_none(folder):
+    folder.write("all_results.json", '{"eval_f1": 0.5}')
+    folder.write("eval_results.json", '{"eval_f1": 0.5}')
+    (folder.path / "output/latest").symlink_to("latest")
+    assert folder.curves() == folder.curves(eval_f1={}) == {"eval_f1": [(1, 0.5)]}
+
+
+def test_a_results_file_of_the_code_counts_once_the_program_has_written_it_again(lab):
+    lab.write("code/metrics.json", '{"accuracy": 0.91}')
+    assert lab.train(code="../../code", command="sed -i s/91/95/ metrics.json").metrics == {"accuracy": 0.95}
 
 
 def test_other_files_are_not_taken_for_curves(folder):

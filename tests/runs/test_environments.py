@@ -254,13 +254,11 @@ def test_under_apptainer_it_is_built_in_the_image_before_the_queue(lab, slurm_be
     assert lab.output(rank=0).endswith(f"pythonversion 1 in {record.environment.path}\n"), record.error
 
 
-def key_of(tmp_path, files):
+def key_of(tmp_path, files, file="env/train.txt"):
     with zipfile.ZipFile(tmp_path / "code.zip", "w") as archive:
         for name, text in files.items():
             archive.writestr(name, text)
-    recipe = Recipe(
-        str(tmp_path / "code.zip"), "env/train.txt", (), None, "python3", False, True, (), {}, None, None, False, 0
-    )
+    recipe = Recipe(str(tmp_path / "code.zip"), file, (), None, "python3", False, True, (), {}, None, None, False, 0)
     return Inputs(recipe).key(0)
 
 
@@ -282,6 +280,39 @@ def test_the_key_changes_with_exactly_the_files_that_decide_what_is_installed(tm
     key = key_of(tmp_path, files)
 
     assert [name for name in others if key_of(tmp_path, files | {name: files[name] + "#"}) != key] == counting
+
+
+@pytest.mark.parametrize(
+    ("file", "files", "counting"),
+    [
+        (
+            "packages/train/pyproject.toml",
+            {"pyproject.toml": "[tool.uv.workspace]", "uv.lock": "", "packages/train/pyproject.toml": "[project]"},
+            ["pyproject.toml", "uv.lock", "packages/train/pyproject.toml"],
+        ),
+        (
+            "dev.txt",
+            {"dev.txt": "-e .\n", "pyproject.toml": 'file = ["deps/base.txt"]', "deps/base.txt": "", "words.txt": ""},
+            ["dev.txt", "pyproject.toml", "deps/base.txt"],
+        ),
+        ("a.txt", {"a.txt": "-e .\n", "setup.py": 'package_dir={"": "lib"}', "lib/a.py": ""}, ["a.txt", "setup.py"]),
+        (
+            "a.txt",
+            {"a.txt": "-e .\n", "setup.py": 'package_dir={"mine": "lib"}', "lib/a.py": ""},
+            ["a.txt", "setup.py", "lib/a.py"],
+        ),
+    ],
+    ids=["a workspace's member", "dependencies from a file", "a folder of packages", "a renamed package"],
+)
+def test_the_key_follows_what_a_project_refers_to(tmp_path, file, files, counting):
+    key = key_of(tmp_path, files, file)
+    assert [name for name in files if key_of(tmp_path, files | {name: files[name] + "#"}, file) != key] == counting
+
+
+def test_a_poetry_project_is_refused_since_uv_would_install_nothing(lab):
+    lab.write("code/pyproject.toml", '[tool.poetry.dependencies]\nsix = "*"')
+    record = lab.train(**model(lab, environment="pyproject.toml"))
+    assert (record.attempts, "poetry export" in record.error) == ([], True)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """What needs no tracker. tests/frameworks/test_trackers.py has a real MLflow server."""
 
+import http.server
 import json
 from pathlib import Path
 
 import pytest
 
+from tests.proxy import serving
 from tests.servers import free_port
 from trainflow.errors import TrainflowError
 from trainflow.runs.state.record import Tracked
@@ -25,6 +27,25 @@ from trainflow.transport.credentials import Connection
 def test_the_servers_address_is_read_from_each_way_to_write_a_connection(lab, connection, url):
     lab.credentials.connections["mlflow"] = connection
     assert Server.of(Mlflow(connection="mlflow"), lab.credentials).url == url
+
+
+@pytest.mark.parametrize(("status", "body"), [(503, b'"Unavailable"'), (200, b"<html>"), (200, b"[]"), (200, b"null")])
+def test_a_gateway_that_answers_in_mlflows_place_only_gives_a_warning_without_the_password(lab, status, body):
+    class Gateway(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_POST = do_GET
+
+    with serving(Gateway) as gateway:
+        lab.credentials.connections["mlflow"] = Connection("mlflow", gateway.url.replace("//", "//me:s3cret@"))
+        record = lab.train(command="true", tracking={"mlflow": "mlflow"})
+
+    assert (record.state, len(record.warnings)) == ("succeeded", 1)
+    assert "s3cret" not in record.model_dump_json()
 
 
 def test_a_connection_that_is_not_defined_fails_before_the_queue(lab):

@@ -32,6 +32,7 @@ def words(lab, template, given=None, params=PARAMS):
     [
         ("{{ params.trainer.steps }}", ["100"]),
         ("{{ params['trainer.steps'] + 1 }}", ["101"]),
+        ("{{ params['trainer']['steps'] }}", ["100"]),
         ("{{ params.model }}-{{ params.model.depth }}", ["resnet-50"]),
         ("{{ params.optimizer.betas }}", ["0.9", "0.99"]),
         ("optimizer={{ params.optimizer }}", ["optimizer={type: adam, lr: 0.001, betas: [0.9, 0.99]}"]),
@@ -77,6 +78,28 @@ def test_a_mistake_in_nested_params_is_named(lab, params, template, given, said)
         words(lab, template, given, params)
 
 
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, ["trainer.clip=null", "ckpt=5"]),
+        ({"trainer.clip": "0.5", "ckpt": "null"}, ["trainer.clip=0.5", "ckpt=null"]),
+        ({"trainer.clip": "auto", "ckpt": None}, ["trainer.clip=auto", "ckpt=null"]),
+    ],
+)
+def test_null_in_a_group_is_an_optional_value_of_any_type(lab, given, expected):
+    params = "params:\n  trainer: {clip: null}\n  ckpt: {type: any, default: 5}\n"
+    assert words(lab, "{{ params | overrides }}", given, params) == expected
+
+
+def test_groups_may_have_keys_that_resemble_those_of_a_declaration(lab):
+    params = "params:\n  optimizer: {type: adam}\n  aug: {num: 2}\n"
+    assert words(lab, "{{ params | overrides }}", params=params) == ["optimizer.type=adam", "aug.num=2"]
+
+
+def test_a_mapping_in_a_list_is_still_written_as_python_writes_it(lab):
+    assert words(lab, "{{ params.stages }}", params="params:\n  stages: [{name: warm}]\n") == ["{'name': 'warm'}"]
+
+
 def test_a_sweep_searches_nested_params(lab):
     sweep = {"params": {"optimizer": {"lr": [3, 1]}, "model.depth": [2]}}
     record = lab.sweep(
@@ -107,7 +130,19 @@ def test_extra_arguments_reach_the_program_as_text_and_the_record_keeps_them(lab
     assert json.loads(lab.output(rank=0)) == record.arguments == AWKWARD
 
 
-@pytest.mark.parametrize("command", ["a | tee log", "a && b", "a\necho done", "a &", "for i in 1; do a; done"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "a | tee log",
+        "a && b",
+        "a\necho done",
+        "a &",
+        "for i in 1; do a; done",
+        'bash -c "a"',
+        ". a.sh\necho done",
+        'a | b  # no "$@"',
+    ],
+)
 def test_extra_arguments_are_refused_where_it_is_not_clear_which_command_takes_them(lab, command):
     with pytest.raises(ConfigError, match=r'model.yaml:2: command: .* write "\$@" after'):
         lab.stage(command=command, given={"--": ["x"]})
@@ -128,11 +163,14 @@ def test_a_password_in_an_argument_or_a_nested_param_is_not_stored_and_is_known_
 
 def test_the_command_line_passes_what_follows_two_dashes_through_airflow(airflow_lab):
     lab = airflow_lab
-    lab.model(command=SHOW + " {{ params | overrides }}", params={"trainer": {"steps": 1}})
+    lab.model(command=SHOW + " {{ params | overrides }}", params={"trainer": {"steps": 1, "clip": None}})
 
     done = lab.cli("run", "model", "-p", "trainer.steps=2", "--json", "--", "--json", "+a={{ ds }}", "1e-3")
 
     record = json.loads(done.stdout)
-    assert (record["params"], record["arguments"]) == ({"trainer.steps": 2}, ["--json", "+a={{ ds }}", "1e-3"])
-    assert '["trainer.steps=2", "--json", "+a={{ ds }}", "1e-3"]' in done.stderr
+    assert (record["params"], record["arguments"]) == (
+        {"trainer.steps": 2, "trainer.clip": None},
+        ["--json", "+a={{ ds }}", "1e-3"],
+    )
+    assert '["trainer.steps=2", "trainer.clip=null", "--json", "+a={{ ds }}", "1e-3"]' in done.stderr
     assert "after --" in lab.cli("run", "model", "trainer.steps=2", status=2).stderr

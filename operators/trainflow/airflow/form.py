@@ -34,7 +34,10 @@ def _field(param: Param, optional: bool = False, **schema: Any) -> FormField:
         types.insert(0, "string")
         schema |= {"pattern": _NUMBER, "examples": [] if value is None else [as_text(value)]}
         value = str(value) if isinstance(value, int) and abs(value) > 2**53 else value  # JavaScript would round it.
-    if optional or value in ("", [], {}):  # Airflow's form will not send an empty field unless it may be null.
+    if param.type == "any":
+        types = ["string", "number", "boolean", "array", "object", "null"]
+        schema["examples"] = []
+    elif optional or value in ("", [], {}):  # Airflow's form will not send an empty field unless it may be null.
         types.append("null")
     schema["type"] = types if len(types) > 1 else types[0]
     default = {} if param.required and not optional else {"default": value}

@@ -24,6 +24,10 @@ _KINDS = {
 }
 _PASSED_OVER = re.compile(r"\..*|wandb|mlruns|site-packages|node_modules|__pycache__")
 _PHASE = re.compile(r"train(ing)?|val(id(ation)?)?|eval\w*|test")
+_COUNTED = r"(version|checkpoint|attempt|rank|run|exp|epoch|step)[-_]?\d+"
+_DATED = r"\d\d([-_:.T]?\d\d){2,}"
+_OF_A_RESTART = re.compile(rf"{_COUNTED}|[\d._-]+|.*{_DATED}.*")
+_NUMBERING = re.compile(rf"[-_.]?({_COUNTED}|{_DATED})")
 _ENTRIES_OF_A_FOLDER, _ENTRIES = 10_000, 100_000
 
 
@@ -37,8 +41,10 @@ class Found(NamedTuple):
 
     @property
     def family(self) -> str:
-        """Its folder, without what changes at a restart: version_1, a date or a host's name has digits."""
-        return "/".join(part for part in self.name.split("/")[:-1] if not re.search(r"\d", part))
+        """Its path, without what changes at a restart. An event file's own name always does."""
+        *folders, file = self.name.split("/")
+        own = [] if self.kind == EVENTS else [_NUMBERING.sub("", file)]
+        return "/".join([*(name for name in folders if not _OF_A_RESTART.fullmatch(name)), *own])
 
     @property
     def began(self) -> tuple[float, float]:
@@ -62,7 +68,7 @@ def names_under(top: str) -> Iterator[str]:
             for entry in (entry for entry in entries if not _PASSED_OVER.fullmatch(entry.name)):
                 if entry.is_dir(follow_symlinks=False):
                     waiting.append(f"{folder}{entry.name}/")
-                elif entry.is_file():
+                else:
                     yield folder + entry.name
 
 
@@ -74,26 +80,37 @@ def look_at(top: str, name: str) -> Found | None:
 
 
 def curves_in(readers: Sequence[tuple[Found, Reader]]) -> dict[str, dict[str, Curve]]:
-    """By the metric's name, and then by the family of folders."""
-    curves: dict[str, dict[str, Curve]] = {}
-    kinds: dict[str, int | None] = {}
-    for file, reader in sorted(readers, key=lambda pair: (pair[0].kind or 0, pair[0].began)):
+    """By the metric's name, and then by the family of files."""
+    found: dict[str, dict[int, dict[str, Curve]]] = {}
+    for file, reader in sorted(readers, key=lambda pair: pair[0].began):
         for name, series in reader.series.items():
-            points, families = series.points(), curves.setdefault(name, {})
-            if kinds.setdefault(name, file.kind) == file.kind:
-                # A restart repeats the steps since its checkpoint.
-                before = families.get(file.family, Curve([], None)).points
-                kept = [point for point in before if not points or point[0] < points[0][0]]
-                families[file.family] = Curve(thinned(kept + points), series.unread)
-            elif file.kind == RESULTS and points and len(families) == 1:
-                ((earlier, _),) = families.values()
-                if earlier and earlier[-1][1] != points[-1][1]:  # A final evaluation has the last word.
-                    earlier.append((earlier[-1][0], points[-1][1]))
-    return curves
+            families = found.setdefault(name, {}).setdefault(TABLE if file.kind is None else file.kind, {})
+            points, before = series.points(), families.get(file.family, Curve([], None)).points
+            kept = [point for point in before if not points or point[0] < points[0][0]]  # A restart repeats steps.
+            families[file.family] = Curve(thinned(kept + points), series.unread)
+    return {name: _of_the_first_kind(kinds) for name, kinds in found.items()}
+
+
+def _of_the_first_kind(kinds: dict[int, dict[str, Curve]]) -> dict[str, Curve]:
+    """A final evaluation has the last word, if it is clear which one and for which curve."""
+    families, finals = _distinct(kinds[min(kinds)]), _distinct(kinds.get(RESULTS, {}))
+    if min(kinds) != RESULTS and len(families) == len(finals) == 1:
+        (points, _), (final, _) = (*families.values(), *finals.values())
+        if points and final and points[-1][1] != final[-1][1]:
+            points.append((points[-1][0], final[-1][1]))
+    return families
+
+
+def _distinct(families: dict[str, Curve]) -> dict[str, Curve]:
+    """Transformers writes each result to all_results.json too."""
+    files = [family for family in sorted(families, reverse=True) if family.endswith(".json")]
+    values = {family: [value for _, value in families[family].points] for family in files}
+    copies = [family for index, family in enumerate(files) if values[family] in map(values.get, files[:index])]
+    return {family: curve for family, curve in families.items() if family not in copies}
 
 
 def with_full_names(curves: dict[str, dict[str, Curve]]) -> dict[str, Curve]:
-    """Keras gives a metric the same name in train/ and in validation/, so a folder may be part of the name."""
+    """Keras gives a metric the same name in train/ and in validation/, so its place may be part of its name."""
     named = {}
     for name, families in curves.items():
         lasts = [family.rpartition("/")[2] for family in families]

@@ -98,7 +98,7 @@ class Reader:
 
     def _wants(self, name: str) -> bool:
         if self.wanted is not None:
-            return any(f"/{key}".endswith(f"/{name}") for key in self.wanted)
+            return name in self.wanted
         # Room is left for losses and scores, which may come after many statistics of layers.
         return len(self.series) < MAX_FOUND * (2 if TELLING.search(name) else 1) and not _NO_METRIC.fullmatch(name)
 

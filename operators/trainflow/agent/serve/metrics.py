@@ -6,6 +6,7 @@ import fnmatch
 import os
 from typing import Iterator, Mapping, Sequence
 
+from trainflow.agent import files
 from trainflow.agent.checkpoints.reading.written import packed_sizes
 from trainflow.agent.curves import finding, logs
 from trainflow.agent.curves.events import Events
@@ -21,17 +22,20 @@ from trainflow.agent.protocol.requests import SCAN, request
 @request(SCAN)
 def read(
     folder: str,
-    codes: Sequence[str],
+    codes: Mapping[str, str],
     log_paths: Sequence[str],
     patterns: Mapping[str, str],
     sources: Mapping[str, Source] | None,
 ) -> Curves:
-    """`codes` are the folders in which the program ran. With no `sources`, whatever is found there or in output_dir."""
+    """With no `sources`, whatever is found in output_dir and `codes`.
+
+    Those are the folders in which the program ran, each with a file that was written just after it was unpacked.
+    """
     run = RunFolder(folder)
     shelf, wanted = Shelf(run), {name: Source(*each) for name, each in (sources or {}).items()}
     read_logs = [shelf.up_to_date(logs.Log(path, patterns)) for path in log_paths if patterns]
     chosen = _choose(run, codes, wanted) if wanted or sources is None else {}
-    keys = None if sources is None else {source.key: "" for source in wanted.values()}
+    keys = None if sources is None else {end: "" for source in wanted.values() for end in _ends(source.key)}
     named = {file for name, source in wanted.items() if source.file for file in chosen[name]}
     readers = _read(shelf, {file for found in chosen.values() for file in found}, keys, named)
     shelf.close()
@@ -53,7 +57,7 @@ def read(
     return Curves(curves, problems)
 
 
-def _choose(run: RunFolder, codes: Sequence[str], wanted: Mapping[str, Source]) -> dict[str, list[Found]]:
+def _choose(run: RunFolder, codes: Mapping[str, str], wanted: Mapping[str, Source]) -> dict[str, list[Found]]:
     """The files of each source, or under "" all that may hold curves."""
     globs = [f"*/{source.file}" for source in wanted.values() if source.file]
     exact = {name: source.file and finding.look_at(run.output, source.file) for name, source in wanted.items()}
@@ -70,16 +74,17 @@ def _choose(run: RunFolder, codes: Sequence[str], wanted: Mapping[str, Source]) 
     return chosen or {"": found}
 
 
-def _written(run: RunFolder, codes: Sequence[str], globs: Sequence[str]) -> Iterator[Found]:
+def _written(run: RunFolder, codes: Mapping[str, str], globs: Sequence[str]) -> Iterator[Found]:
     """Not what came with the code."""
     packed = packed_sizes(run)
     for top in (run.output, *codes):
+        unpacked_at = os.path.getmtime(codes[top]) if top in codes and files.exists(codes[top]) else 0
         for name in finding.names_under(top):
             is_wanted = finding.kind_of(name) is not None or any(
                 fnmatch.fnmatchcase(f"/{name}", each) for each in globs
             )
             file = finding.look_at(top, name) if is_wanted else None
-            if file and (top == run.output or packed.get(name) != file.size):
+            if file and (file.modified > unpacked_at or packed.get(name) != file.size):
                 yield file
 
 
@@ -107,8 +112,12 @@ def _format_of(file: Found, is_named: bool) -> type[Reader]:
     return Csv if suffix in (".csv", ".tsv", ".log") else Json
 
 
+def _ends(key: str) -> list[str]:
+    return [key.split("/", count)[-1] for count in range(key.count("/") + 1)]
+
+
 def _matching(key: str, readers: Sequence[tuple[Found, Reader]]) -> dict[str, Curve]:
-    """A key may begin with as much of its folder as tells it from others."""
+    """A key may begin with as much of its file's path as tells it from others."""
     curves = finding.curves_in(readers)
     return {
         f"{family}/{name}".lstrip("/"): curve

@@ -63,7 +63,7 @@ def _ask(run: Run, remote: Remote, attempts: Sequence[AttemptRecord], known: Cur
         for name, metric in model.metrics.items()
         if not metric.pattern
     }
-    codes = list(dict.fromkeys(folder.code(each.code_sha256) for each in attempts))
+    codes = {folder.code(each.code_sha256): folder.attempt(each.number).launch for each in reversed(attempts)}
     logs = [folder.attempt(each.number).output for each in attempts]
     found = remote.call(read, folder.path, codes, logs, patterns, sources if model.metrics else None)
     unseen = {name: each for name, each in patterns.items() if not (found.by_name[name].points or known.get(name))}

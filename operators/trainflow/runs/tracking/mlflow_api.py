@@ -31,10 +31,14 @@ class Server(NamedTuple):
             raise TrainflowError(f"connection '{found.id}' names no host; set it to the MLflow server's address")
         # In an HTTP connection, `schema` is the scheme. In one that was given as a URL, it is the path.
         schemes = [each for each in (found.schema, found.kind) if each in ("http", "https")]
-        url = httpx.URL(found.host if "://" in found.host else f"{[*schemes, 'http'][0]}://{found.host}")
+        try:
+            url = httpx.URL(found.host if "://" in found.host else f"{[*schemes, 'http'][0]}://{found.host}")
+        except httpx.InvalidURL:
+            raise TrainflowError(f"the host of connection '{found.id}' is no address; correct it") from None
         path = "" if found.schema in schemes else found.schema or ""
-        address = f"{str(url.copy_with(port=found.port or url.port)).rstrip('/')}/{path}".rstrip("/")
-        return cls(address, found.login, found.password or found.extra.get("token"))
+        address = str(url.copy_with(port=found.port or url.port, userinfo=b"")).rstrip("/")
+        password = found.password or url.password or found.extra.get("token")
+        return cls(f"{address}/{path}".rstrip("/"), found.login or url.username, password)
 
     @property
     def secrets(self) -> dict[str, str]:
@@ -57,7 +61,7 @@ def connect(server: Server) -> Iterator["Api"]:
             yield Api(client)
     except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
         raise TrainflowError(f"{server.url} does not answer ({error})") from None
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, AttributeError):
         raise TrainflowError(f"{server.url} does not answer as an MLflow server does") from None
 
 

@@ -32,8 +32,8 @@ ARGUMENTS = "--"
 
 
 class Param(Section):
-    type: Literal["string", "integer", "number", "boolean", "array", "object"] = "string"
-    """The value's type. If left out, it follows from `default` or `enum`."""
+    type: Literal["string", "integer", "number", "boolean", "array", "object", "any"] = "string"
+    """The value's type. If left out, it follows from `default` or `enum`. any is read as YAML, and may be null."""
     default: Any = None
     """The value when a run gives none. A param without a default is required."""
     description: Text = ""
@@ -59,7 +59,7 @@ class Param(Section):
         inferred = "number" if kinds == {"integer", "number"} else kinds.pop() if len(kinds) == 1 else "string"
         kind = str(keys.get("type", inferred))
         keys["type"] = kind = _ALIASES.get(kind, kind)
-        if kind in _TYPES.values():
+        if kind in (*_TYPES.values(), "any"):
             if choices:
                 keys["enum"] = [_convert(choice, kind) for choice in choices]
             if "default" in keys:
@@ -76,7 +76,7 @@ class Param(Section):
 
     @property
     def required(self) -> bool:
-        return self.default is None
+        return self.default is None and self.type != "any"
 
     def accept(self, given: Any) -> Any:
         value = _convert(given, self.type)
@@ -101,11 +101,11 @@ class Param(Section):
 
 def is_group(written: Mapping[str, Any]) -> bool:
     """Whether a mapping under `params` holds further params, as in Hydra's files, and does not declare one."""
-    has_a_type = difflib.get_close_matches(str(written.get("type")), [*_ALIASES, *_TYPES.values()], cutoff=0.8)
-    others = written.keys() - {"type"}
-    # A misspelt key must be reported, and not taken for a param.
-    declares = any(difflib.get_close_matches(key, Param.model_fields, cutoff=0.8) for key in others)
-    return bool(others) and not (has_a_type or declares)
+    kinds = [*_ALIASES, *_TYPES.values(), "any"]
+    # A misspelt type or key must be reported, and not taken for a param.
+    has_a_type = difflib.get_close_matches(str(written.get("type")), kinds, cutoff=0.8)
+    others = [key for key in written if key != "type" and len(key) > 3]
+    return not (has_a_type or any(difflib.get_close_matches(key, Param.model_fields, cutoff=0.8) for key in others))
 
 
 RESERVED = {
@@ -127,7 +127,9 @@ def bind(declared: Mapping[str, Param], given: Mapping[str, Any], where: str) ->
     values = {}
     for name, param in known.items():
         value = given.get(name)
-        if value is not None and not (name in RESERVED and value in ("", [])):
+        if (value is not None or (param.type == "any" and name in given)) and not (
+            name in RESERVED and value in ("", [])
+        ):
             try:
                 values[name] = param.accept(value)
             except ValueError as error:
@@ -175,6 +177,8 @@ def _read(given: Any) -> Any:
 
 
 def _convert(given: Any, kind: str) -> Any:
+    if kind == "any":
+        return None if given == "null" else typed(_read(given))
     if kind == "string":
         if isinstance(given, dict | list) or "\0" in as_text(given):
             raise ValueError(f"expected text, not {given!r}")

@@ -225,7 +225,8 @@ class ModelFile:
                 messages.append(f"{self._place('params', *keys)}: {problem}; remove or rename it")
                 continue
             problems: list[Problem] = []
-            params[name] = validate(Param, value, problems) or Param()
+            is_optional = value is None and len(keys) > 1  # As Hydra means null. At the top it means required.
+            params[name] = validate(Param, {"type": "any"} if is_optional else value, problems) or Param()
             messages += [f"{self._place('params', *keys, *path)}: params.{name}: {text}" for path, text in problems]
         return params
 

@@ -10,6 +10,13 @@ from trainflow.spec.keys.fields import as_text
 _PLAIN = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
 
 
+class Group(dict[str, Any]):
+    """A mapping of params, as a template writes it."""
+
+    def __str__(self) -> str:
+        return spelled(self)
+
+
 def spelled(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {spelled(item)}" for key, item in value.items()) + "}"

@@ -110,8 +110,7 @@ def evaluate(text: str, context: Mapping[str, Any]) -> Any:
 
 
 def words(value: Any) -> list[str]:
-    items = value if isinstance(value, list | tuple) else [value]
-    return [hydra.spelled(item) if isinstance(item, dict) else as_text(item) for item in items]
+    return [as_text(item) for item in (value if isinstance(value, list | tuple) else [value])]
 
 
 def _limit(length: float) -> None:
@@ -172,8 +171,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         """params.a.b is the param a.b, or else the group of that name, or else b inside the param a."""
         name = ".".join(names)
         if isinstance(params, dict) and (name in params or under(params, name)):
-            return params[name] if name in params else nested(under(params, name))
-        return self.getattr(self._dotted(params, *names[:-1]) if names[1:] else params, names[-1])
+            found = params[name] if name in params else nested(under(params, name))
+        else:
+            found = self.getattr(self._dotted(params, *names[:-1]) if names[1:] else params, names[-1])
+        return hydra.Group(found) if isinstance(found, dict) else found
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if operator == "%":
@@ -197,9 +198,13 @@ class _Instrument(NodeTransformer):
                 node.nodes[index] = nodes.Call(nodes.Name("_keep", "load"), [child], [], None, None)
         return node
 
-    def visit_Getattr(self, node: nodes.Getattr) -> nodes.Node:
+    def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
+        is_name = isinstance(node.arg, nodes.Const) and isinstance(node.arg.value, str)
+        return self.visit_Getattr(node) if is_name else self.generic_visit(node)
+
+    def visit_Getattr(self, node: nodes.Getattr | nodes.Getitem) -> nodes.Node:
         self.generic_visit(node)
-        inner, name = node.node, nodes.Const(node.attr)
+        inner, name = node.node, nodes.Const(node.attr) if isinstance(node, nodes.Getattr) else node.arg
         if isinstance(inner, nodes.Name) and inner.name == "params":
             return nodes.Filter(inner, "_dotted", [name], [], None, None)
         if isinstance(inner, nodes.Filter) and inner.name == "_dotted":
