@@ -30,7 +30,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(READY)
+bench: $(READY) .tools/frameworks/.installed
 	tests/beds/with-beds.sh $(BIN)/python -m benchmarks
 
 # The long fault campaign, shorter ones under Airflow, on a caching file system and with moves, and the slow tests.

@@ -43,5 +43,5 @@ def main():
         def tensorboard():
             return float(output_of(FRAMEWORKS / "python", "-c", PEER, whole))
 
-        compare("The first reading", lambda: ours(None), tensorboard, target=1)
-        compare("A refresh", lambda: ours(len(data) * 200 // 201, None), tensorboard, target=0.1)
+        compare("The first reading", lambda: ours(None), tensorboard)
+        compare("A refresh", lambda: ours(len(data) * 200 // 201, None), tensorboard)

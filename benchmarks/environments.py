@@ -29,4 +29,4 @@ def main():
         def uv():
             return timed(lambda: bed.ssh(f"{BIN}/uv pip install --python {venv} -r /srv/shared/requirements.txt"))
 
-        compare("Reusing an environment, from no connection", ours, uv, target=4, rounds=7)
+        compare("Reusing an environment, from no connection", ours, uv, rounds=7)

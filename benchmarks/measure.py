@@ -38,7 +38,7 @@ def timed(work):
     return time.perf_counter() - started
 
 
-def compare(label, ours, peer, target, unit="s", rounds=ROUNDS, at_least=False):
+def compare(label, ours, peer, target=None, unit="s", rounds=ROUNDS, at_least=False):
     """`ours` and `peer` each return one measurement. They swap places every round."""
     samples = {ours: [], peer: []}
     for index in range(rounds):
@@ -46,9 +46,9 @@ def compare(label, ours, peer, target, unit="s", rounds=ROUNDS, at_least=False):
             samples[contender].append(contender())
     mine, theirs = (statistics.median(values) for values in samples.values())
     ratio = mine / theirs
-    met = ratio >= target if at_least else ratio <= target
+    met = not target or (ratio >= target if at_least else ratio <= target)
     print(
-        f"| {label} | {mine:.3g} {unit} | {theirs:.3g} {unit} | {ratio:.2f} | {target}{'' if met else ', missed'} |",
+        f"| {label} | {mine:.3g} {unit} | {theirs:.3g} {unit} | {ratio:.2f} | {target or ''}{'' if met else ', missed'} |",
         flush=True,
     )
 

@@ -53,10 +53,11 @@ def screenshot(page, name):
 def test_someone_triggers_a_model_watches_it_and_sees_why_it_failed(airflow, page):
     command = f"""for i in $(seq {{{{ params.steps }}}}); do echo "loss $((100 / i))"; done
         touch "$TRAINFLOW_OUTPUT_DIR/step-1"; until [ -e {airflow.lab.folder}/fail ]; do sleep .2; done
-        echo {{{{ params.note }}}}; exit 3"""
+        echo {{{{ params.note }}}} "$@"; exit 3"""
     params = {"steps": {"default": 5, "minimum": 1, "maximum": 50, "description": "How long to train"}, "note": MARKUP}
-    typed = {"rate": "1e-4", "decay": "2e-5", "shift": "-3", "dropout": "0.105"}
+    typed = {"rate": "1e-4", "decay": "2e-5", "shift": "-3", "model.dropout": "0.105"}
     params |= dict.fromkeys(typed, 0.5) | {"seed": 2**60 + 1, "layers": {"default": 2, "enum": [2, 4]}}
+    params |= {"trainer": {"clip": None, "limit": None}, "model_args": {"default": {"depth": 2}}}
     keys = {"metrics": {"loss": r"loss (\S+)"}, "checkpoints": {"pattern": "step-{step}"}, "recovery": {"restarts": 0}}
     airflow.lab.model("watched", description="A model to watch", command=command, params=params, **keys)
     airflow.await_dag("watched")
@@ -67,18 +68,23 @@ def test_someone_triggers_a_model_watches_it_and_sees_why_it_failed(airflow, pag
     page.keyboard.press("Escape")
     page.get_by_role("button", name="Trigger").first.click()
     expect(page.get_by_text("How long to train")).to_be_visible()
-    for name, text in {"steps": "20", **typed}.items():
-        (field := page.locator(f"input[name=element_{name}]")).clear()
+    for name, text in {"steps": "20", "trainer.clip": "0.5", **typed}.items():
+        (field := page.locator(f"input[name='element_{name}']")).clear()
         field.press_sequentially(text)
     page.get_by_text("Where and how").click()
     expect(page.get_by_text("Where to train")).to_be_visible()
+    page.locator("textarea[name='element_--']").fill("+a=1\n007")
     screenshot(page, "form")
     page.get_by_role("dialog").get_by_role("button", name="Trigger", exact=True).click()
 
     (run,) = eventually(lambda: airflow.dag_runs("watched"))
     eventually(lambda: run.record and run.record["metrics"], 180)
     numbers = {name: float(text) for name, text in typed.items()} | {"steps": 20, "seed": 2**60 + 1, "layers": 2}
-    assert run.record["params"].items() >= numbers.items()
+    nested = {"trainer.clip": 0.5, "trainer.limit": None, "model_args": {"depth": 2}}
+    assert (run.record["params"].items() >= (numbers | nested).items(), run.record["arguments"]) == (
+        True,
+        ["+a=1", "007"],
+    )
     page.goto("/plugin/training-runs")
     frame = page.frame_locator("iframe")
     frame.get_by_title(run.record["run_id"], exact=True).click()

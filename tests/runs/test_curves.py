@@ -97,8 +97,9 @@ def test_an_event_file_is_read_as_it_grows_and_damage_is_named(folder):
         LIGHTNING.replace(",", "\t").replace("\r\n", "\r"),
         LIGHTNING.replace(",", ",   ").replace("\r\n", "\n\n"),
         LIGHTNING.replace("epoch,step", '"Epoch","Step"').replace(",,", ",NA,"),
+        "# started at noon\n" + LIGHTNING,
     ],
-    ids=["clean", "from a spreadsheet", "tabs", "padded", "quoted"],
+    ids=["clean", "from a spreadsheet", "tabs", "padded", "quoted", "after a comment"],
 )
 def test_a_csv_gives_each_column_by_its_real_steps(folder, text):
     folder.write("lightning_logs/version_0/metrics.csv", text)
@@ -157,6 +158,11 @@ def test_files_that_agree_give_one_metric_and_a_link_that_loops_hides_none(folde
 def test_a_results_file_of_the_code_counts_once_the_program_has_written_it_again(lab):
     lab.write("code/metrics.json", '{"accuracy": 0.91}')
     assert lab.train(code="../../code", command="sed -i s/91/95/ metrics.json").metrics == {"accuracy": 0.95}
+
+
+def test_a_results_file_may_quote_its_numbers_and_have_any_line_ends(folder):
+    folder.write("Results.JSON", '{\r "f1": "0.75",\r "seed": "1",\r "version": "1.2.3"\r}')
+    assert folder.curves() == {"f1": [(1, 0.75)]}
 
 
 def test_other_files_are_not_taken_for_curves(folder):

@@ -53,7 +53,7 @@ class Found(NamedTuple):
 
 
 def kind_of(name: str) -> int | None:
-    return next((kind for kind, pattern in _KINDS.items() if pattern.fullmatch(os.path.basename(name))), None)
+    return next((kind for kind, pattern in _KINDS.items() if pattern.fullmatch(os.path.basename(name).lower())), None)
 
 
 def names_under(top: str) -> Iterator[str]:

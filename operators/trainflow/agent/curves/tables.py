@@ -14,7 +14,8 @@ from trainflow.agent.curves.series import number
 
 _MISSING = ("", "NA")
 _DEEPEST = 3
-_HAS_STEPS = re.compile(rf'\s*([^\r\n]*[,;\t])? *"?({"|".join(STEPS)})"? *[,;\t\r\n]', re.IGNORECASE)
+_QUOTED_NUMBER = re.compile(r"-?\d+\.\d+(e[-+]?\d+)?")
+_HAS_STEPS = re.compile(rf'(#.*\n)*\s*([^\r\n]*[,;\t])? *"?({"|".join(STEPS)})"? *[,;\t\r\n]', re.IGNORECASE)
 
 
 def step_of(entry: Mapping[str, Any]) -> Any:
@@ -24,7 +25,7 @@ def step_of(entry: Mapping[str, Any]) -> Any:
 
 class Csv(Reader):
     def take(self, line: str, is_whole: bool) -> None:
-        if not line.strip():
+        if not line.strip() or line.startswith("#"):
             return
         separator = self.notes.setdefault("separator", max(",;\t", key=line.count))
         try:
@@ -52,6 +53,10 @@ class Csv(Reader):
 
 
 class Json(Reader):
+    @property
+    def _is_a_document(self) -> bool:
+        return self.path.lower().endswith(".json")
+
     def read(self, file: BinaryIO) -> None:
         if not (self.offset or self.notes) and not _is_json(file.readline(LONGEST)):
             self._read_whole(file)
@@ -64,11 +69,11 @@ class Json(Reader):
         self.notes["whole"] = is_large = os.fstat(file.fileno()).st_size > LONGEST
         file.seek(0)
         try:
-            if is_large and self.path.endswith(".json"):
+            if is_large and self._is_a_document:
                 raise ValueError(f"it is over {LONGEST >> 20} MiB")
             self.notes["whole"] = not is_large and self._add_document(json.load(file))
         except (ValueError, RecursionError) as error:
-            if self.path.endswith(".json"):
+            if self._is_a_document:
                 self.complain(str(error))
 
     def take(self, line: str, is_whole: bool) -> None:
@@ -80,7 +85,7 @@ class Json(Reader):
 
     def _add_document(self, document: Any) -> bool:
         history = document.get("log_history") if isinstance(document, dict) else document
-        is_result = isinstance(document, dict) and self.path.endswith(".json")
+        is_result = isinstance(document, dict) and self._is_a_document
         for entry in history if isinstance(history, list) else [document]:
             if isinstance(entry, dict):
                 self._add_entry(entry, is_result)
@@ -101,7 +106,7 @@ class Json(Reader):
 
 def _is_json(line: bytes) -> bool:
     with contextlib.suppress(ValueError, RecursionError):
-        return isinstance(json.loads(line), (dict, list))
+        return isinstance(json.loads(line.partition(b"\r")[0]), (dict, list))
     return False
 
 
@@ -115,7 +120,7 @@ def _under(entry: object, key: str) -> object:
 
 def _numbers(entry: dict[str, Any], prefix: str = "", depth: int = 1) -> Iterator[tuple[str, object]]:
     for key, value in entry.items():
-        if type(value) in (int, float):
+        if type(value) in (int, float) or (isinstance(value, str) and _QUOTED_NUMBER.fullmatch(value)):
             yield prefix + key, value
         elif isinstance(value, dict) and depth < _DEEPEST:
             yield from _numbers(value, f"{prefix}{key}.", depth + 1)

@@ -105,7 +105,7 @@ def _read(
 def _format_of(file: Found, is_named: bool) -> type[Reader]:
     if file.kind == EVENTS:
         return Events
-    suffix = os.path.splitext(file.name)[1]
+    suffix = os.path.splitext(file.name)[1].lower()
     if suffix == ".log" and is_named:  # Keras' manual calls its CSV training.log, and others write JSON to such a name.
         with open(file.path, "rb") as opened:
             return Csv if opened.read(5) == b"epoch" else Json
