@@ -47,10 +47,8 @@ def compare(label, ours, peer, target=None, unit="s", rounds=ROUNDS, at_least=Fa
     mine, theirs = (statistics.median(values) for values in samples.values())
     ratio = mine / theirs
     met = not target or (ratio >= target if at_least else ratio <= target)
-    print(
-        f"| {label} | {mine:.3g} {unit} | {theirs:.3g} {unit} | {ratio:.2f} | {target or ''}{'' if met else ', missed'} |",
-        flush=True,
-    )
+    verdict = f"{target or ''}{'' if met else ', missed'}"
+    print(f"| {label} | {mine:.3g} {unit} | {theirs:.3g} {unit} | {ratio:.2f} | {verdict} |", flush=True)
 
 
 def report(label, finding):

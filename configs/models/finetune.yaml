@@ -12,6 +12,6 @@ command: >-
   {% if resume_from %}--resume {{ resume_from }}{% endif %}
 checkpoints: auto
 metrics:
-  accuracy: {pattern: "'eval_accuracy': (\\S+)", goal: max}
-  loss: {pattern: "'eval_loss': (\\S+)", goal: min}
+  accuracy: {key: eval_accuracy, goal: max}
+  loss: {key: eval_loss, goal: min}
 promote: {metric: accuracy, threshold: 0.8}

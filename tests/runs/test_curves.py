@@ -148,6 +148,19 @@ def test_two_files_that_differ_on_a_metric_are_not_taken_for_a_restart(folder, o
     assert "metric loss may be" in folder.problems[0]
 
 
+@pytest.mark.parametrize(("metrics", "expected"), [({}, {"a.csv/f1": 1, "b.csv/f1": 2}), ({"f1": {}}, {})])
+def test_a_curve_that_was_stored_before_its_name_became_ambiguous_is_dropped(lab, metrics, expected):
+    command = "printf 'step,f1\\n1,1\\n' > a.csv; echo written; until [ -e $GO ]; do sleep .1; done; mv $GO b.csv"
+    run, result = lab.start(command=command, metrics=metrics, env={"GO": str(lab.folder / "go")})
+    lab.await_output("written")
+    meanwhile.collect(run, eventually(lambda: run.read().live_job and run.read().unfinished))
+    assert run.read().metrics == {"f1": 1}
+
+    lab.write("b.csv", "step,f1\n1,2\n").rename(lab.folder / "go")
+
+    assert result.result(60).metrics == expected
+
+
 def test_files_that_agree_give_one_metric_and_a_link_that_loops_hides_none(folder):
     folder.write("all_results.json", '{"eval_f1": 0.5}')
     folder.write("eval_results.json", '{"eval_f1": 0.5}')

@@ -54,6 +54,8 @@ class Curve(NamedTuple):
 class Curves(NamedTuple):
     by_name: dict[str, Curve]
     problems: list[str]
+    ambiguous: list[str]
+    """The names that stand for several curves by now."""
 
 
 class Source(NamedTuple):

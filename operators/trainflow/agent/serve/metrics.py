@@ -43,8 +43,10 @@ def read(
     problems = [
         f"{file.name} cannot be parsed: {each.notes['problem']}" for file, each in readers if "problem" in each.notes
     ]
+    ambiguous = []
     if sources is None:
-        curves = finding.with_full_names(finding.curves_in(readers))
+        curves = finding.with_full_names(by_family := finding.curves_in(readers))
+        ambiguous += [name for name, families in by_family.items() if len(families) > 1]
         names = sorted((name for name in curves if curves[name].points), key=_by_interest)
         if len(names) > MAX_FOUND:
             problems.append(f"only {MAX_FOUND} of the program's metrics are kept; name those that matter in 'metrics'")
@@ -52,9 +54,10 @@ def read(
     for name, source in wanted.items():
         matches = _matching(source.key, [(file, reader) for file, reader in readers if file in chosen[name]])
         if len(matches) > 1:
+            ambiguous.append(name)
             problems.append(f"metric {name} may be {' or '.join(sorted(matches)[:5])}; write one of these as its key")
         curves[name] = matches.popitem()[1] if len(matches) == 1 else Curve([], None)
-    return Curves(curves, problems)
+    return Curves(curves, problems, ambiguous)
 
 
 def _choose(run: RunFolder, codes: Mapping[str, str], wanted: Mapping[str, Source]) -> dict[str, list[Found]]:

@@ -31,7 +31,8 @@ def collect_metrics(run: Run, remotes: Sequence[Remote]) -> list[str]:
     # The host that led the last attempt comes last, since the final value must be its.
     led = {host: each.number for each in attempts for host in (each.leader, *each.hosts[: not each.leader])}
     for remote in sorted(remotes, key=lambda remote: led.get(remote.name, 0)):
-        found, problems = _ask(run, remote, attempts, curves)
+        found, problems, ambiguous = _ask(run, remote, attempts, curves)
+        curves = {name: points for name, points in curves.items() if name not in ambiguous}
         warnings += problems
         for name, (read_here, unread) in found.items():
             pattern = metrics[name].pattern if metrics else None
