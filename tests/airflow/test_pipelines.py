@@ -59,6 +59,7 @@ def test_a_failed_evaluation_fails_the_run_and_clearing_it_does_not_train_again(
     assert "a stage of" in airflow.http.get(f"/trainflow/runs/judged/{stage}").text
 
 
+@pytest.mark.soak
 def test_a_sweep_waits_without_a_worker_and_survives_airflow_with_each_trial_run_once(airflow):
     command = f"{gate(airflow, 'searched')}; {SAVES}"
     airflow.lab.model("searched", command=command, sweep={"params": {"x": [3, 1, 2]}, "parallel": 2}, **SCORED)

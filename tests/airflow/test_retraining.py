@@ -49,6 +49,7 @@ def test_a_cron_schedule_runs_by_itself_without_catching_up(airflow):
     assert len(airflow.dag_runs("cron")) <= 3
 
 
+@pytest.mark.soak
 def test_best_moves_only_when_a_person_approves(airflow):
     airflow.lab.model(
         "reviewed", promote={"metric": "loss", "approval": True}, airflow={"max_active_runs": 2}, **SCORED

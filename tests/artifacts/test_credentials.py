@@ -162,6 +162,7 @@ def test_a_connections_headers_and_login_do_not_follow_a_redirect_to_another_ori
     assert Path(run.read().data["d"].path).read_text() == "alpha"
 
 
+@pytest.mark.soak
 def test_an_aws_connections_profile_and_service_config_apply(s3, tmp_path, monkeypatch):
     s3.files.pipe(path := f"{s3.bucket()}/a", b"alpha")
     keys = f"aws_access_key_id={s3.connection.login}\naws_secret_access_key={s3.connection.password}"

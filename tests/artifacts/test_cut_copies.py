@@ -107,6 +107,7 @@ def test_a_folder_whose_collector_was_killed_goes_on_too(tmp_path):
     assert store.read("save/second") == DATA
 
 
+@pytest.mark.soak
 def test_a_checkpoint_is_collected_over_a_link_that_never_carries_a_whole_file(lab, address, monkeypatch):
     ask, carried = Session.ask, [0]
 

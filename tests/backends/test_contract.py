@@ -190,7 +190,7 @@ def test_mpi_ranks_reduce_across_nodes(lab, target):
 
 
 @pytest.mark.services
-@everywhere
+@targets_in_ci("local", "slurm", cached=True)
 def test_the_first_failing_mpi_rank_is_named(lab, target):
     last = 2 * target - 1
     command = f'if [ "$RANK" = {last} ]; then echo diverged; exit 5; fi; sleep 600'

@@ -44,6 +44,7 @@ def test_more_devices_than_the_host_has_are_refused_before_anything_is_sent(lab,
 
 
 @pytest.mark.parametrize("fault", ["root", "python", "silent"])
+@pytest.mark.soak
 def test_a_broken_spare_host_fails_no_run(lab, slurm_bed, fault):
     keys = slurm_bed.hosts(hosts=["n1", "n2", "n3"])
     if fault == "root":
@@ -70,6 +71,7 @@ def test_a_broken_spare_host_fails_no_run(lab, slurm_bed, fault):
     assert [each.runs for each in cleaned if each.runs] == [[record.run_id]] * 2
 
 
+@pytest.mark.soak
 def test_purged_data_is_staged_again_though_a_spare_host_is_broken(lab, slurm_bed):
     keys = slurm_bed.hosts(hosts=["n1", "n2"])
     slurm_bed.on("n2", "touch", keys["root"])

@@ -191,6 +191,7 @@ def test_oomkilled_is_out_of_memory(lab, namespace):
     assert [attempt.cause for attempt in record.attempts] == ["out_of_memory"]
 
 
+@pytest.mark.soak
 def test_when_one_pod_is_evicted_all_get_time_to_save_and_the_group_restarts_whole(lab, namespace):
     run, result = start(lab, 3, "rm step-1/done-$RANK; trap 'sleep 1; save 1; exit 0' TERM; sleep 600 & wait")
     namespace.evict(pod_of(namespace, run, 1))
@@ -216,6 +217,7 @@ def test_deleting_the_job_cancels_the_run(lab, namespace):
     assert [attempt.cause for attempt in result.result(90).attempts] == ["cancelled"]
 
 
+@pytest.mark.soak
 def test_a_revoked_token_and_a_cut_api_are_outlived_with_no_line_lost(lab, namespace, caplog):
     namespace.kubectl("create", "secret", "generic", "anchor")
     namespace.issue_token("--bound-object-kind=Secret", "--bound-object-name=anchor")
@@ -229,6 +231,7 @@ def test_a_revoked_token_and_a_cut_api_are_outlived_with_no_line_lost(lab, names
     assert_no_line_lost(caplog, result, namespace.volume / "runs" / run.id / "output")
 
 
+@pytest.mark.soak
 def test_a_large_dataset_and_checkpoint_pass_through_the_moving_pod_intact(lab, namespace):
     lab.write("big", content := os.urandom(40 << 20))
     keys = {

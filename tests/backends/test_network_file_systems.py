@@ -59,7 +59,8 @@ def test_a_short_job_that_fails_once_resumes_with_all_its_shards_and_lines(lab, 
     assert [lab.output().count(line) for line in ("attempt 1 from .", "attempt 2 from step-1")] == [2, 2]
 
 
-@pytest.mark.parametrize("pause", [12, pytest.param(130, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("pause", [12, 130])
+@pytest.mark.soak
 def test_ranks_outlive_a_file_system_that_pauses_for_longer_than_their_lease(lab, bed, pause):
     lab.cluster(bed.slurm(), bed.connection)
     command = "echo up; until [ -e /srv/shared/go-$TRAINFLOW_RUN_ID ]; do sleep .2; done; echo done"

@@ -76,6 +76,7 @@ def test_an_environment_is_built_on_the_images_python(lab, bed, runtime):
 
 
 @pytest.mark.xdist_group("nvidia")
+@pytest.mark.soak
 def test_under_pyxis_a_command_that_starts_its_own_ranks_is_not_told_that_it_is_one_and_the_job_knows_its_end(lab, bed):
     lab.cluster(bed.slurm(container="pyxis", slurm={"partition": "short"}), bed.connection)
     command = 'echo "rank=${RANK-none}"; trap "echo warned; exit 0" TERM; sleep 100 & wait'

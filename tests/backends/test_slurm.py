@@ -267,6 +267,7 @@ def test_the_outcome_is_known_after_slurm_has_forgotten_the_job(lab, main_slurm_
     assert causes == [["completed"], ["program_error"], ["cancelled"]]
 
 
+@pytest.mark.soak
 def test_with_slurmctld_down_the_task_waits_says_so_and_loses_no_line(lab, breakable, caplog):
     lab.cluster(breakable.slurm(), breakable.connection)
     run, result = start_counting(lab, caplog)

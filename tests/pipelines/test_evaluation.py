@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.beds import eventually
-from tests.lab import processes_of
+from tests.lab import processes_of, targets_in_ci
 from trainflow.admin.gc import clean_up
 from trainflow.errors import TrainflowError
 from trainflow.report import run_page
@@ -31,6 +31,7 @@ def latest(lab):
     return (read_bookmark(lab.run.store, "model", "latest") or {}).get("metrics")
 
 
+@targets_in_ci("local", "slurm")
 def test_its_metrics_join_the_runs_and_decide_promotion(lab, target):
     command = "echo accuracy $(cat {{ checkpoint }}); echo {{ run.id }} > {{ output_dir }}/report.txt"
     record = lab.train(**evaluating(command, resources={"nodes": target}))

@@ -180,6 +180,7 @@ def test_a_spare_stands_in_where_setup_fails(lab, crowd, broken, nodes):
     assert (attempt.cause, attempt.nodes) == ("completed" if nodes else "cannot_start", nodes)
 
 
+@pytest.mark.soak
 def test_no_spare_trains_while_a_silent_leaders_ranks_still_may(lab, crowd):
     run, result = start_holding_a_lock(lab)
     # The node is cut off, but something goes on renewing its heartbeat.

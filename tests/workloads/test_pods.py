@@ -77,6 +77,7 @@ def test_the_api_server_takes_oneflows_nfs_volumes_placement_and_resources(lab, 
 
 
 @TAKES_GPUS
+@pytest.mark.soak
 def test_oneflow_pods_find_and_log_in_to_each_other_with_a_host_path_double_for_nfs(lab, namespace):
     folder = namespace.volume / "exports"
     fill(folder / "dataset", *(f"{part}/part-{number}" for part in ("train", "validation") for number in range(6)))
