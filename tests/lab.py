@@ -23,6 +23,7 @@ from trainflow.runs import preflight
 from trainflow.runs.attempts.logs import LogReader
 from trainflow.runs.attempts.watch import Watcher
 from trainflow.runs.children import Driver
+from trainflow.runs.request import open_request, resolve_request
 from trainflow.runs.steps import collect, evaluate, move, package, preprocess, stage, sweep, train
 from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
 from trainflow.runs.sweeps import opening
@@ -110,8 +111,11 @@ class Lab:
 
     def stage(self, name="model", given=None, **keys):
         """A run that is ready to train."""
-        preflight.check(config := self.resolve(name, given, **keys))
-        return self._staged(open_run(config, self.credentials, {}))
+        if keys:
+            self.model(name, **keys)
+        request = resolve_request(self.project, name, given or {}, RunStamp.new(name), self.credentials)
+        preflight.check(request.config, request.has_stored_code)
+        return self._staged(open_request(request, self.credentials, {}))
 
     def _staged(self, run):
         run.store_of = self.project.store_of
@@ -172,6 +176,10 @@ class Lab:
     def train(self, name="model", given=None, **keys):
         self.run = self.stage(name, given, **keys)
         return self.drive(self.run)
+
+    def again(self, verb, earlier, **given):
+        """`verb` is resume or rerun."""
+        return self.train(earlier.model, {**given, f"--{verb}": earlier.run_id})
 
     def start(self, name="model", given=None, **keys):
         """Train in the background. Returns the run, and a future of its record."""

@@ -7,7 +7,7 @@ from tests.moves import KEYS, history_of, local, move
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.runs.children import Driver
 from trainflow.runs.moves import abandoned, asking
-from trainflow.runs.state.record import AttemptRecord
+from trainflow.runs.state.parts import AttemptRecord
 from trainflow.runs.steps import preprocess, train
 
 

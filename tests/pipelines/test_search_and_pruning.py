@@ -6,7 +6,7 @@ import statistics
 
 import pytest
 
-from trainflow.runs.state.record import Trial
+from trainflow.runs.state.parts import Trial
 from trainflow.runs.sweeps.pruning import Rival, objection
 from trainflow.runs.sweeps.search import choose
 from trainflow.spec.keys.results import Metric

@@ -19,7 +19,7 @@ from trainflow.artifacts.search import search_for
 from trainflow.errors import TrainflowError
 from trainflow.runs.attempts import ending
 from trainflow.runs.state.bookmarks import read_bookmark
-from trainflow.runs.state.record import now
+from trainflow.runs.state.parts import now
 from trainflow.runs.steps import collect, promote, train
 from trainflow.runs.steps.prepare import open_run
 from trainflow.runs.unchanged import skip_if_unchanged

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from trainflow.runs.results.goodput import goodput
-from trainflow.runs.state.record import AttemptRecord
+from trainflow.runs.state.parts import AttemptRecord
 
 
 @pytest.mark.parametrize("skew", [0, 5000, -5000])

@@ -24,8 +24,8 @@ from trainflow.errors import Busy, TrainflowError, Unreachable
 from trainflow.report import store_report
 from trainflow.runs import retrying
 from trainflow.runs.attempts import ending
+from trainflow.runs.state.parts import now
 from trainflow.runs.state.patient_store import check_answers
-from trainflow.runs.state.record import now
 from trainflow.runs.state.run import assign
 from trainflow.runs.steps import collect, promote, train
 from trainflow.spec.keys.results import StoreAddress

@@ -9,7 +9,7 @@ import pytest
 from tests.proxy import serving
 from tests.servers import free_port
 from trainflow.errors import TrainflowError
-from trainflow.runs.state.record import Tracked
+from trainflow.runs.state.parts import Tracked
 from trainflow.runs.tracking.mlflow_api import Server
 from trainflow.spec.keys.tracking import Mlflow
 from trainflow.transport.credentials import Connection

@@ -1,1 +1,1 @@
-"""Commands that no run needs: checking a cluster, freeing its space, and finding runs."""
+"""What no run needs: checking and cleaning a cluster, and finding, comparing, fetching and pruning runs."""

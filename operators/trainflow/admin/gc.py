@@ -16,7 +16,7 @@ from trainflow.runs.attempts.watch import request_cancel
 from trainflow.runs.moves import abandoned
 from trainflow.runs.results import side_files
 from trainflow.runs.results.checkpoints import inventory_on
-from trainflow.runs.state.record import AttemptRecord
+from trainflow.runs.state.parts import AttemptRecord
 from trainflow.runs.state.run import Run
 from trainflow.spec.config import is_stage
 from trainflow.spec.keys.cluster import Cluster
@@ -69,7 +69,8 @@ def clean_up(
             run = Run(store, marker["model"], run_id, backend.credentials)
             judged.setdefault(run_id, _standing(run))
             if not run.exists():
-                findings[run_id] = _orphan(backend, remote, run_id, orphans, dry_run)
+                was_pruned = store.read(run.tombstone) is not None
+                findings[run_id] = _orphan(backend, remote, run_id, orphans or was_pruned, dry_run)
             elif run_id not in findings:
                 findings[run_id] = _judge(run, backend.cluster, remotes, has_model, dry_run, force)
             if reason := findings[run_id].reason_to_keep:

@@ -11,7 +11,8 @@ from trainflow.runs.moves.abandoned import shares_folder
 from trainflow.runs.moves.leaving import farewell
 from trainflow.runs.moves.making import stay
 from trainflow.runs.retrying import BLIP_SECONDS, until_reachable
-from trainflow.runs.state.record import AttemptRecord, Move, Record
+from trainflow.runs.state.parts import AttemptRecord, Move
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run, Workspace
 from trainflow.runs.steps.prepare import admit
 from trainflow.spec.config import Config

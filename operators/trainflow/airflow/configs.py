@@ -33,10 +33,14 @@ def bundle_folder(context: Context) -> str | None:
 
 def use_own_checkout(run: Run, context: Context) -> Run:
     """The run's configuration names code and data in the checkout of the worker that prepared it."""
-    ours = bundle_folder(context)
-    theirs = ours and run.read().airflow.get("bundle")
-    if not theirs or theirs == ours:
-        return run
+    if ours := bundle_folder(context):
+        run.config = in_checkout(run.config, run.read().airflow.get("bundle"), ours)
+    return run
+
+
+def in_checkout(config: Config, theirs: str | None, ours: str | None) -> Config:
+    if not (theirs and ours) or theirs == ours:
+        return config
 
     def moved(section: Any, key: str) -> Any:
         path = getattr(section, key, None)
@@ -44,11 +48,9 @@ def use_own_checkout(run: Run, context: Context) -> Run:
             return section
         return section.model_copy(update={key: ours + path.removeprefix(theirs)})
 
-    def here(config: Config) -> Config:
-        data = {name: moved(dataset, "source") for name, dataset in config.model.data.items()}
-        model = config.model.model_copy(update={"code": moved(moved(config.model.code, "path"), "git"), "data": data})
-        stages, others = ({key: here(each) for key, each in part.items()} for part in (config.stages, config.others))
-        return config.model_copy(update={"model": model, "stages": stages, "others": others})
-
-    run.config = here(run.config)
-    return run
+    data = {name: moved(dataset, "source") for name, dataset in config.model.data.items()}
+    model = config.model.model_copy(update={"code": moved(moved(config.model.code, "path"), "git"), "data": data})
+    stages, others = (
+        {key: in_checkout(each, theirs, ours) for key, each in part.items()} for part in (config.stages, config.others)
+    )
+    return config.model_copy(update={"model": model, "stages": stages, "others": others})

@@ -23,7 +23,8 @@ from airflow.sdk.definitions.param import ParamsDict
 from trainflow.airflow.form import form
 from trainflow.airflow.promote import model_asset
 from trainflow.airflow.shapes import Shape, shape_of
-from trainflow.airflow.tasks import add_tasks
+from trainflow.airflow.tasks import CLEARING, add_tasks
+from trainflow.airflow.terminal import terminal_run
 from trainflow.errors import ConfigError
 from trainflow.spec.config import SWEEP_SUFFIX, Config
 from trainflow.spec.keys.model import AirflowOptions
@@ -37,6 +38,9 @@ _START = datetime(2025, 1, 1, tzinfo=UTC)
 def build_dags(configs_dir: str | os.PathLike[str]) -> dict[str, DAG]:
     """The DAGs of the models in `configs_dir`, by id. Put them in a DAG file's globals."""
     project, wanted = Project(configs_dir), get_parsing_context()
+    if terminal := terminal_run():
+        dags = _dags_of(project, terminal.request.config.name, terminal.dag_id, with_form=False)
+        return {dag.dag_id: dag for dag in dags}
     # A worker needs only one DAG, so the others are not built.
     names = [name for name in (wanted.dag_id, (wanted.dag_id or "").removesuffix(SWEEP_SUFFIX)) if name]
     names = list(filter(project.has_model, names))[:1] or [
@@ -71,7 +75,10 @@ def _dags_of(project: Project, name: str, wanted: str | None, with_form: bool) -
         config = file.preview()
     except Exception as error:
         problem = _explained(name, error)
-    shape = shape_of(project, name, written, is_broken=not config)
+    written = written or project.salvage(name)
+    shape = shape_of(project, name, written, config)
+    if (terminal := terminal_run()) and not terminal.sweeps:  # A rerun has the stages that it had, and needs no file.
+        shape = shape._replace(stages=terminal.stages)
     for sweeps in (False, True) if shape.has_sweep and not project.has_model(name + SWEEP_SUFFIX) else (False,):
         if wanted not in (None, _dag_id(name, sweeps)):
             continue
@@ -105,14 +112,16 @@ def _dag_for(project: Project, config: Config, shape: Shape, sweeps: bool, with_
 def _broken_dag(
     project: Project, name: str, written: Mapping[str, Any], shape: Shape, sweeps: bool, problem: str
 ) -> DAG:
-    """The DAG of a broken model. It keeps any readable schedule and notifiers, so that scheduled runs fail visibly."""
+    """The DAG of a broken model. It keeps its schedule and notifiers, so that scheduled runs fail visibly."""
     options = AirflowOptions()
     schedule = notifiers = None
-    with contextlib.suppress(Exception):
-        options = validate(AirflowOptions, written.get("airflow") or {}, []) or options
-        when = (written.get("sweep") or {} if sweeps else written).get("schedule")
-        schedule = _timetable(validate(Schedule, when or {}, []))
-        notifiers = _notifiers(options, name)
+    for keys in (shape.timing, written):  # What can still be read in the file wins.
+        with contextlib.suppress(Exception):
+            when = (keys["sweep"] if sweeps else keys)["schedule"]
+            schedule = _timetable(validate(Schedule, when, [])) or schedule
+        with contextlib.suppress(Exception):
+            options = validate(AirflowOptions, keys["airflow"], []) or options
+            notifiers = _notifiers(options, name)
     options = options.model_copy(update={"tags": (*options.tags, "broken")})
     page = f"### This model's file has errors\n\n{_verbatim(problem)}"
     dag = _new_dag(_dag_id(name, sweeps), options, f"Broken: {problem}", page, schedule, notifiers)
@@ -169,7 +178,7 @@ def _describe(config: Config) -> str:
         f"{model.description}\n\n"
         f"Runs on **{model.cluster}** ({config.cluster.type}){others}: {model.nodes} node(s) with "
         f"{model.processes_per_node} process(es){devices}, under the `{model.launcher.type}` launcher.\n\n"
-        f"{_verbatim(command)}\n\nResults go to `{config.store.url}`."
+        f"{_verbatim(command)}\n\nResults go to `{config.store.url}`.\n\n{CLEARING}"
     )
 
 

@@ -1,4 +1,4 @@
-"""The link from a task to its run's page."""
+"""The names and addresses by which a run is known in Airflow, and the link from a task to its run's page."""
 
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
@@ -6,6 +6,13 @@ from urllib.parse import quote, urlencode, urlsplit
 from airflow.sdk import BaseOperatorLink, conf
 
 PREFIX = "/trainflow"
+APPROVE, REJECT = "Approve", "Reject"
+REFUSAL = "trainflow_error"
+"""The XCom in which `prepare` says why it could not open a run."""
+
+
+def asset_uri(model: str) -> str:
+    return f"trainflow://models/{quote(model)}"
 
 
 def base_path() -> str:

@@ -9,22 +9,27 @@ from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSkipException
 from airflow.sdk.execution_time.context import NEVER_EXPIRE
 
+from trainflow.airflow.configs import bundle_folder, in_checkout
+from trainflow.airflow.links import REFUSAL
 from trainflow.airflow.step import CREDENTIALS, Step, airflow_identity, is_dags_test, is_scheduled
+from trainflow.airflow.terminal import terminal_run
 from trainflow.backends import close_backends
 from trainflow.errors import Busy, ConfigError, TrainflowError
 from trainflow.events import log
 from trainflow.report import store_report
 from trainflow.runs import preflight
 from trainflow.runs.inputs import choose_datasets
+from trainflow.runs.request import Request, open_request, resolve_request
 from trainflow.runs.retrying import until_reachable
 from trainflow.runs.state.patient_store import check_answers
 from trainflow.runs.state.run import Run
 from trainflow.runs.steps import move, package, stage
 from trainflow.runs.steps.collect import collect
-from trainflow.runs.steps.prepare import open_run, prepare, recording_failure
+from trainflow.runs.steps.prepare import prepare, recording_failure
 from trainflow.runs.sweeps import opening
 from trainflow.spec.config import RunStamp
-from trainflow.spec.hiding import hidden
+from trainflow.spec.hiding import hidden, hide
+from trainflow.spec.keys.params import RERUN, RESUME
 
 # Seconds for which a scheduled run waits for an unreachable cluster, since nobody is there to start it again.
 # Any run waits as long for one that has no room.
@@ -42,32 +47,17 @@ class PrepareRunOperator(Step):
 
     def execute(self, context: Context) -> dict[str, Any]:
         with self.working(context):
-            state, project = context["task_state_store"], self.project()
-            earlier = state.get("trainflow_run")
-            if earlier:  # Even if this try fails, `collect` must find the run, which may have a job already.
+            state = context["task_state_store"]
+            if earlier := state.get("trainflow_run"):
+                # Even if this try fails, `collect` must find the run, which may have a job already.
                 context["ti"].xcom_push("return_value", earlier)
-            if self.problem:
-                raise ConfigError(self.problem)
-            file, given, stamp = (
-                project.model(self.model),
-                context["dag_run"].conf or {},
-                self.stamp(context, self.model),
-            )
-            config = opening.resolve_sweep(file, given, stamp) if self.sweeps else file.resolve(given, stamp)
-            preflight.check(config)
-            if not (earlier or is_scheduled(context)):
-                check_answers(config.store, CREDENTIALS)
-            if isinstance(earlier, dict) and earlier["store"] != config.store.model_dump():
-                raise TrainflowError(f"{config.where('store')}: this run began in another store; trigger a new run")
-            run = open_run(config, CREDENTIALS, identity := airflow_identity(context))
-            if (
-                earlier and identity["bundle"] and run.read().config == hidden(config.model_dump(mode="json"))
-            ):  # Frozen again, with this worker's paths.
-                run.update(lambda record: record.airflow.update(identity))
-            if self.sweeps:
-                opening.open_sweep(run, file, given)
+            try:
+                run = self._open(context, earlier)
+            except TrainflowError as error:
+                context["ti"].xcom_push(REFUSAL, hide(str(error)))
+                raise
             state.set("trainflow_run", run.reference, retention=NEVER_EXPIRE)
-            step = functools.partial(prepare, run, project.store_of)
+            step = functools.partial(prepare, run, self.project().store_of)
             try:
                 with recording_failure(run):
                     try:
@@ -78,6 +68,40 @@ class PrepareRunOperator(Step):
                 context["ti"].xcom_push("return_value", run.reference)
                 raise
             return run.reference
+
+    def _open(self, context: Context, earlier: object) -> Run:
+        request = self._request(context)
+        config, identity = request.config, airflow_identity(context)
+        if not (earlier or is_scheduled(context)):
+            check_answers(config.store, CREDENTIALS)
+        if isinstance(earlier, dict) and earlier["store"] != config.store.model_dump():
+            raise TrainflowError(f"{config.where('store')}: this run began in another store; trigger a new run")
+        identity["bundle"] = request.bundle or identity["bundle"]
+        run = open_request(request, CREDENTIALS, identity)
+        if earlier and identity["bundle"] and run.read().config == hidden(config.model_dump(mode="json")):
+            run.update(lambda record: record.airflow.update(identity))  # Frozen again, with this worker's paths.
+        if self.sweeps:
+            opening.open_sweep(run, self.project().model(self.model), context["dag_run"].conf or {})
+        return run
+
+    def _request(self, context: Context) -> Request:
+        if (terminal := terminal_run()) and not self.sweeps:
+            return terminal.request
+        given = context["dag_run"].conf or {}
+        stamp = terminal.request.config.run if terminal else self.stamp(context, self.model)
+        if self.problem and not given.get(RERUN):
+            raise ConfigError(self.problem)
+        if not self.sweeps:
+            request = resolve_request(self.project(), self.model, given, stamp, CREDENTIALS)
+        elif given.get(RESUME) or given.get(RERUN):
+            raise ConfigError(f"a sweep cannot follow an earlier run; trigger the DAG {self.model}")
+        else:
+            request = Request(config=opening.resolve_sweep(self.project().model(self.model), given, stamp))
+        if request.rerun_of and (lacking := request.config.stages.keys() - set(self.dag.task_ids)):
+            cure = f"put it back in the model's file, or use 'trainflow rerun {request.rerun_of}'"
+            raise ConfigError(f"run {request.rerun_of} had the stage '{min(lacking)}', which this DAG lacks; {cure}")
+        preflight.check(in_checkout(request.config, request.bundle, bundle_folder(context)), request.has_stored_code)
+        return request
 
 
 class StageDatasetOperator(Step):

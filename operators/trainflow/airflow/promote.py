@@ -1,28 +1,27 @@
 """The last task: makes a run its model's best, if it is better and, where asked for, a person agrees."""
 
-from typing import Any
+from typing import Any, NoReturn
 from urllib.parse import quote
 
 from airflow.providers.standard.operators.hitl import HITLOperator
 from airflow.sdk import Asset, Context
 from airflow.sdk.exceptions import AirflowSkipException
 
-from trainflow.airflow.links import base_path
+from trainflow.airflow.links import APPROVE, REJECT, asset_uri, base_path
 from trainflow.airflow.step import Step, is_dags_test
+from trainflow.airflow.terminal import terminal_run
 from trainflow.events import log
-from trainflow.report import store_report
+from trainflow.report import store_reports_of_promotion
 from trainflow.runs.state.run import Run
 from trainflow.runs.steps import promote
 
-APPROVE, REJECT = "Approve", "Reject"
-
 
 def model_asset(model: str) -> Asset:
-    return Asset(name=model, uri=f"trainflow://models/{quote(model)}", group="model")
+    return Asset(name=model, uri=asset_uri(model), group="model")
 
 
 class PromoteOperator(Step, HITLOperator):
-    """Skipped when `promote` turns the run down, since Airflow emits a task's asset whenever it succeeds."""
+    """Skipped when there is nothing new to announce, since Airflow emits a task's asset whenever it succeeds."""
 
     template_fields = ()
 
@@ -36,49 +35,55 @@ class PromoteOperator(Step, HITLOperator):
         with self.working(context):
             run = promote.candidate(self.require_run(context))
             if not (rule := run.config.model.promote):
-                self._announce(context, run)
-                return None
-            if rule.approval and not promote.review(run):
+                return self._announce(context, run)
+            if rule.approval and not (promote.was_promoted(run) or promote.review(run)):
                 if is_dags_test(context):
-                    self._decline(context, run, "it needs a person's approval, which only Airflow's UI can ask for")
+                    cure = f"give it on the run's page, or with 'trainflow promote {run.id}'"
+                    self._decline(run, f"{promote.NEEDS_APPROVAL}; {cure}")
                 value = run.read().metrics[rule.metric]
                 self.subject = f"Promote {run.id}?"
                 page = f"{base_path()}/runs/{quote(run.model)}/{run.id}"
                 self.body = f"Its {rule.metric} is {value:g}, the best so far. [See the run]({page})."
+                promote.note(run, promote.WAITING)
                 HITLOperator.execute(self, context)
-            return self._promote(context, run)
+            return self._promote(context, run, "trainflow")
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> str | None:
         with self.working(context):
             run, answer = promote.candidate(self.require_run(context)), super().execute_complete(context, event)
-            if answer["chosen_options"] != [APPROVE]:
-                self._decline(context, run, f"{answer['responded_by_user']['name']} rejected it")
-            return self._promote(context, run)
+            person = answer["responded_by_user"]["name"]
+            if answer["chosen_options"] != [APPROVE] and not promote.was_promoted(run):
+                self._decline(run, f"{person} rejected it")
+            return self._promote(context, run, person)
 
-    def _promote(self, context: Context, run: Run) -> str | None:
-        if reason := promote.promote(run):
-            self._decline(context, run, reason)
-        self._store_reports(context, run)
+    def _promote(self, context: Context, run: Run, by: str) -> str | None:
+        if reason := promote.promote(run, by):
+            self._decline(run, reason)
+        store_reports_of_promotion(run)
+        result = self._announce(context, run)
         log.info("run %s is now the best of %s", run.id, run.model)
-        return self._announce(context, run)
+        return result
 
     def _announce(self, context: Context, run: Run) -> str | None:
         """Starts the models that follow this one. Returns the result's address."""
-        record, asset = run.read(), model_asset(run.model)
+        if (number := promote.unannounced(run)) is None:
+            log.info("%s", reason := f"run {run.id} has been announced before, so no other model is started")
+            raise AirflowSkipException(reason)
+        details, asset = promote.announcement(run.read()), model_asset(run.model)
         self.outlets = [asset]
-        path, step = (record.result.path, record.result.step) if record.result else (None, None)
-        details = {"run_id": run.id, "checkpoint": path, "result": path, "step": step, "metrics": record.metrics}
-        outputs = f"{record.directory}/outputs" if record.outputs else None
-        context["outlet_events"][asset].extra = {**details, "outputs": outputs}  # type: ignore[dict-item]
+        context["outlet_events"][asset].extra = details
+
+        def note_as_announced(_: Context) -> None:
+            run.set(announced=number)
+
+        # Only once Airflow has the event, or a crash would lose it. A run of the terminal has a database of its own.
+        if not terminal_run():
+            self.on_success_callback = [*self.on_success_callback, note_as_announced]
+        path: str | None = details["result"]
         return path
 
-    def _decline(self, context: Context, run: Run, reason: str) -> None:
+    def _decline(self, run: Run, reason: str) -> NoReturn:
         promote.note_decision(run, reason)
-        self._store_reports(context, run)
+        store_reports_of_promotion(run)
         log.info("not promoted: %s", reason)
         raise AirflowSkipException(f"not promoted: {reason}")
-
-    def _store_reports(self, context: Context, run: Run) -> None:
-        store_report(run)
-        if run.read().parent:
-            store_report(self.require_run(context))

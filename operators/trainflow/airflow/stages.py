@@ -15,7 +15,7 @@ from trainflow.runs.attempts.watch import Watch
 from trainflow.runs.children import Driver
 from trainflow.runs.retrying import until_reachable
 from trainflow.runs.stages import lifecycle
-from trainflow.runs.state.record import now
+from trainflow.runs.state.parts import now
 from trainflow.runs.state.run import Run
 from trainflow.runs.steps import evaluate, move, preprocess
 from trainflow.runs.steps.collect import collect

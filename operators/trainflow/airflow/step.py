@@ -17,9 +17,11 @@ from trainflow.airflow.links import RunPageLink
 from trainflow.backends import close_backends, series
 from trainflow.errors import ConfigError, TrainflowError, Unreachable
 from trainflow.events import log
+from trainflow.runs.request import resolve_request
 from trainflow.runs.retrying import until_reachable
 from trainflow.runs.state.run import Run
 from trainflow.runs.sweeps.opening import swept_params
+from trainflow.runs.unchanged import SCHEDULED
 from trainflow.spec.config import Config, RunStamp
 from trainflow.spec.document import Place
 from trainflow.spec.loading.project import Project
@@ -36,7 +38,7 @@ def is_dags_test(context: Context) -> bool:
 
 
 def is_scheduled(context: Context) -> bool:
-    return str(context["dag_run"].run_type.value) in ("scheduled", "asset_triggered")
+    return str(context["dag_run"].run_type.value) in SCHEDULED
 
 
 class Step(BaseOperator):
@@ -105,7 +107,7 @@ class Step(BaseOperator):
 
         def read(cluster: str | None = None) -> Config:
             values = {**swept_params(run.config), **given, **({"cluster": cluster} if cluster else {})}
-            return project.model(run.model).resolve(values, run.config.run)
+            return resolve_request(project, run.model, values, run.config.run, CREDENTIALS).config
 
         run.read_again = run.read_for = read
         run.store_of = project.store_of

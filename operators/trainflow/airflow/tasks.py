@@ -15,6 +15,10 @@ from trainflow.spec.config import EVALUATE
 from trainflow.spec.keys.model import AirflowOptions
 from trainflow.spec.loading.project import Project
 
+CLEARING = (
+    "Clearing `train` alone goes on with the code and configuration that the run has stored. For today's, clear "
+    "`prepare` and all after it, or resume the run from its page."
+)
 _RETRY = timedelta(seconds=5)
 
 
@@ -45,7 +49,9 @@ def add_tasks(
     last_steps = [step for step in steps.values() if not step.downstream_task_ids]
 
     kind = SweepOperator if sweeps else LaunchTrainingOperator
-    jobs: list[BaseOperator] = [kind(task_id="sweep" if sweeps else "train", pool=options.pool, **common)]
+    jobs: list[BaseOperator] = [
+        kind(task_id="sweep" if sweeps else "train", pool=options.pool, doc_md=None if sweeps else CLEARING, **common)
+    ]
     jobs[0] << (last_steps or inputs)
     if EVALUATE in stages and not sweeps:  # A sweep evaluates each trial.
         jobs.append(EvaluateOperator(task_id=EVALUATE, **common))

@@ -8,7 +8,7 @@ import sys
 import typer
 
 from trainflow import __version__
-from trainflow.cli import clusters, files, history, training
+from trainflow.cli import clusters, files, history, results, training
 from trainflow.cli.terminal import complain, show_messages
 from trainflow.errors import ConfigError, TrainflowError
 
@@ -20,7 +20,8 @@ app = typer.Typer(
     context_settings={"terminal_width": 118},
 )
 for command in (
-    files.init, files.validate, files.plan, training.run, training.sweep, history.runs, history.logs, history.report,
+    files.init, files.validate, files.plan, training.run, training.resume, training.rerun, training.sweep,
+    history.runs, history.logs, history.report, results.compare, results.get, results.promote, results.prune,
     training.cancel, training.move, training.collect, clusters.doctor, clusters.gc, training.ui, files.schema,
 ):  # fmt: skip
     app.command()(command)

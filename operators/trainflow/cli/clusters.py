@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trainflow.cli.options import ClusterName, credentials, model_name, stores
+from trainflow.cli.options import ClusterName, credentials, duration, model_name, stores
 from trainflow.cli.terminal import console
-from trainflow.errors import ConfigError, TrainflowError
+from trainflow.errors import TrainflowError
 from trainflow.humanize import counted, human_size
 
 if TYPE_CHECKING:
@@ -44,14 +44,9 @@ def gc(
     """Delete collected runs and unused cached data from clusters. Touches only runs of this project's stores."""
     from trainflow.admin.gc import clean_up
     from trainflow.backends import open_backend
-    from trainflow.spec.keys.units import parse_duration
     from trainflow.spec.loading.project import Project
 
-    try:
-        seconds = parse_duration(min_age)
-    except ValueError as error:
-        raise ConfigError(f"--min-age: {error}") from None
-    project = Project()
+    project, seconds = Project(), duration("--min-age", min_age)
     files = [project.cluster(model_name(name)) for name in clusters or project.cluster_names]
     failures = []
     for file in files:

@@ -63,3 +63,11 @@ def private_database() -> Iterator[Path]:
         with closing(sqlite3.connect(original)) as source, closing(sqlite3.connect(copy)) as target:
             source.backup(target)
         yield copy
+
+
+def last_task_states(database: Path, dag_id: str) -> dict[str, str | None]:
+    """Of the DAG's newest run."""
+    newest = "SELECT run_id FROM dag_run WHERE dag_id = :dag ORDER BY id DESC LIMIT 1"
+    query = f"SELECT task_id, state FROM task_instance WHERE dag_id = :dag AND run_id = ({newest})"
+    with closing(sqlite3.connect(database)) as connection:
+        return dict(connection.execute(query, {"dag": dag_id}))

@@ -10,17 +10,18 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trainflow.airflow import terminal
+from trainflow.airflow.terminal import TerminalRun
 from trainflow.cli import embedded, relay
+from trainflow.cli.adoption import noted
 from trainflow.cli.options import credentials
 from trainflow.cli.terminal import Display, complain, print_json, print_table
 from trainflow.errors import TrainflowError
 from trainflow.humanize import human_duration, number
 from trainflow.report import store_report
-from trainflow.runs import preflight
 from trainflow.runs.state.run import Run
 from trainflow.runs.steps.collect import collect
 from trainflow.runs.sweeps import table
-from trainflow.spec.config import Config
 
 _METRICS_SHOWN = 6
 """Of those that were found without being named."""
@@ -33,11 +34,17 @@ class Outcome(NamedTuple):
     log: Path
 
 
-def run_in_foreground(configs: Path, config: Config, dag_id: str, values: dict[str, Any], as_json: bool) -> bool:
+def run_in_foreground(job: TerminalRun, as_json: bool) -> bool:
     """Prints the run's record, and returns whether it succeeded."""
-    preflight.check(config)
-    with contextlib.closing(Display(to_errors=as_json)) as display:
-        outcome = run_dag(configs, dag_id, values, display)
+    embedded.ensure_database(job.configs)
+    with noted(job) as (note, lock), embedded.private_database() as database:
+        with contextlib.closing(Display(to_errors=as_json)) as display:
+            outcome = run_dag(job, database, lock, display)
+        note.tasks = embedded.last_task_states(database, job.dag_id)
+        return _conclude(outcome, as_json)
+
+
+def _conclude(outcome: Outcome, as_json: bool) -> bool:
     unexplained = f"Airflow stopped early; its log is {outcome.log}"
     if not outcome.reference:
         raise TrainflowError(outcome.error or unexplained)
@@ -57,21 +64,26 @@ def run_in_foreground(configs: Path, config: Config, dag_id: str, values: dict[s
     return passed
 
 
-def run_dag(configs: Path, dag_id: str, values: dict[str, Any], display: Display) -> Outcome:
-    embedded.ensure_database(configs)
+def run_dag(job: TerminalRun, database: Path, lock: int, display: Display) -> Outcome:
+    """Airflow shares the `lock`, since it goes on driving the run if this process is killed."""
+    (request := database.with_name("request.json")).write_text(job.model_dump_json())
     log = embedded.airflow_home() / "logs" / f"run-{os.getpid()}.log"
     log.parent.mkdir(exist_ok=True)
     reader, writer = os.pipe()
     reference = error = None
-    with embedded.private_database() as database, log.open("w") as airflow_output, open(reader) as events:
+    with log.open("w") as airflow_output, open(reader) as events:
         airflow = subprocess.Popen(
-            [*embedded.AIRFLOW, "dags", "test", dag_id, "--conf", json.dumps(values)],
-            env=embedded.environment(configs, database)
-            | {relay.VARIABLE: str(writer), "_AIRFLOW_PARSING_CONTEXT_DAG_ID": dag_id},
+            [*embedded.AIRFLOW, "dags", "test", job.dag_id, "--conf", json.dumps(job.request.values)],
+            env=embedded.environment(job.configs, database)
+            | {
+                relay.VARIABLE: str(writer),
+                terminal.VARIABLE: str(request),
+                "_AIRFLOW_PARSING_CONTEXT_DAG_ID": job.dag_id,
+            },
             stdin=subprocess.DEVNULL,
             stdout=airflow_output,
             stderr=airflow_output,
-            pass_fds=[writer],
+            pass_fds=[writer, lock],
             start_new_session=True,
             # A shell starts background commands with Ctrl-C ignored, and Airflow would inherit that.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509
@@ -113,6 +125,8 @@ def print_record(run: Run, as_json: bool) -> None:
         print()
     kind = "run" if record.trials is None else "sweep"
     rows = [(kind, f"{record.run_id}, {record.state} after {human_duration(record.seconds)}")]
+    if record.rerun_of or record.resume_of:
+        rows.append(("repeats", record.rerun_of) if record.rerun_of else ("resumes", str(record.resume_of)))
     if record.best:
         rows.append(("best", f"trial {record.best.number}, run {record.best.run_id}"))
     if len(record.attempts) > 1 or (record.moves and record.attempts):

@@ -1,5 +1,6 @@
 """The commands that look at runs: runs, logs and report."""
 
+import contextlib
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,9 +8,11 @@ import typer
 
 from trainflow.cli.options import RunName, credentials, model_name, named_run, stores
 from trainflow.cli.terminal import AsJson, complain, print_json, print_table
+from trainflow.errors import TrainflowError
 from trainflow.humanize import human_duration
 
 if TYPE_CHECKING:
+    from trainflow.artifacts.store import Store
     from trainflow.runs.state.record import Record
 
 
@@ -30,20 +33,36 @@ def runs(
     if as_json:
         print_json([record.model_dump(mode="json") for record in records])
     elif records:
-        print_table([("RUN", "STATE", "CLUSTER", "LIVE JOB", "TIME", "METRIC", "RESULT"), *map(_row, records)])
+        _print_runs(records, {run.model: run.store for run in found[: limit or None]})
     else:
         print("No runs yet.")
     if limit and len(found) > limit:
         complain(f"and {len(found) - limit:,} older; see them with --limit 0")
 
 
-def _row(record: "Record") -> tuple[str, ...]:
+def _print_runs(records: "list[Record]", stores: "dict[str, Store]") -> None:
+    """Each with those params in which the listed runs of its model differ."""
+    from trainflow.admin.listing import differing
     from trainflow.report.pages import headline_metric
+    from trainflow.report.templating import spelled
+    from trainflow.runs.state.best import read_history
 
-    outcome = headline_metric(record), (record.result.name or "output_dir") if record.result else ""
-    doing = record.state == "running" and ("moving" if record.move else "waiting" if record.waiting else None)
-    state = f"{record.state} ({record.role or doing})" if record.role or doing else record.state
-    return record.run_id, state, record.cluster, record.live_job or "", human_duration(record.seconds), *outcome
+    best, names = set(), {}
+    for model in {record.model for record in records}:
+        names[model] = differing(each.params for each in records if each.model == model and each.trials is None)
+        with contextlib.suppress(TrainflowError):
+            best |= {entry.run_id for entry in read_history(stores[model], model)[-1:]}
+    rows = [("RUN", "STATE", "CLUSTER", "LIVE JOB", "TIME", "METRIC", "RESULT", "PARAMS")]
+    for record in records:
+        doing = ("moving" if record.move else "waiting" if record.waiting else "") * (record.state == "running")
+        notes = ", ".join(filter(None, (record.role or doing, "best" * (record.run_id in best))))
+        params = (f"{name}={spelled(record.params[name], 40)}" for name in names[record.model] if name in record.params)
+        rows.append((
+            record.run_id, f"{record.state} ({notes})" if notes else record.state, record.cluster,
+            record.live_job or "", human_duration(record.seconds), headline_metric(record),
+            (record.result.name or "output_dir") if record.result else "", " ".join(params),
+        ))  # fmt: skip
+    print_table(rows)
 
 
 def logs(
@@ -70,15 +89,22 @@ def report(
     from pathlib import Path
 
     from trainflow.report import run_page, store_report
-    from trainflow.spec.config import home
 
     found = named_run(run)
     path = store_report(found)
     if "://" in path:
-        copy = home() / "reports" / f"{found.id}.html"
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_text(run_page(found))
-        path = str(copy)
+        path = save_page(found.id, run_page(found))
     print(path)
     if show and any(name in os.environ for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")):
         webbrowser.open(Path(path).as_uri())
+
+
+def save_page(name: str, text: str) -> str:
+    from trainflow.agent import files
+    from trainflow.spec.config import home
+
+    try:
+        files.write(path := f"{home()}/reports/{name}.html", text.encode())
+    except OSError as error:
+        raise TrainflowError(f"cannot write {path}: {error.strerror}; set TRAINFLOW_HOME") from None
+    return path

@@ -65,7 +65,7 @@ def _job_of(run: Run, task: str, or_its_maker: bool) -> Run | None:
     if (child := run.child(task)) or not or_its_maker:
         return child
     staged = run.read().data.get(run.config.stages[task].makes or "")
-    maker = Run(run.store, run.model, staged.origin, run.credentials) if staged and staged.origin else None
+    maker = run.sibling(staged.origin) if staged and staged.origin else None
     return maker if maker and maker.exists() else None
 
 

@@ -29,6 +29,7 @@ Params = Annotated[
 Extra = Annotated[
     list[str] | None, typer.Argument(metavar="[-- ARGUMENT...]", help="More arguments for the model's command.")
 ]
+Detach = Annotated[bool, typer.Option("--detach", "-d", help="Print the run's id and return, while it goes on.")]
 
 
 def model_name(text: str) -> str:
@@ -61,17 +62,36 @@ def credentials(embedded: bool = False) -> "Credentials":
     return AirflowCredentials()
 
 
-def stores() -> "list[Store]":
+def stores(url: str | None = None, connection: str | None = None, keys: "Credentials | None" = None) -> "list[Store]":
+    """The one at `url`, or else the project's."""
     from trainflow.artifacts.store import open_store
+    from trainflow.spec.keys.results import StoreAddress
     from trainflow.spec.loading.project import Project
+    from trainflow.spec.loading.validation import Problem, validate
 
+    keys = keys or credentials()
+    if url:
+        problems: list[Problem] = []
+        place = url if "://" in url else os.path.abspath(os.path.expanduser(url))
+        if not (named := validate(StoreAddress, {"url": place, "connection": connection}, problems)):
+            raise ConfigError(*(f"store: {message}" for _, message in problems))
+        return [open_store(named, keys)]
     opened = {}
     for address in Project().stores():
         try:
-            opened[address.url] = open_store(address, credentials())
+            opened[address.url] = open_store(address, keys)
         except TrainflowError as error:
             log.warning("leaving out the store %s: %s", address.url, error)
     return list(opened.values())
+
+
+def duration(flag: str, text: str) -> int:
+    from trainflow.spec.keys.units import parse_duration
+
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise ConfigError(f"{flag}: {error}") from None
 
 
 def named_run(name: str) -> "Run":

@@ -7,6 +7,7 @@ import secrets
 import signal
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ import httpx
 from filelock import FileLock, Timeout
 
 from trainflow.agent import files, processes
-from trainflow.cli import embedded
+from trainflow.cli import adoption, embedded
 from trainflow.errors import ConfigError, TrainflowError
 
 _COMMANDS = {
@@ -26,6 +27,7 @@ _COMMANDS = {
 }
 _START_SECONDS = 240
 _STOP_SECONDS = 20
+_ADOPT_AGAIN_SECONDS = 15
 
 
 def settings(port: int, passwords: Path) -> dict[str, str]:
@@ -88,6 +90,16 @@ class Services:
                 process.wait()
 
 
+def _adopt(configs: Path, services: Services) -> float:
+    """Gives the runs of the terminal their DAG runs. Returns how long to wait until the next look."""
+    if not (before := [path for path, _ in adoption.free_notes(configs)]):
+        return 1
+    with (services.logs / "terminal-runs.log").open("ab") as log:
+        argv = [sys.executable, "-P", "-m", adoption.__name__, str(configs)]
+        subprocess.run(argv, env=services.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    return _ADOPT_AGAIN_SECONDS if any(map(Path.exists, before)) else 1
+
+
 def serve(configs: Path, port: int) -> None:
     if not (configs / "models").is_dir():
         raise ConfigError(f"{configs} has no models folder; run 'trainflow init', or set TRAINFLOW_CONFIGS")
@@ -112,7 +124,7 @@ def serve(configs: Path, port: int) -> None:
             print("Ctrl-C stops it.", flush=True)
             while True:
                 services.check()
-                time.sleep(1)
+                time.sleep(_adopt(configs, services))
     except Timeout:
         raise TrainflowError("'trainflow ui' is already running with this TRAINFLOW_HOME; use that one") from None
     except KeyboardInterrupt:

@@ -1,16 +1,18 @@
-"""The commands that start and end runs: run, sweep, cancel, move, collect and ui."""
+"""The commands that start and end runs: run, resume, rerun, sweep, cancel, move, collect and ui."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from trainflow.cli.options import (
     ClusterName,
+    Detach,
     Extra,
     ModelName,
     OnCluster,
     Params,
     RunName,
+    credentials,
     given,
     model_name,
     named_run,
@@ -20,39 +22,94 @@ from trainflow.errors import TrainflowError
 
 
 def run(
-    model: ModelName, extra: Extra = None, cluster: OnCluster = None, params: Params = None, as_json: AsJson = False
+    model: ModelName,
+    extra: Extra = None,
+    cluster: OnCluster = None,
+    params: Params = None,
+    detach: Detach = False,
+    as_json: AsJson = False,
 ) -> None:
     """Train a model now, through its real DAG on an embedded Airflow."""
+    _start(model_name(model), given(cluster, params, extra), detach, as_json)
+
+
+def resume(
+    run: RunName,
+    extra: Extra = None,
+    cluster: OnCluster = None,
+    params: Params = None,
+    detach: Detach = False,
+    as_json: AsJson = False,
+) -> None:
+    """Start a new run that goes on from a run's newest checkpoint, with today's code and model file."""
+    from trainflow.spec.keys.params import RESUME
+
+    asked, earlier = given(cluster, params, extra), named_run(run)
+    _start(earlier.model, {**asked, RESUME: earlier.id}, detach, as_json)
+
+
+def rerun(
+    run: RunName,
+    extra: Extra = None,
+    cluster: OnCluster = None,
+    params: Params = None,
+    detach: Detach = False,
+    as_json: AsJson = False,
+) -> None:
+    """Repeat a run with the code, configuration and params that it stored. Stops if its data has changed."""
+    from trainflow.spec.keys.params import RERUN
+
+    asked, earlier = given(cluster, params, extra), named_run(run)
+    _start(earlier.model, {**asked, RERUN: earlier.id}, detach, as_json)
+
+
+def _start(model: str, asked: dict[str, Any], detach: bool, as_json: bool) -> None:
+    from trainflow.airflow.terminal import TerminalRun
+    from trainflow.cli.background import run_in_background
     from trainflow.cli.foreground import run_in_foreground
+    from trainflow.runs import preflight
+    from trainflow.runs.request import resolve_request
+    from trainflow.spec.config import RunStamp
     from trainflow.spec.loading.project import Project
 
-    file, asked = Project().model(model_name(model)), given(cluster, params, extra)
-    config = file.resolve(asked)
-    raise typer.Exit(not run_in_foreground(file.project.folder, config, config.name, file.bind(asked), as_json))
+    project = Project()
+    request = resolve_request(project, model, asked, RunStamp.new(model), credentials())
+    preflight.check(request.config, request.has_stored_code)
+    job = TerminalRun(configs=project.folder, request=request)
+    if detach:
+        run_in_background(job, as_json)
+    else:
+        raise typer.Exit(not run_in_foreground(job, as_json))
 
 
 def sweep(
     model: ModelName, extra: Extra = None, cluster: OnCluster = None, params: Params = None, as_json: AsJson = False
 ) -> None:
     """Search a model's params as its `sweep` says, and promote the best trial. A param given here is not searched."""
+    from trainflow.airflow.terminal import TerminalRun
     from trainflow.cli.foreground import run_in_foreground
+    from trainflow.runs import preflight
+    from trainflow.runs.request import Request
     from trainflow.runs.sweeps.opening import resolve_sweep, swept_params
-    from trainflow.spec.config import SWEEP_SUFFIX, RunStamp
+    from trainflow.spec.config import RunStamp
     from trainflow.spec.loading.project import Project
 
     file, asked = Project().model(model_name(model)), given(cluster, params, extra)
-    config = resolve_sweep(file, asked, RunStamp.new(file.name))
+    preflight.check(config := resolve_sweep(file, asked, RunStamp.new(file.name)))
     swept = swept_params(config)
     values = {name: value for name, value in file.bind({**asked, **swept}).items() if name not in swept}
-    raise typer.Exit(not run_in_foreground(file.project.folder, config, config.name + SWEEP_SUFFIX, values, as_json))
+    job = TerminalRun(configs=file.project.folder, request=Request(config=config, values=values), sweeps=True)
+    raise typer.Exit(not run_in_foreground(job, as_json))
 
 
-def cancel(run: RunName) -> None:
+def cancel(run: RunName, as_json: AsJson = False) -> None:
     """Stop a run's jobs, or a sweep's trials, giving the ranks their time to save, and wait until they are gone."""
     from trainflow.runs.attempts import ending
 
     record = ending.cancel(named_run(run))
-    if record.state != "cancelled":
+    if as_json:
+        print_json(record.model_dump(mode="json"))
+    elif record.state != "cancelled":
         print(f"{record.run_id} has no job to stop; its state is {record.state}")
     elif record.collected:
         print(f"{record.run_id} is cancelled")

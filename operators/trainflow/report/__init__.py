@@ -1,5 +1,5 @@
-"""Renders runs as HTML. A page has no script and loads nothing, so it works both in Airflow's UI and as a file."""
+"""Renders runs as HTML. A page that is saved as a file has no script and loads nothing; a served one adds both."""
 
-from trainflow.report.pages import run_page, runs_page, store_report
+from trainflow.report.pages import run_page, store_report, store_reports_of_promotion
 
-__all__ = ["run_page", "runs_page", "store_report"]
+__all__ = ["run_page", "store_report", "store_reports_of_promotion"]

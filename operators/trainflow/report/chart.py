@@ -1,8 +1,11 @@
-"""Lays out line and scatter charts as coordinates, for the templates to draw in SVG."""
+"""Lays out line and scatter charts as coordinates, for the templates to draw in SVG.
+
+That drawing is all that a saved page has. A served page replaces it with Plotly's, from the same series.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 WIDTH, HEIGHT = 520, 220
 LEFT, RIGHT, TOP, BOTTOM = 56, 16, 10, 26
@@ -11,31 +14,53 @@ Points = Sequence[tuple[float, float | None]]
 Ticks = list[tuple[float, str]]
 
 
+class Series(NamedTuple):
+    name: str
+    points: Points
+    style: str = ""
+    """Its classes in the style sheet."""
+
+    @property
+    def broken(self) -> list[tuple[float, float | None]]:
+        """With a gap where a relaunch went back to an earlier step. A NaN is a gap already."""
+        points: list[tuple[float, float | None]] = []
+        for step, value in self.points:
+            points += [(step, None), (step, value)] if points and step < points[-1][0] else [(step, value)]
+        return points
+
+
 class Chart(NamedTuple):
-    paths: list[str]
-    """An SVG path for each curve or point."""
+    paths: list[tuple[Series, str]]
+    """Each with its SVG path."""
     x_ticks: Ticks
     y_ticks: Ticks
+    plot: dict[str, Any]
+    """What the script of a served page draws."""
     box: tuple[int, int, int, int] = (WIDTH, HEIGHT, LEFT, WIDTH - RIGHT)
 
 
-def chart(*curves: Points, labels: Sequence[str] = (), log: bool = False, highest: float = math.inf) -> Chart:
+def chart(*series: Series, labels: Sequence[str] = (), log: bool = False, highest: float = math.inf) -> Chart:
     """With `labels`, each x is the index of one. A value above `highest` is drawn at the top."""
+    curves = [each.broken for each in series]
     xs = [x for points in curves for x, _ in points]
     x, x_ticks = _categories(labels) if labels else _log_axis(xs) if log else _axis(xs, LEFT, WIDTH - RIGHT)
     values = [min(value, highest) for points in curves for _, value in points if value is not None]
     y, y_ticks = _axis(values, HEIGHT - BOTTOM, TOP)
 
     def path(points: Points) -> str:
-        """The line has a gap at a NaN, and where a relaunch went back to an earlier step."""
-        commands, last = [], math.inf
+        commands, pen = [], "M"
         for step, value in points:
             if value is not None:
-                commands.append(f"{'L' if step >= last else 'M'}{x(step):.1f},{y(value):.1f}h0")
-            last = math.inf if value is None else step
+                commands.append(f"{pen}{x(step):.1f},{y(value):.1f}h0")
+            pen = "M" if value is None else "L"
         return "".join(commands)
 
-    return Chart(list(map(path, curves)), x_ticks, y_ticks)
+    lines = [
+        {"name": each.name, "x": [x for x, _ in points], "y": [y for _, y in points]}
+        for each, points in zip(series, curves, strict=True)
+    ]
+    plot = {"series": lines, "labels": labels, "log": log, "top": highest if highest < math.inf else None}
+    return Chart(list(zip(series, map(path, curves), strict=True)), x_ticks, y_ticks, plot)
 
 
 def _categories(labels: Sequence[str]) -> tuple[Callable[[float], float], Ticks]:

@@ -1,56 +1,37 @@
-"""Fills the templates. Everything from a record is escaped."""
+"""What the page of a run shows, and the page that compares runs."""
 
-import functools
-from collections.abc import Sequence
+from typing import Any
 
-import jinja2
-
+from trainflow.admin.comparing import Comparison
 from trainflow.artifacts.datasets import Staged
-from trainflow.humanize import human_duration, human_size, number
-from trainflow.report.chart import chart
+from trainflow.humanize import number
+from trainflow.report.chart import Series, chart
 from trainflow.report.sweeps import sweep_values
+from trainflow.report.templating import render
 from trainflow.runs.results.goodput import goodput
 from trainflow.runs.results.metrics import read_curves
-from trainflow.runs.state.bookmarks import read_bookmark
-from trainflow.runs.state.record import Record, now
+from trainflow.runs.state.best import Promotion, read_history
+from trainflow.runs.state.catalog import headline
+from trainflow.runs.state.parts import now
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
 
 
-@functools.cache
-def _templates() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("trainflow.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
-    environment.filters.update(duration=human_duration, size=human_size, number=number)
-    return environment
-
-
-def _render(template: str, **values: object) -> str:
-    return _templates().get_template(template).render(values)
-
-
 def headline_metric(record: Record) -> str:
-    """The metric that ranks a sweep or decides promotion, or else the first."""
-    keys = ("sweep", "promote") if record.role else ("promote",)
-    chosen = [(record.config.get("model", {}).get(key) or {}).get("metric") for key in keys]
-    name = next((name for name in (*chosen, *record.metrics) if name in record.metrics), None)
+    name = headline(record.config.get("model", {}), record.role, record.metrics)
     return f"{name} {number(record.metrics[name])}" if name else ""
 
 
-def runs_page(records: Sequence[Record], base: str, model: str | None, page: int, pages: int) -> str:
-    rows = [(record, headline_metric(record)) for record in records]
-    live = any(record.state == "running" for record in records)
-    return _render("runs.html", rows=rows, base=base, model=model, page=page, pages=pages, live=live)
-
-
-def run_page(run: Run, base: str | None = None, with_logs: bool = True) -> str:
+def run_page(run: Run, base: str | None = None) -> str:
     """`base` is where the pages are served; without it the page is a standalone file."""
-    record = run.read()
-    best = (read_bookmark(run.store, run.model, "best") or {}).get("run_id")
-    rival = read_curves(Run(run.store, run.model, best, run.credentials)) if best and best != run.id else {}
+    values = run_values(run, with_logs=True)
+    return render(values["layout"], base=base, **values)
+
+
+def run_values(run: Run, with_logs: bool) -> dict[str, Any]:
+    record, history = run.read(), read_history(run.store, run.model)
+    best = history[-1].run_id if history else None
+    rival = read_curves(run.sibling(best)) if best and best != run.id else {}
     ended = record.ended_at or now()
     span = max((ended - record.started_at).total_seconds(), 1)
     timeline = [
@@ -61,21 +42,33 @@ def run_page(run: Run, base: str | None = None, with_logs: bool = True) -> str:
         )
         for attempt in record.attempts
     ]
-    return _render(
-        "run.html" if record.trials is None else "sweep.html",
-        record=record,
-        base=base,
-        live=bool(base) and record.state == "running",
-        best=best,
-        charts={name: chart(points, rival.get(name, [])) for name, points in read_curves(run).items()},
-        timeline=timeline,
-        span=span,
-        goodput=goodput(record.attempts),
-        with_logs=with_logs,
-        stages=_stages(run, record),
-        evaluated=[name for stage in record.config.get("stages", {}).values() for name in stage["model"]["metrics"]],
+    charts = {
+        name: chart(Series("this run", points), *([Series(f"{best}", rival[name], "best")] if name in rival else []))
+        for name, points in read_curves(run).items()
+    }
+    return {
+        "layout": "run.html" if record.trials is None else "sweep.html",
+        "record": record,
+        "best": best,
+        "promotion": _promotion(record, history),
+        "history": history[::-1],
+        "charts": charts,
+        "timeline": timeline,
+        "span": span,
+        "goodput": goodput(record.attempts),
+        "with_logs": with_logs,
+        "stages": _stages(run, record),
+        "evaluated": [name for stage in record.config.get("stages", {}).values() for name in stage["model"]["metrics"]],
         **({} if record.trials is None else sweep_values(run, record)),
-    )
+    }
+
+
+def _promotion(record: Record, history: list[Promotion]) -> str | None:
+    """By best.json where that names the run, since it is what other models go by."""
+    run_id = record.best.run_id if record.best else record.run_id
+    if not (own := [entry for entry in history if entry.run_id == run_id]):
+        return record.promotion
+    return "promoted" if own[-1] is history[-1] else f"promoted, and since replaced by {history[own[-1].number].run_id}"
 
 
 def _stages(run: Run, record: Record) -> list[tuple[str, Record | None, Staged | None]]:
@@ -88,6 +81,32 @@ def _stages(run: Run, record: Record) -> list[tuple[str, Record | None, Staged |
     ]
 
 
+def comparison_values(comparison: Comparison) -> dict[str, Any]:
+    names = dict.fromkeys(name for curves in comparison.curves.values() for name in curves)
+    runs = list(enumerate(comparison.curves.items()))
+    charts = {
+        name: chart(
+            *(Series(run_id, curves[name], f"run-{place}") for place, (run_id, curves) in runs if name in curves)
+        )
+        for name in names
+    }
+    return {"comparison": comparison, "charts": charts}
+
+
+def comparison_page(comparison: Comparison) -> str:
+    return render("compare.html", with_code=True, **comparison_values(comparison))
+
+
 def store_report(run: Run) -> str:
     run.store.write(f"{run.path}/report.html", run_page(run).encode())
     return run.store.url(f"{run.path}/report.html")
+
+
+def store_reports_of_promotion(run: Run) -> None:
+    """Its own, and that of the best before it, each with its sweep's."""
+    history = [entry.run_id for entry in read_history(run.store, run.model)]
+    for each in map(run.sibling, history[-2:] if history[-1:] == [run.id] else [run.id]):
+        if each.exists():
+            store_report(each)
+            if (parent := each.read().parent) and each.sibling(parent).exists():
+                store_report(each.sibling(parent))

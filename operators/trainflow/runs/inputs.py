@@ -6,8 +6,8 @@ from trainflow.artifacts.store import Store
 from trainflow.errors import TrainflowError
 from trainflow.events import log
 from trainflow.runs.state.bookmarks import read_bookmark
+from trainflow.runs.state.parts import InputCheckpoint
 from trainflow.runs.state.patient_store import PatientStore
-from trainflow.runs.state.record import InputCheckpoint
 from trainflow.runs.state.run import Run
 from trainflow.spec.config import Config
 from trainflow.spec.keys.results import StoreAddress
@@ -15,6 +15,8 @@ from trainflow.transport.credentials import Credentials
 
 WARM_START = "start_from:"
 """The warm start's key among a record's inputs, which no dataset can have as its name."""
+RESUME_POINT = "resume_from:"
+"""The same for the checkpoint of the run that it goes on from."""
 
 StoreOf = Callable[[str], StoreAddress | None]
 """Where a model keeps its runs, if its file says."""
@@ -28,7 +30,7 @@ def choose_datasets(
         if not dataset.model or (names is not None and name not in names):
             continue
         store = PatientStore(store_of(dataset.model) or config.store, credentials)
-        which = dataset.checkpoint or _default_run(store, dataset.model, credentials)
+        which = dataset.checkpoint or default_run(store, dataset.model, credentials)
         other = _run_named(store, dataset.model, which, credentials)
         if chosen := other and _offer_of(other, dataset.outputs):
             inputs[name] = chosen
@@ -56,7 +58,7 @@ def choose_warm_start(run: Run) -> dict[str, InputCheckpoint]:
     return {}
 
 
-def _default_run(store: Store, model: str, credentials: Credentials) -> str:
+def default_run(store: Store, model: str, credentials: Credentials) -> str:
     """A model that does not promote has no best run."""
     latest = None if read_bookmark(store, model, "best") else _run_named(store, model, "latest", credentials)
     return "latest" if latest and not latest.config.model.promote else "best"

@@ -18,14 +18,14 @@ _INTERPRETER = re.compile(r"python[\d.]*|bash|sh|torchrun")
 _CHANGES_FILES = re.compile(r"\b(cd|pushd|cp|mv|ln|git|make|tar|unzip|curl|wget)\b|>")
 
 
-def check(config: Config) -> None:
+def check(config: Config, has_stored_code: bool = False) -> None:
     problems: list[str] = []
     for each in config.on_each:
         if each.model.checkpoints and each.model.checkpoints.format in FORMATS:
             FORMATS[each.model.checkpoints.format]  # Raises if the plugin cannot be loaded.
         problems += _missing_data(each)
         for job in each.jobs.values():
-            problems += [*_code_problems(job), *_template_problems(job)]
+            problems += [*(() if has_stored_code else _code_problems(job)), *_template_problems(job)]
     if problems:
         raise ConfigError(*problems)
 

@@ -32,6 +32,7 @@ class Store(ABC):
     def __init__(self, address: StoreAddress) -> None:
         self.address = address
         self.base = address.url.removeprefix("file://").rstrip("/")
+        self.is_remote = "://" in self.base
 
     def url(self, path: str) -> str:
         return f"{self.base}/{path}".rstrip("/")
@@ -87,8 +88,16 @@ class Store(ABC):
         return None
 
     @abstractmethod
-    def chunks(self, path: str) -> Iterator[bytes]:
-        """Raises FileNotFoundError."""
+    def chunks(self, path: str, start: int = 0) -> Iterator[bytes]:
+        """From byte `start` on. Raises FileNotFoundError."""
+
+    @abstractmethod
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Of every file under `folder`, by its path from there."""
+
+    @abstractmethod
+    def copy(self, source: str, target: str) -> None:
+        """Give a file a second name, without passing it through this machine. Raises FileNotFoundError."""
 
     @abstractmethod
     def write(self, path: str, data: bytes) -> None: ...

@@ -47,10 +47,21 @@ class BucketStore(Store):
             return sync(self._files.loop, response["Body"].read), response["ETag"]
         return None, None
 
-    def chunks(self, path: str) -> Iterator[bytes]:
+    def chunks(self, path: str, start: int = 0) -> Iterator[bytes]:
         with objects.explained(self.url(path)), self._files.open(self.url(path), block_size=16 << 20) as file:
+            file.seek(start)
             while chunk := file.read(files.CHUNK):
                 yield chunk
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        top = f"{self.url(folder).removeprefix('s3://')}/"
+        with objects.explained(self.url(folder)):
+            found = self._files.find(top, detail=True)
+        return {key.removeprefix(top): each["size"] for key, each in found.items() if not key.endswith("/")}
+
+    def copy(self, source: str, target: str) -> None:
+        with objects.explained(self.url(target)):
+            self._files.cp_file(self.url(source), self.url(target))
 
     @contextlib.contextmanager
     def _writing(self, path: str) -> Iterator[None]:

@@ -5,11 +5,13 @@ import errno
 import hashlib
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING
 
 from trainflow.agent import caching, files
+from trainflow.agent.serve import storage
 from trainflow.agent.serve.partial import Partial, PartialFile
 from trainflow.artifacts.store.base import RESUMABLE_FROM, Change, Send, Store, damaged, is_cut
 from trainflow.errors import TrainflowError, Unreachable
@@ -35,12 +37,27 @@ class DiskStore(Store):
                 raise
             raise TrainflowError(f"cannot {action} the store {self.base}: {error.strerror}; check 'store'") from None
 
-    def chunks(self, path: str) -> Iterator[bytes]:
+    def chunks(self, path: str, start: int = 0) -> Iterator[bytes]:
         with self._explained("read"):
             caching.refresh(self.url(path))
             with open(self.url(path), "rb", 0) as file:
+                file.seek(start)
                 while chunk := file.read(files.CHUNK):
                     yield chunk
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        with self._explained("read"):
+            return {name: status.st_size for name, status in files.walk(self.url(folder))}
+
+    def copy(self, source: str, target: str) -> None:
+        """A hard link where the file system has them. That is safe, since no stored file is edited."""
+        with self._explained("read"):
+            os.stat(self.url(source))
+        with self._explained(), storage.replacing(self.url(target), None) as temporary:
+            try:
+                os.link(self.url(source), temporary)
+            except OSError:
+                shutil.copyfile(self.url(source), temporary)
 
     def write(self, path: str, data: bytes) -> None:
         target = self.url(path)

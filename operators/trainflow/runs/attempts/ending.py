@@ -18,7 +18,8 @@ from trainflow.runs.attempts.watch import relay_all, request_cancel
 from trainflow.runs.results.checkpoints import take_inventory, trusted
 from trainflow.runs.results.goodput import goodput
 from trainflow.runs.retrying import only_warning, until_reachable
-from trainflow.runs.state.record import AttemptRecord, Record, State, now
+from trainflow.runs.state.parts import AttemptRecord, State, now
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run, Workspace
 
 # How long after its ranks a job may take to leave the scheduler before it is removed by force.

@@ -14,7 +14,8 @@ from trainflow.events import log
 from trainflow.humanize import counted
 from trainflow.runs.attempts.containers import container_of
 from trainflow.runs.attempts.secrets import resolve_secrets
-from trainflow.runs.state.record import EnvironmentRecord, Record
+from trainflow.runs.state.parts import EnvironmentRecord
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
 from trainflow.spec.config import Config
 from trainflow.spec.hiding import FOR_LAUNCHING

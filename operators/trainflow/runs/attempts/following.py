@@ -9,7 +9,8 @@ from trainflow.backends.base import Backend, Job
 from trainflow.events import log
 from trainflow.runs.attempts.watch import relay_all
 from trainflow.runs.results.goodput import goodput
-from trainflow.runs.state.record import AttemptRecord, Record, now
+from trainflow.runs.state.parts import AttemptRecord, now
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
 from trainflow.transport.remote import Remote, ask_each
 

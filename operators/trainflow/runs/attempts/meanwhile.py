@@ -8,7 +8,7 @@ from trainflow.runs.moves import abandoned, asking
 from trainflow.runs.results import checkpoints
 from trainflow.runs.results.metrics import collect_metrics
 from trainflow.runs.retrying import only_warning
-from trainflow.runs.state.record import AttemptRecord, now
+from trainflow.runs.state.parts import AttemptRecord, now
 from trainflow.runs.state.run import Run
 from trainflow.runs.tracking.mlflow_copy import tell_mlflow
 

@@ -18,7 +18,8 @@ from trainflow.runs.attempts.secrets import attempt_secrets
 from trainflow.runs.preflight import script_of
 from trainflow.runs.results.checkpoints import tell_of_stored
 from trainflow.runs.retrying import only_warning, until_reachable
-from trainflow.runs.state.record import AttemptRecord, Record
+from trainflow.runs.state.parts import AttemptRecord
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
 from trainflow.runs.tracking.variables import variables
 from trainflow.spec.hiding import FOR_LAUNCHING

@@ -6,7 +6,8 @@ from trainflow.humanize import human_duration
 from trainflow.runs import retrying
 from trainflow.runs.attempts import ending, meanwhile
 from trainflow.runs.attempts.watch import Watch
-from trainflow.runs.state.record import AttemptRecord, Record, Waiting, now
+from trainflow.runs.state.parts import AttemptRecord, Waiting, now
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
 
 

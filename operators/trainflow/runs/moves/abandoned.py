@@ -15,7 +15,8 @@ from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.claims import outer_folders
 from trainflow.runs.results.checkpoints import inventory_on
 from trainflow.runs.results.logs import collect_logs
-from trainflow.runs.state.record import AttemptRecord, Record, now
+from trainflow.runs.state.parts import AttemptRecord, now
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run, Workspace, assign
 from trainflow.transport.remote import Remote
 

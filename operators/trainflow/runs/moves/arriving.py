@@ -7,8 +7,10 @@ from trainflow.artifacts.code import Packaged
 from trainflow.artifacts.datasets import Staged
 from trainflow.errors import TrainflowError
 from trainflow.events import log
+from trainflow.runs.again.inputs import earlier_data
 from trainflow.runs.inputs import WARM_START, choose_datasets
-from trainflow.runs.state.record import InputCheckpoint, Record
+from trainflow.runs.state.parts import InputCheckpoint
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run, Workspace
 from trainflow.runs.steps import package, stage
 from trainflow.runs.steps.prepare import admit
@@ -36,7 +38,7 @@ def prepare_arrival(run: Run, cluster: str) -> Arrival:
     inputs |= choose_datasets(config, run.store_of, run.credentials, others)
     data = {}
     for name, dataset in stager.config.model.data.items():
-        before = Staged() if name in others else record.data.get(name, Staged())
+        before = Staged() if name in others else (earlier_data(run) | record.data).get(name, Staged())
         data[name] = stager.dataset(name, before.pinning(dataset), inputs.get(name))
     for name in data.keys() & record.data.keys() if _has_trained(record) else ():
         if data[name].sha256 == record.data[name].sha256 or config.model.data[name].in_place:
@@ -56,8 +58,8 @@ def stage_what_is_lacking(run: Run) -> None:
     record, model = run.read(), run.config.model
     if model.data.keys() - record.data.keys():
         stage.stage_data(run)
-    if model.code and not record.code:
-        run.set(code=package.send_code(stage.Stager.of(run), run))
+    if model.code and not (record.code and record.code.tree):
+        run.set(code=package.code_on_cluster(run))
     if WARM_START in record.inputs and not record.start_from and not record.trained:
         stage.stage_warm_start(run)
 

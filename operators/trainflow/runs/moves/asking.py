@@ -8,7 +8,8 @@ from trainflow.humanize import human_duration
 from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.following import status_of
 from trainflow.runs.attempts.watch import is_waiting
-from trainflow.runs.state.record import AttemptRecord, Move, Record, Why, now
+from trainflow.runs.state.parts import AttemptRecord, Move, Why, now
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
 
 RETRY_SECONDS = 120

@@ -9,7 +9,8 @@ from trainflow.runs.results.metrics import collect_metrics
 from trainflow.runs.results.outputs import collect_outputs
 from trainflow.runs.results.side_files import collect_side_files
 from trainflow.runs.stages import lifecycle
-from trainflow.runs.state.record import Move, Record
+from trainflow.runs.state.parts import Move
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
 
 

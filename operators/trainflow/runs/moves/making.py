@@ -4,8 +4,9 @@ from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.runs.moves import asking, leaving
 from trainflow.runs.moves.arriving import Arrival, prepare_arrival
-from trainflow.runs.results.metrics import read_curves
-from trainflow.runs.state.record import Move, Record, now
+from trainflow.runs.results.metrics import last_steps, read_curves
+from trainflow.runs.state.parts import Move, now
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run, assign
 
 
@@ -66,12 +67,11 @@ def stay(run: Run, move: Move, why: str) -> None:
 
 
 def _switch(run: Run, move: Move, arrival: Arrival) -> None:
-    cluster, curves = arrival.config.model.cluster, read_curves(run)
+    cluster, points = arrival.config.model.cluster, last_steps(read_curves(run))
 
     def change(record: Record) -> None:
         if not (record.move and _is_pending(record, move)):
             return
-        points = {name: curve[-1][0] for name, curve in curves.items()}
         record.moves.append(
             record.move.model_copy(update={"to": cluster, "after": len(record.attempts), "points": points})
         )

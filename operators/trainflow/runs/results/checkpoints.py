@@ -19,7 +19,8 @@ from trainflow.events import log
 from trainflow.humanize import human_size
 from trainflow.plugins import FORMATS
 from trainflow.runs.retrying import only_warning
-from trainflow.runs.state.record import AttemptRecord, Record
+from trainflow.runs.state.parts import AttemptRecord
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
 from trainflow.transport.remote import Remote
 

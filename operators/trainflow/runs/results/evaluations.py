@@ -2,7 +2,8 @@
 
 from trainflow.events import log
 from trainflow.runs.state.bookmarks import mark_latest
-from trainflow.runs.state.record import Record, now
+from trainflow.runs.state.parts import now
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run, assign
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from trainflow.runs.state.record import AttemptRecord, Goodput, now
+from trainflow.runs.state.parts import AttemptRecord, Goodput, now
 
 _SLACK = 30
 """A job may have started by the time that the controller notes its submission."""

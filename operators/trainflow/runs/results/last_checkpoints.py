@@ -3,7 +3,7 @@
 from trainflow.agent.checkpoints.inventory import Inventory
 from trainflow.agent.checkpoints.saves import Candidate, oldest_first
 from trainflow.runs.results import checkpoints
-from trainflow.runs.state.record import AttemptRecord
+from trainflow.runs.state.parts import AttemptRecord
 from trainflow.runs.state.run import Run
 
 _TRIES = 3

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from trainflow.agent.protocol.layout import RunFolder
 from trainflow.agent.serve import storage
 from trainflow.artifacts.download import Vanished, download
-from trainflow.runs.state.record import AttemptRecord
+from trainflow.runs.state.parts import AttemptRecord
 from trainflow.runs.state.run import Run
 from trainflow.transport.remote import Remote
 

@@ -12,7 +12,7 @@ from trainflow.agent.protocol.launch import EVERY_NODE_IS_SHOWN_UP_TO
 from trainflow.agent.serve.metrics import read
 from trainflow.artifacts.store import FORMAT
 from trainflow.runs.results.scoring import best_of, judged, recorded_for
-from trainflow.runs.state.record import AttemptRecord
+from trainflow.runs.state.parts import AttemptRecord
 from trainflow.runs.state.run import Run
 from trainflow.spec.keys.results import Metric
 from trainflow.transport.remote import Remote
@@ -26,6 +26,7 @@ def collect_metrics(run: Run, remotes: Sequence[Remote]) -> list[str]:
     if not (attempts := record.stay) or run.config.makes:
         return []
     arrival = next((move for move in reversed(record.moves) if move.after < attempts[0].number), None)
+    begun = arrival.points if arrival else record.inherited_steps
     stored = read_curves(run)
     curves, warnings = dict(stored), []
     # The host that led the last attempt comes last, since the final value must be its.
@@ -37,19 +38,19 @@ def collect_metrics(run: Run, remotes: Sequence[Remote]) -> list[str]:
         for name, (read_here, unread) in found.items():
             pattern = metrics[name].pattern if metrics else None
             is_counted = pattern and "step" not in re.compile(pattern).groupindex
-            counted = arrival.points.get(name, 0) if arrival and is_counted else 0
+            counted = begun.get(name, 0) if is_counted else 0
             if points := [(counted + step, value) for step, value in read_here if math.isfinite(step)]:
-                # A host that leads in another's place has only the later points, and so has another cluster.
-                is_split, first = arrival or len(led) > 1, min(step for step, _ in points)
+                # A host that leads in another's place has only the later points, as has another cluster or run.
+                is_split, first = begun or len(led) > 1, min(step for step, _ in points)
                 earlier = [point for point in curves.get(name, ()) if is_split and point[0] < first]
                 curves[name] = earlier + [(step, value if math.isfinite(value) else None) for step, value in points]
             if unread:
                 warnings.append(f"metric {name} matched '{unread}', which is no number and was left out")
     if metrics or curves:
         if curves != stored or not curves:
-            lines = (_line(name, *point) for name, points in curves.items() for point in points)
-            run.store.write(f"{run.path}/metrics.jsonl", "".join(lines).encode())
-        run.set(metrics=judged(metrics or dict.fromkeys(curves, Metric()), curves, run.read().result))
+            write_curves(run, curves)
+        step = max(last_steps(curves).values(), default=None)
+        run.set(metrics=judged(metrics or dict.fromkeys(curves, Metric()), curves, run.read().result), step=step)
     if record.trained and not run.config.stage:
         lacking = [name for name, metric in metrics.items() if not (metric.pattern or name in curves)]
         warnings += [f"metric {name} was not found in the program's files; check its file and key" for name in lacking]
@@ -115,6 +116,15 @@ def _is_the_last(result: Save) -> bool:
 def _line(metric: str, step: float, value: float | None) -> str:
     point = {"format": FORMAT, "metric": metric, "step": int(step) if float(step).is_integer() else step}
     return json.dumps({**point, "value": value}) + "\n"
+
+
+def last_steps(curves: Curves) -> dict[str, float]:
+    return {name: points[-1][0] for name, points in curves.items()}
+
+
+def write_curves(run: Run, curves: Curves) -> None:
+    lines = (_line(name, *point) for name, points in curves.items() for point in points)
+    run.store.write(f"{run.path}/metrics.jsonl", "".join(lines).encode())
 
 
 def read_curves(run: Run) -> Curves:

@@ -118,16 +118,20 @@ def collect_side_files(run: Run, inventory: Inventory, cluster: Cluster, everyth
     return [f"not collected, beyond the limit of {limits}: {too_large}; {cure}"]
 
 
-def restore_side_files(run: Run, remote: Remote) -> None:
-    """Bring what a program left in output_dir on another cluster, so that it can go on with its logs and tables."""
+def restore_side_files(run: Run, remote: Remote, workdir: str | None = None) -> None:
+    """Bring what a program left on another cluster or in an earlier run, so that it can go on with its logs and tables.
+
+    That is its output_dir and, if `workdir` says where to put it, what it wrote beside its code.
+    """
     record, workspace = run.read(), run.workspace()
-    inside = {
-        name.removeprefix("output_dir/"): sha for name, sha in record.files.items() if name.startswith("output_dir/")
-    }
-    for folder, hashes in (("files/output_dir", inside), ("outputs", record.outputs)):
+    places = []
+    for label, target in (("output_dir", workspace.folder.output), ("workdir", workdir)):
+        inside = {name.partition("/")[2]: sha for name, sha in record.files.items() if name.startswith(f"{label}/")}
+        places += [(f"files/{label}", inside, target)] if target else []
+    for folder, hashes, target in (*places, ("outputs", record.outputs, workspace.folder.output)):
         if hashes:
             source = outputs_as_source(hashes, run.store, f"{run.path}/{folder}", ())
-            restore([remote], workspace.folder.output, workspace.config.cluster, workspace.folder, source)
+            restore([remote], target, workspace.config.cluster, workspace.folder, source)
 
 
 def describe(items: Sequence[Item]) -> str:

@@ -15,20 +15,26 @@ def read_bookmark(store: Store, model: str, name: str) -> Bookmark | None:
     return cast(Bookmark | None, store.read_json(f"{model}/{name}.json"))
 
 
-def move_bookmark(store: Store, record: Record, name: str, replaces: Callable[[Bookmark], bool]) -> bool:
-    """Point `name` at a run, unless the bookmark exists and `replaces` returns False for it. Atomic."""
-    path = f"{record.model}/{name}.json"
+def bookmark_of(record: Record) -> Bookmark:
     fields = record.model_dump(mode="json", include={"model", "run_id", "directory", "result", "metrics"})
     # Programs load `checkpoint` from here, and the metrics beside it are the result's.
-    bookmark = {"format": FORMAT, **fields, "checkpoint": fields["result"]}
-    moved = []
+    return {"format": FORMAT, **fields, "checkpoint": fields["result"]}
 
-    def change(data: bytes | None) -> bytes | None:
-        moved.append(data is None or replaces(store.decode(path, data)))
-        return json.dumps(bookmark, indent=1).encode() if moved[-1] else None
 
-    store.update(path, change)
-    return moved[-1]
+def change_bookmark(store: Store, model: str, name: str, change: Callable[[Bookmark | None], Bookmark | None]) -> None:
+    """Atomic. `change` may be called twice, and returns None to leave the bookmark as it is."""
+    path = f"{model}/{name}.json"
+
+    def rewrite(data: bytes | None) -> bytes | None:
+        changed = change(None if data is None else store.decode(path, data))
+        return json.dumps(changed, indent=1).encode() if changed else None
+
+    store.update(path, rewrite)
+
+
+def move_bookmark(store: Store, record: Record, name: str, replaces: Callable[[Bookmark], bool]) -> None:
+    """Point `name` at a run, unless the bookmark exists and `replaces` returns False for it."""
+    change_bookmark(store, record.model, name, lambda old: bookmark_of(record) if not old or replaces(old) else None)
 
 
 def mark_latest(store: Store, record: Record) -> None:

@@ -50,8 +50,14 @@ class PatientStore(Store):
     def s3_folder(self, path: str) -> s3.Folder | None:
         return self._store.s3_folder(path)
 
-    def chunks(self, path: str) -> Iterator[bytes]:
-        return self._store.chunks(path)
+    def chunks(self, path: str, start: int = 0) -> Iterator[bytes]:
+        return self._store.chunks(path, start)
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        return self._patiently(lambda: self._store.sizes(folder))
+
+    def copy(self, source: str, target: str) -> None:
+        self._patiently(lambda: self._store.copy(source, target))
 
     def receive(self, path: str, size: int, send: Send) -> str:
         return self._store.receive(path, size, send)

@@ -1,173 +1,29 @@
 """run.json: all that is known of a run. Keys that a later release adds are kept."""
 
-from datetime import UTC, datetime
-from typing import Any, Literal, Self
+from datetime import datetime
+from typing import Any, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from trainflow.agent.checkpoints.saves import Stored
-from trainflow.agent.observations import Outcome
-from trainflow.agent.protocol.documents import Action, Cause
 from trainflow.artifacts.code import Packaged
 from trainflow.artifacts.datasets import Staged
 from trainflow.artifacts.store import FORMAT
 from trainflow.errors import TrainflowError
+from trainflow.runs.state.parts import (
+    AttemptRecord,
+    EnvironmentRecord,
+    Goodput,
+    InputCheckpoint,
+    Move,
+    State,
+    Tracked,
+    Trial,
+    Waiting,
+    now,
+)
 from trainflow.spec.config import Config
 from trainflow.spec.hiding import hidden
-
-State = Literal["running", "succeeded", "failed", "cancelled", "skipped", "pruned"]
-
-
-def now() -> datetime:
-    return datetime.now(UTC)
-
-
-class AttemptRecord(BaseModel, extra="allow"):
-    number: int
-    cluster: str = ""
-    job_id: str | None = None
-    cause: Cause | None = None
-    resumed_from: str | None = None
-    failed_rank: int | None = None
-    failed_node: str | None = None
-    message: str | None = None
-    tail: str | None = None
-    hosts: tuple[str, ...] = ()
-    submitted_at: datetime = Field(default_factory=now)
-    ended_at: datetime | None = None
-    code_sha256: str | None = None
-    reached: tuple[int, int] | None = None
-    """The furthest epoch and step when this attempt ended, where a pattern or a pointer gives them."""
-    newest: str | None = None
-    """The label of the run's newest resume point then."""
-    newest_name: str | None = None
-    progress: bool = False
-    suspect: str | None = None
-    """The label of the checkpoint that it resumed from and failed on, which the next attempt skips."""
-    stopped_by: str | None = None
-    """The owner that cancelled it, if Airflow did."""
-    verdict: Literal["relaunch", "stop", "reopened"] | None = None
-    """Whether another attempt follows. `reopened` means that it was `stop` until a person asked for the run again."""
-    then: Action | None = None
-    """What one of `recovery.rules` said of its failure."""
-    in_job_of: int | None = None
-    """If it was a restart in place, the attempt that submitted the job."""
-    nodes: tuple[str, ...] = ()
-    """The hosts that trained, in order."""
-    leader: str | None = None
-    blamed: dict[str, str] = {}
-    """The machines that later attempts leave out, each with the reason."""
-    times: dict[str, float] = {}
-    """By the cluster's clock: when it `opened`, its ranks `started`, first `stepped` and `failed`, and it `ended`."""
-    saved_at: float | None = None
-    """When it wrote its newest checkpoint, if it made progress."""
-    logs_stored: bool = False
-    """They were copied to the store when the run left its cluster."""
-    abandoned: Literal["unseen", "gone"] | None = None
-    """A person moved the run while its cluster did not answer. Its job may be alive until this says `gone`."""
-
-    @property
-    def hosts_with_files(self) -> tuple[str, ...]:
-        """`hosts`, without those that were idle or replaced."""
-        return tuple(host for host in self.hosts if host in (self.nodes or self.hosts))
-
-    @property
-    def outcome(self) -> Outcome:
-        return Outcome(**self.model_dump(include=set(Outcome._fields)))
-
-
-class InputCheckpoint(BaseModel, extra="allow"):
-    """Another run's result, or else its outputs, as they were when this run began."""
-
-    store: dict[str, Any]
-    model: str
-    run_id: str
-    checkpoint: Stored | None = None
-    outputs: dict[str, str] = {}
-
-
-class Waiting(BaseModel, extra="allow"):
-    """The cluster has no room for the next job, or does not answer."""
-
-    since: datetime = Field(default_factory=now)
-    reason: str
-
-    @property
-    def seconds(self) -> float:
-        return (now() - self.since).total_seconds()
-
-
-Why = Literal["unreachable", "refused", "full", "queued", "asked"]
-
-
-class Move(BaseModel, extra="allow"):
-    """A run's change of cluster."""
-
-    source: str
-    to: str | None = None
-    """None until a cluster has taken it, unless a person named one."""
-    why: Why
-    reason: str
-    at: datetime = Field(default_factory=now)
-    after: int = 0
-    """How many attempts the run had made."""
-    abandons: bool = False
-    """A person has decided that it goes on without word from `source`."""
-    points: dict[str, float] = {}
-    """The last step of each metric's curve."""
-    warnings: list[str] = []
-
-
-class Goodput(BaseModel, extra="allow"):
-    """Where the seconds from the first submission to the last attempt's end went."""
-
-    queue: float = 0
-    start: float = 0
-    training: float = 0
-    lost: float = 0
-    recovery: float = 0
-    ratio: float = 0
-    """The share of `training`."""
-
-
-class EnvironmentRecord(BaseModel, extra="allow"):
-    """The virtual environment of the last attempt. One that a job builds has only its key until it is collected."""
-
-    key: str
-    path: str | None = None
-    python: str | None = None
-    installer: str | None = None
-    packages: dict[str, str] = {}
-
-
-class Tracked(BaseModel, extra="allow"):
-    """A run's counterpart in MLflow."""
-
-    run_id: str
-    experiment_id: str
-    url: str
-    sent: dict[str, float] = {}
-    """For each metric that trainflow logs there, the last step."""
-    version: str | None = None
-    """Of the registered model, once the run has been promoted."""
-
-
-class Trial(BaseModel, extra="allow"):
-    """What a sweep knows of one of its runs."""
-
-    number: int
-    run_id: str
-    state: State | Literal["queued"] = "queued"
-    params: dict[str, Any] = {}
-    metrics: dict[str, float | None] = {}
-    error: str | None = None
-    slot: int = 0
-    reached: tuple[float, float | None] | None = None
-    """The last step of the curve by which it may be pruned, and its best value until then."""
-
-    @property
-    def has_ended(self) -> bool:
-        return self.state not in ("queued", "running")
 
 
 class Record(BaseModel, extra="allow"):
@@ -178,6 +34,10 @@ class Record(BaseModel, extra="allow"):
     """The id of the run that this one is a part of."""
     children: dict[str, str] = {}
     """The ids of this run's child runs, by name. A stage's name is its task's."""
+    resume_of: str | None = None
+    """The id of the run from whose checkpoint this one goes on."""
+    rerun_of: str | None = None
+    """The id of the run that this one repeats."""
     state: State = "running"
     cluster: str
     """Where the next attempt goes. `config` is resolved for it."""
@@ -198,7 +58,7 @@ class Record(BaseModel, extra="allow"):
     mlflow: Tracked | None = None
     data: dict[str, Staged] = {}
     inputs: dict[str, InputCheckpoint] = {}
-    """Checkpoints of other runs, by the name of the dataset; the warm start is under 'start_from:'."""
+    """Checkpoints of other runs, by the name of the dataset; also under 'start_from:' and 'resume_from:'."""
     start_from: Staged | None = None
     owner: str | None = None
     """A token of the latest try of the training task. Earlier tries may no longer change the run."""
@@ -232,11 +92,17 @@ class Record(BaseModel, extra="allow"):
     left: dict[str, int] = {}
     """The largest of what is on the cluster alone, by path, with its size."""
     metrics: dict[str, float | None] = {}
+    step: float | None = None
+    """The furthest step of its curves."""
+    inherited_steps: dict[str, float] = {}
+    """The last step of each curve that it took over from `resume_of`."""
     collected: bool = False
     """Collecting has finished, so the run's folder on the cluster is no longer needed."""
     verified: bool = False
     """Training has succeeded and its result is in the store, or a sweep has its winner. Only evaluation may follow."""
     promotion: str | None = None
+    announced: int | None = None
+    """The number of its promotion that Airflow was last told of; 0 for a result that needs none."""
     trials: list[Trial] | None = None
     """None unless this is a sweep."""
     best: Trial | None = None

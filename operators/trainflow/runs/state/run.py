@@ -13,8 +13,10 @@ from trainflow.backends import open_backend
 from trainflow.backends.attempt import job_name
 from trainflow.backends.base import Backend, Job
 from trainflow.errors import Busy, ConfigError, TrainflowError
+from trainflow.runs.state import catalog
+from trainflow.runs.state.parts import AttemptRecord
 from trainflow.runs.state.patient_store import PatientStore
-from trainflow.runs.state.record import AttemptRecord, Record
+from trainflow.runs.state.record import Record
 from trainflow.spec import hiding
 from trainflow.spec.config import Config, is_stage
 from trainflow.spec.keys.results import StoreAddress
@@ -65,6 +67,9 @@ class Run:
         """The same for one cluster, which the file need not name."""
         self.store_of: Callable[[str], StoreAddress | None] = lambda model: None
         """Where another model keeps its runs, if its file says."""
+        self.snapshot = f"{self.path}/model.json"
+        """The model's file as the run read it."""
+        self.tombstone = f"{model}/pruned/{run_id}.json"
         self._file = f"{self.path}/run.json"
 
     @classmethod
@@ -85,15 +90,18 @@ class Run:
 
     def update(self, change: Callable[[Record], object], blank: Record | None = None) -> Record:
         """Apply `change` to the record as it is now, or to `blank` if there is none. It may be called twice."""
-        records = []
+        records, was_running = [], []
 
         def rewrite(data: bytes | None) -> bytes:
             record = blank if blank and data is None else self._decode(data)
             records.append(record)
+            was_running.append(data is not None and record.state == "running")
             change(record)
             return record.model_dump_json(indent=1).encode()
 
         self.store.update(self._file, rewrite)
+        if not (all(was_running) or is_stage(self.id)):
+            catalog.mark_changed(self.store, self.model, self.id)
         return records[-1]
 
     def set(self, **fields: Any) -> Record:
@@ -136,8 +144,12 @@ class Run:
             return Workspace(self.config, self.credentials)
         return Workspace(self.frozen(self.read().config_on(attempt.cluster)), self.credentials)
 
+    def sibling(self, run_id: str) -> "Run":
+        """Another run of the same model."""
+        return Run(self.store, self.model, run_id, self.credentials)
+
     def children(self) -> dict[str, "Run"]:
-        return {name: Run(self.store, self.model, id, self.credentials) for name, id in self.read().children.items()}
+        return {name: self.sibling(run_id) for name, run_id in self.read().children.items()}
 
     def opened_children(self) -> list["Run"]:
         return [child for child in self.children().values() if child.exists()]

@@ -9,6 +9,7 @@ from trainflow.agent.protocol.layout import CODE_ARCHIVE
 from trainflow.artifacts.download import Vanished, download
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
+from trainflow.runs.again.inheritance import standstill
 from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.environments import collect_versions
 from trainflow.runs.attempts.following import describe_failure
@@ -22,7 +23,8 @@ from trainflow.runs.results.outputs import collect_outputs
 from trainflow.runs.results.side_files import collect_side_files
 from trainflow.runs.retrying import only_warning, until_reachable
 from trainflow.runs.state.bookmarks import mark_latest
-from trainflow.runs.state.record import AttemptRecord, Record, State, now
+from trainflow.runs.state.parts import AttemptRecord, State, now
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run, assign
 from trainflow.runs.sweeps.outcome import end_sweep
 from trainflow.runs.tracking.mlflow_copy import tell_mlflow
@@ -108,7 +110,7 @@ def _gather(run: Run, record: Record) -> Record:
     else:
         error = error or divergence(run)
         state = "failed" if error else "succeeded"
-        warnings += [] if error else mismatches(run)
+        warnings += [] if error else [*mismatches(run), *standstill(run.read())]
     for warning in warnings:
         log.warning("%s", warning)
 

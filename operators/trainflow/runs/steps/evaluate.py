@@ -13,7 +13,8 @@ from trainflow.runs.moves import asking
 from trainflow.runs.results.evaluations import judge
 from trainflow.runs.retrying import until_reachable
 from trainflow.runs.stages import lifecycle
-from trainflow.runs.state.record import InputCheckpoint, Record
+from trainflow.runs.state.parts import InputCheckpoint
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run, assign
 from trainflow.runs.steps import package, stage
 from trainflow.runs.steps.collect import collect, store_results

@@ -1,5 +1,6 @@
 """Packs a run's code, and puts it on its cluster. `send_code` also works without a run, for a hand-written DAG."""
 
+import hashlib
 import posixpath
 
 from trainflow.agent.protocol.layout import CODE_ARCHIVE
@@ -19,7 +20,24 @@ from trainflow.transport.spares import on_enough
 def package_code(run: Run) -> Packaged | None:
     if is_fixed(run):
         return run.read().code
-    return run.set(code=send_code(Stager.of(run), run)).code
+    return run.set(code=code_on_cluster(run)).code
+
+
+def code_on_cluster(run: Run) -> Packaged | None:
+    """Packs it anew, unless the run is to use the package that it was opened with."""
+    record, stager = run.read(), Stager.of(run)
+    if record.code and (record.rerun_of or not record.code.tree):
+        return record.code.model_copy(update={"tree": send_archive(stager, stored_code(run, record.code))})
+    return send_code(stager, run)
+
+
+def stored_code(run: Run, code: Packaged) -> bytes:
+    archive = run.store.read(path := f"{run.path}/{CODE_ARCHIVE}")
+    if archive is None or hashlib.sha256(archive).hexdigest() != code.sha256:
+        raise TrainflowError(
+            f"{run.store.url(path)} is {'damaged' if archive else 'missing'}; restore it from a backup"
+        )
+    return archive
 
 
 def send_code(stager: Stager, run: Run | None = None) -> Packaged | None:

@@ -13,12 +13,14 @@ from trainflow.agent.serve import cleanup, storage
 from trainflow.artifacts.probing import check_writing
 from trainflow.errors import Busy, TrainflowError, Unreachable
 from trainflow.events import log
+from trainflow.runs.again.inputs import kept_inputs
 from trainflow.runs.attempts.plan import rehearsal, unused_settings
 from trainflow.runs.attempts.secrets import resolve_secrets
-from trainflow.runs.inputs import StoreOf, choose_datasets, choose_warm_start
+from trainflow.runs.inputs import WARM_START, StoreOf, choose_datasets, choose_warm_start
 from trainflow.runs.moves.asking import none_takes_it, why_of
+from trainflow.runs.state.parts import AttemptRecord, Move, now
 from trainflow.runs.state.patient_store import PatientStore
-from trainflow.runs.state.record import AttemptRecord, Move, Record, now
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run, Workspace, assign
 from trainflow.spec.config import Config, RunStamp
 from trainflow.transport.credentials import Credentials
@@ -42,7 +44,10 @@ def open_run(config: Config, credentials: Credentials, airflow: dict[str, Any], 
         if not last or (last.cause not in (None, "completed") and not moved):
             record.freeze(here)
             assign(record, moves=record.moves if last else [], failed_move=None)
-            assign(record, state="running", error=None, ended_at=None, collected=False, verified=False)
+            if airflow and not record.airflow:  # `run --detach` opened it, and it may have been cancelled since.
+                record.airflow = airflow
+            else:
+                assign(record, state="running", error=None, ended_at=None, collected=False, verified=False)
             return
         log.info("keeping the configuration that run %s began with", run.id)
         if last.cause == "completed" and record.state == "failed":  # It trained, and only collecting needs a fix.
@@ -105,7 +110,10 @@ def prepare(run: Run, store_of: StoreOf) -> None:
 
 def _choose_inputs(run: Run, store_of: StoreOf, has_begun: bool) -> None:
     if not has_begun:
-        run.set(inputs=choose_datasets(run.config, store_of, run.credentials) | choose_warm_start(run))
+        kept = kept_inputs(run)
+        chosen = choose_datasets(run.config, store_of, run.credentials, run.config.model.data.keys() - kept.keys())
+        chosen |= {} if WARM_START in kept else choose_warm_start(run)
+        run.set(inputs=chosen | {name: each for name, each in kept.items() if each})
 
 
 def _choose_cluster(run: Run) -> None:

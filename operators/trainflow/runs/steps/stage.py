@@ -12,8 +12,9 @@ from trainflow.errors import TrainflowError
 from trainflow.events import log
 from trainflow.humanize import counted, human_size
 from trainflow.runs import retrying
+from trainflow.runs.again.inputs import check_data, earlier_data
 from trainflow.runs.inputs import WARM_START
-from trainflow.runs.state.record import InputCheckpoint
+from trainflow.runs.state.parts import InputCheckpoint
 from trainflow.runs.state.run import Run, Workspace
 from trainflow.spec.config import Config
 from trainflow.spec.hiding import FOR_STAGING
@@ -41,8 +42,11 @@ class Stager:
             remote.dial()
         return remotes
 
-    def data(self, inputs: Mapping[str, InputCheckpoint]) -> dict[str, Staged]:
-        return {name: self.dataset(name, dataset, inputs.get(name)) for name, dataset in self.config.model.data.items()}
+    def data(self, inputs: Mapping[str, InputCheckpoint], as_before: Mapping[str, Staged] = {}) -> dict[str, Staged]:
+        return {
+            name: self.dataset(name, as_before.get(name, Staged()).pinning(dataset), inputs.get(name))
+            for name, dataset in self.config.model.data.items()
+        }
 
     def dataset(self, name: str, dataset: Dataset, chosen: InputCheckpoint | None) -> Staged:
         try:
@@ -80,9 +84,10 @@ class Stager:
 def stage_data(run: Run) -> dict[str, Staged]:
     if is_fixed(run):
         return run.read().data
-    data = Stager.of(run).data(run.read().inputs)
+    data = Stager.of(run).data(run.read().inputs, earlier_data(run))
     stage_warm_start(run)
-    return run.set(data=data).data
+    check_data(run, run.set(data=data))
+    return data
 
 
 def stage_warm_start(run: Run) -> None:

@@ -13,7 +13,8 @@ from trainflow.runs.attempts.watch import Watch
 from trainflow.runs.children import Driver
 from trainflow.runs.retrying import until_reachable
 from trainflow.runs.stages.lifecycle import check_wanted
-from trainflow.runs.state.record import Record, Trial
+from trainflow.runs.state.parts import Trial
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run, assign
 from trainflow.runs.steps.prepare import open_folder, recording_failure
 from trainflow.runs.sweeps import table

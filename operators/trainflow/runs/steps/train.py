@@ -9,6 +9,8 @@ from trainflow.agent.protocol.layout import Root
 from trainflow.errors import Busy, TrainflowError, Unreachable
 from trainflow.events import log
 from trainflow.runs import retrying
+from trainflow.runs.again.inheritance import take_over_files
+from trainflow.runs.again.inputs import check_data
 from trainflow.runs.attempts import ending, following, meanwhile, waiting
 from trainflow.runs.attempts.claims import claim_checkpoint_folders
 from trainflow.runs.attempts.environments import ready_environment
@@ -19,7 +21,8 @@ from trainflow.runs.moves import abandoned, asking
 from trainflow.runs.results import checkpoints
 from trainflow.runs.results.side_files import restore_side_files
 from trainflow.runs.retrying import until_reachable
-from trainflow.runs.state.record import AttemptRecord, Record, now
+from trainflow.runs.state.parts import AttemptRecord, now
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run, Workspace, assign
 from trainflow.runs.steps.prepare import open_folder, reach, recording_failure
 from trainflow.runs.tracking.mlflow_copy import tell_mlflow
@@ -169,6 +172,8 @@ def _open_attempt(run: Run, record: Record, owner: str) -> None:
     hosts = _choose_hosts(run, record)
     with recording_failure(run, unless=(Unreachable,)):
         claim_checkpoint_folders(run)
+        if record.rerun_of and not record.attempts:
+            check_data(run, record)
         try:
             if restore_inputs(run, record, hosts):
                 hosts = _choose_hosts(run, record := run.read())
@@ -188,6 +193,10 @@ def _open_attempt(run: Run, record: Record, owner: str) -> None:
         resumed_from = checkpoints.resume_point(run, last, hosts)
         start = f"resumes from {resumed_from}" if resumed_from else "starts from the beginning"
         log.info("attempt %d %s", last.number + 1, start)
+    elif record.resume_of:
+        with recording_failure(run, unless=(Unreachable,)):
+            resumed_from = take_over_files(run, hosts)
+        log.info("going on from run %s, at %s", record.resume_of, resumed_from)
     attempt = AttemptRecord(
         number=len(record.attempts) + 1,
         cluster=run.config.model.cluster,

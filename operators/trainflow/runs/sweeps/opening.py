@@ -9,7 +9,8 @@ from trainflow.errors import ConfigError
 from trainflow.runs import preflight
 from trainflow.runs.attempts.plan import rehearsal
 from trainflow.runs.stages.keys import key_of
-from trainflow.runs.state.record import Record, Trial
+from trainflow.runs.state.parts import Trial
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
 from trainflow.spec.config import Config, RunStamp, step_task
 from trainflow.spec.loading.project import ModelFile
@@ -64,7 +65,7 @@ def open_sweep(run: Run, file: ModelFile, given: Mapping[str, Any]) -> None:
     """Makes a newly opened run a sweep."""
     swept = swept_params(run.config)
     snapshot = take_snapshot(file, run.config, {**given, **swept})
-    run.store.write(_snapshot_path(run), json.dumps({"format": FORMAT, **snapshot}).encode())
+    run.store.write(run.snapshot, json.dumps({"format": FORMAT, **snapshot}).encode())
 
     def change(record: Record) -> None:
         record.trials = record.trials or []
@@ -78,10 +79,6 @@ def swept_params(config: Config) -> dict[str, Any]:
 
 
 def resolve_trial(sweep: Run, trial: Trial, stamp: RunStamp) -> Config:
-    snapshot = sweep.store.read_json(_snapshot_path(sweep))
+    snapshot = sweep.store.read_json(sweep.snapshot)
     values = {name: trial.params.get(name, value) for name, value in swept_params(sweep.config).items()}
     return resolve_snapshot(snapshot, sweep.config, {**sweep.config.params, **values}, stamp)
-
-
-def _snapshot_path(sweep: Run) -> str:
-    return f"{sweep.path}/model.json"

@@ -3,7 +3,8 @@
 import math
 
 from trainflow.runs.state.bookmarks import mark_latest, move_bookmark
-from trainflow.runs.state.record import Record, Trial, now
+from trainflow.runs.state.parts import Trial, now
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run, assign
 from trainflow.spec.config import Config
 
@@ -28,7 +29,7 @@ def ranking(config: Config, trials: list[Trial]) -> list[Trial]:
 
 
 def trial_run(sweep: Run, trial: Trial) -> Run:
-    return Run(sweep.store, sweep.model, trial.run_id, sweep.credentials)
+    return sweep.sibling(trial.run_id)
 
 
 def note_trial(sweep: Run, owner: str | None, number: int, **fields: object) -> Record:

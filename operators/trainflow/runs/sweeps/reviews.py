@@ -6,7 +6,7 @@ from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.watch import Watch
 from trainflow.runs.results.metrics import collect_metrics, read_curves
 from trainflow.runs.retrying import only_warning, until_reachable
-from trainflow.runs.state.record import Trial
+from trainflow.runs.state.parts import Trial
 from trainflow.runs.state.run import Run
 from trainflow.runs.sweeps import outcome, pruning
 

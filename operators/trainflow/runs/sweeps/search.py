@@ -9,7 +9,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from trainflow.runs.state.record import Trial
+from trainflow.runs.state.parts import Trial
 from trainflow.spec.config import Config
 
 _RANDOM_START = 10

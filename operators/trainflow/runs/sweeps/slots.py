@@ -7,7 +7,7 @@ from contextvars import copy_context
 
 from trainflow.events import speaker
 from trainflow.runs.attempts.watch import Watch, Watcher
-from trainflow.runs.state.record import Trial
+from trainflow.runs.state.parts import Trial
 from trainflow.runs.sweeps.trials import Trials
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from trainflow.events import log
 from trainflow.humanize import number
 from trainflow.runs.retrying import only_warning
-from trainflow.runs.state.record import Record, Trial
+from trainflow.runs.state.parts import Trial
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
 from trainflow.runs.sweeps.outcome import ranked_by, ranking
 from trainflow.spec.config import Config

@@ -11,7 +11,7 @@ from trainflow.runs.inputs import WARM_START, choose_warm_start
 from trainflow.runs.moves.asking import Moving
 from trainflow.runs.retrying import only_warning, until_reachable
 from trainflow.runs.stages.lifecycle import check_wanted
-from trainflow.runs.state.record import Trial
+from trainflow.runs.state.parts import Trial
 from trainflow.runs.state.run import Run
 from trainflow.runs.steps import evaluate, move, preprocess, stage, train
 from trainflow.runs.steps.collect import collect

@@ -12,7 +12,8 @@ from trainflow.errors import TrainflowError
 from trainflow.events import log
 from trainflow.runs.results.metrics import read_curves
 from trainflow.runs.state.bookmarks import read_bookmark
-from trainflow.runs.state.record import Record, Tracked
+from trainflow.runs.state.parts import Tracked
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
 from trainflow.runs.tracking.mlflow_api import Api, Server, connect
 from trainflow.spec.keys.tracking import Mlflow
@@ -71,9 +72,9 @@ def _copy(api: Api, run: Run, record: Record, keys: Mlflow) -> None:
         api.log(run_id, "params", [each for each in _pairs(record.params) if each["key"] not in known["params"]])
     ended = {"end_time": int(record.ended_at.timestamp() * 1000)} if record.ended_at else {}
     api.post("runs/update", run_id=run_id, status=_STATUS.get(record.state, "KILLED"), **ended)
-    if record.promotion == "promoted" and not record.mlflow.version:
+    if record.promotion == "promoted" and record.result:
         name = keys.register_as or record.model
-        version = _register(api, record, name, theirs["info"]["artifact_uri"])
+        version = record.mlflow.version or _register(api, record, name, theirs["info"]["artifact_uri"])
         if (read_bookmark(run.store, run.model, "best") or {}).get("run_id") == run.id:
             api.post("registered-models/alias", name=name, alias="best", version=version)
         run.update(lambda current: setattr(current.mlflow, "version", version))

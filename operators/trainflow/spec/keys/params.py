@@ -29,6 +29,8 @@ _EXPECTED = {
 _TIGHT_KEY = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|([{,]\s*\w+:)(?!//)""")
 ARGUMENTS = "--"
 """The param that holds a run's extra arguments. No model can declare this name."""
+RESUME, RERUN = "--resume", "--rerun"
+"""The params that name an earlier run to go on from, or to repeat."""
 
 
 class Param(Section):
@@ -116,13 +118,15 @@ RESERVED = {
     ),
     "start_from": Param.model_construct(type="string", description="A warm start: latest, best, none or a run's id"),
     ARGUMENTS: Param.model_construct(type="array", description="More arguments for the command, one on each line"),
+    RESUME: Param.model_construct(type="string", description="The id of a run to go on from"),
+    RERUN: Param.model_construct(type="string", description="The id of a run to repeat"),
 }
 
 
 def bind(declared: Mapping[str, Param], given: Mapping[str, Any], where: str) -> dict[str, Any]:
     """Every declared param's value, and each reserved one that was given."""
     known = {**declared, **RESERVED}
-    given, offered = _by_declared_name(known, given, where), known.keys() - {ARGUMENTS}
+    given, offered = _by_declared_name(known, given, where), known.keys() - {ARGUMENTS, RESUME, RERUN}
     problems = [f"{where}: unknown param '{name}'; {suggest(name, offered)}" for name in given if name not in known]
     values = {}
     for name, param in known.items():

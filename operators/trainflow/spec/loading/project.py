@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,9 +27,10 @@ _NOT_PER_CLUSTER = ("extends", "overrides", "cluster", "params", "schedule", "st
 
 
 class Project:
-    def __init__(self, configs: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, configs: str | os.PathLike[str] | None = None, clusters: Iterable[ClusterFile] = ()) -> None:
+        """`clusters` stand in for the files of their names."""
         self.folder = Path(os.path.abspath(configs or os.environ.get("TRAINFLOW_CONFIGS") or "configs"))
-        self._clusters: dict[str, ClusterFile] = {}
+        self._clusters = {cluster.name: cluster for cluster in clusters}
 
     @cached_property
     def model_names(self) -> list[str]:
@@ -37,7 +38,7 @@ class Project:
 
     @cached_property
     def cluster_names(self) -> list[str]:
-        return sorted({"local", *self._names("clusters")})
+        return sorted({"local", *self._clusters, *self._names("clusters")})
 
     def has_model(self, name: str) -> bool:
         return bool(self._files("models", name))
@@ -66,11 +67,13 @@ class Project:
         return self._clusters[name]
 
     def store_of(self, model: str) -> StoreAddress | None:
-        """A model's store, or None if its file cannot be read."""
+        """A model's store, or None if it has no file. A mistake elsewhere in the file does not hide its runs."""
         try:
             return self.model(model).store()
         except ConfigError:
-            return None
+            if not (written := self.salvage(model)).get("store"):
+                return None
+            return ModelFile(self, model, self._files("models", model)[0], written, ()).store()
 
     def unknown_models_followed(self, config: Config) -> Iterator[str]:
         """Not an error, since such a model may be in another configs folder of the same Airflow."""
@@ -92,6 +95,10 @@ class Project:
 
     def stores(self) -> list[StoreAddress]:
         return list(dict.fromkeys([default_store(), *filter(None, map(self.store_of, self.model_names))]))
+
+    def salvage(self, name: str) -> Table:
+        """Those top-level keys of a model's file that are readable on their own, though the whole is not."""
+        return next(map(_salvage, self._files("models", name)), Table())
 
     def _read_cluster(self, name: str) -> ClusterFile:
         messages: list[str] = []
@@ -135,7 +142,11 @@ class ModelFile:
     def resolve(self, given: Mapping[str, Any], run: RunStamp | None = None) -> Config:
         """The configuration of a run with the given params."""
         values = self.bind(given)
-        return self._resolver(values, run).resolve_on(self._clusters(values), self._declaring(self._params([])))
+        return self._resolver(values, run).resolve_on(self._clusters(values), self._declaring(self.declared))
+
+    @property
+    def declared(self) -> dict[str, Param]:
+        return self._params([])
 
     def bind(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Every param's value, and each of the reserved ones that was given."""
@@ -261,3 +272,14 @@ def _load(path: Path, problems: list[str], children: tuple[Path, ...] = ()) -> T
         raise ConfigError(*problems, f"{place}: extends: this never ends ({loop}); remove one link")
     merged: Table = merge(_load(parent, problems, chain), written)
     return merged
+
+
+def _salvage(path: Path, depth: int = 10) -> Table:
+    found = Table()
+    with contextlib.suppress(ConfigError):
+        for block in re.split(r"(?m)^(?=\w+ *:)", document.read_text(path), maxsplit=100):
+            with contextlib.suppress(ConfigError):
+                for table in (each for each in document.parse(block.encode(), path, []) if isinstance(each, Table)):
+                    found = merge(found, table)
+    base = found.get("extends")
+    return merge(_salvage(path.parent / base, depth - 1), found) if isinstance(base, str) and depth else found

@@ -1,4 +1,4 @@
-"""A model's file as JSON, with its lines. A sweep resolves each trial from this, so a later edit changes none."""
+"""A model's file as JSON, with its lines. Trials and reruns are resolved from this, so a later edit changes none."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,7 +7,9 @@ from typing import Any
 from trainflow.spec.config import Config, RunStamp
 from trainflow.spec.document import Items, Place, Plain, Table, merge, place_of
 from trainflow.spec.hiding import hide
-from trainflow.spec.loading.project import ModelFile
+from trainflow.spec.keys.fields import as_text
+from trainflow.spec.keys.params import ARGUMENTS, RERUN, RESUME
+from trainflow.spec.loading.project import ModelFile, Project
 from trainflow.spec.loading.resolve import ClusterFile, Resolver
 
 
@@ -17,8 +19,28 @@ def take_snapshot(file: ModelFile, config: Config, given: Mapping[str, Any]) -> 
         "path": str(file.path),
         "model": _encode(merge(file.document, {"params": None})),
         "clusters": {name: _encode(file.project.cluster(name).document) for name in _names(config)},
-        "given": {name: value for name, value in file.bind(given).items() if name not in config.params},
+        "given": {
+            name: list(map(hide, map(as_text, value))) if name == ARGUMENTS else value
+            for name, value in file.bind(given).items()
+            if name not in (*config.params, RESUME, RERUN)
+        },
     }
+
+
+def file_of(snapshot: Mapping[str, Any], config: Config, project: Project, same_clusters: bool) -> ModelFile:
+    """The model's file as a run read it. Its clusters' files are as they were then too, or else as they are now."""
+    used = {each.model.cluster: each.cluster for each in config.on_each if same_clusters}
+    clusters = [
+        ClusterFile(name, used[name], _decode(snapshot["clusters"][name]))
+        for name in used.keys() & snapshot["clusters"]
+    ]
+    written = merge(_decode(snapshot["model"]), {"params": config.model.params})
+    return ModelFile(Project(project.folder, clusters), config.name, Path(snapshot["path"]), written, ())
+
+
+def clusters_written(snapshot: Mapping[str, Any]) -> list[str]:
+    written = _decode(snapshot["model"]).get("cluster") or "local"
+    return list(map(str, written if isinstance(written, list) else [written]))
 
 
 def resolve_snapshot(snapshot: Mapping[str, Any], sweep: Config, params: Mapping[str, Any], run: RunStamp) -> Config:
