@@ -161,6 +161,16 @@ def s3(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.services)])
+def store(request, lab):
+    """The `store` key of a model, for a folder and for a bucket in turn."""
+    if request.param == "disk":
+        return "../../elsewhere"
+    server = request.getfixturevalue("s3")
+    lab.credentials.connections["s3"] = server.connection
+    return {"url": f"{server.bucket()}/models", "connection": "s3"}
+
+
 @pytest.fixture
 def s3_proxy(s3, lab, monkeypatch):
     """The lab's connection `s3` goes through this. Its client tries once, so that every fault reaches trainflow."""

@@ -27,6 +27,5 @@ def get(
     :param force: replace files in `dest` that hold something else.
     """
     keys = AirflowCredentials() if "airflow" in sys.modules or (store and not connection) else credentials()
-    return fetch(
-        wanted_run(stores(os.fspath(store) if store else None, connection, keys), name, keys), dest, part, force
-    )
+    opened = stores(os.fspath(store) if store else None, connection, keys)
+    return fetch(wanted_run(opened, name, keys), dest, part, force)

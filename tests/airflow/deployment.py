@@ -17,7 +17,7 @@ from trainflow.agent import processes
 from trainflow.cli import embedded
 from trainflow.cli.services import Services, settings
 
-PASSWORDS = {"admin": "admin-password", "guest": "guest-password"}
+PASSWORDS = {"admin": "admin-password", "guest": "guest-password", "member": "member-password"}
 
 
 def python_path(release):
@@ -32,10 +32,10 @@ def deployed(lab, dags=REPOSITORY / "tests/airflow/dags", release=REPOSITORY, co
         env |= {
             "AIRFLOW_HOME": str(lab.home / "airflow"),
             "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": database,
-            "AIRFLOW__CORE__AUTH_MANAGER": "tests.airflow.extensions.GuestSeesOnlyPublicDags",
+            "AIRFLOW__CORE__AUTH_MANAGER": "tests.airflow.extensions.RightsByDag",
             "AIRFLOW__CORE__DAGS_FOLDER": str(dags),
             "AIRFLOW__CORE__PLUGINS_FOLDER": str(REPOSITORY / "plugins"),
-            "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,guest:viewer",
+            "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,guest:viewer,member:user",
             "AIRFLOW__DAG_PROCESSOR__STALE_DAG_THRESHOLD": "15",
             "AIRFLOW__SCHEDULER__PARSING_CLEANUP_INTERVAL": "10",
             "AIRFLOW__TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": "15",
@@ -163,6 +163,12 @@ class DagRun:
 
     def await_task(self, task, *states):
         eventually(lambda: time.sleep(1) or self.tasks[task] in states, 180, f"{task} to be {states}")
+
+    def await_question(self):
+        """Airflow takes an answer for a crash if it comes before the scheduler has seen the worker leave."""
+        self.await_task("promote", "awaiting_input")
+        left = f"TaskInstance Finished: dag_id={self.dag_id}, task_id=promote, run_id={self.run_id}"
+        eventually(lambda: left in (self.airflow.services.logs / "scheduler.log").read_text())
 
     def wait(self):
         def ended():

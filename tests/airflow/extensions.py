@@ -6,10 +6,14 @@ from airflow.api_fastapi.auth.managers.simple.simple_auth_manager import SimpleA
 from airflow.sdk import BaseNotifier
 
 
-class GuestSeesOnlyPublicDags(SimpleAuthManager):
-    def is_authorized_dag(self, *, user, details=None, **request):
-        hidden = user.get_name() == "guest" and details and details.id and not details.id.startswith("public")
-        return not hidden and super().is_authorized_dag(user=user, details=details, **request)
+class RightsByDag(SimpleAuthManager):
+    """Of a DAG that is not public, a guest sees nothing, and a member sees the runs but no logs or code."""
+
+    def is_authorized_dag(self, *, method, user, access_entity=None, details=None):
+        if details and details.id and not details.id.startswith("public") and user.get_name() != "admin":
+            is_secret = access_entity and access_entity.name in ("TASK_LOGS", "CODE")
+            return user.get_name() == "member" and method == "GET" and not is_secret
+        return super().is_authorized_dag(method=method, user=user, access_entity=access_entity, details=details)
 
 
 class FileNotifier(BaseNotifier):

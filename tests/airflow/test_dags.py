@@ -69,6 +69,7 @@ def test_each_model_is_a_dag_and_a_broken_one_shows_its_error(lab):
     lab.model("notifier", command="x", airflow={"notify": "os.system"})
     lab.write("configs/models/garbage.yml", b"\xff\x00{")
     lab.write("configs/models/_base.yaml", "env: {}")
+    lab.write("configs/models/unclosed.yaml", "env: {A: b\nschedule: '@daily'\ncommand: x")
 
     said = output_of(
         sys.executable, "-c", DESCRIBE, REPOSITORY / "dags/trainflow_dags.py", env=airflow_environment(lab)
@@ -76,15 +77,21 @@ def test_each_model_is_a_dag_and_a_broken_one_shows_its_error(lab):
 
     found = json.loads(said.splitlines()[-1])
     good, typo = found["dags"]["good"], found["dags"]["typo"]
-    assert set(found["dags"]) == {"good", "typo", "bad_name", "garbage", "notifier"}
+    assert set(found["dags"]) == {"good", "typo", "bad_name", "garbage", "notifier", "unclosed"}
     assert all((dag["edges"], dag["teardowns"]) == (EDGES, ["collect"]) for dag in found["dags"].values())
     assert [name for name, dag in found["dags"].items() if "broken" not in dag["about"][2]] == ["good"]
     assert "typo.yaml:4: unknown key 'node'" in typo["about"][0]
     assert good["timetable"] == ["CronTriggerTimetable", "Europe/Berlin", False, 1]
-    assert typo["timetable"][0] == "CronTriggerTimetable"
+    assert typo["timetable"][0] == found["dags"]["unclosed"]["timetable"][0] == "CronTriggerTimetable"
     assert (good["form"]["rate"]["maximum"], good["form"]["cluster"]["enum"]) == (1, ["k8s", "local"])
     assert "Runs on **k8s** (kubernetes)" in good["about"][1]
     assert not {"kubernetes", "paramiko", "asyncssh", "s3fs", "botocore"} & set(found["imported"])
+
+    lab.write("configs/models/good.yaml", "command: x\nschedule: {cron: '0 2 * * 0")
+    said = output_of(
+        sys.executable, "-c", DESCRIBE, REPOSITORY / "dags/trainflow_dags.py", env=airflow_environment(lab)
+    )
+    assert json.loads(said.splitlines()[-1])["dags"]["good"]["timetable"] == good["timetable"]
 
 
 @pytest.mark.soak

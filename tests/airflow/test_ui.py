@@ -1,56 +1,31 @@
-"""The pages, in a real browser against real Airflow. TRAINFLOW_SCREENSHOTS names a folder to keep pictures in."""
+"""Airflow's UI in a real browser, and `trainflow ui`."""
 
-import os
+import contextlib
+import json
 import re
 import signal
 import subprocess
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.airflow.deployment import PASSWORDS
+from tests.airflow.browsing import press, screenshot, signed_in
 from tests.beds import eventually, output_of
+from tests.day_two import SCORED
 from tests.lab import BIN
-from tests.servers import free_port, program
+from tests.servers import free_port
 from trainflow.agent import processes
 
 pytestmark = pytest.mark.services
 
 MARKUP = "<img src=x onerror=alert(1)><b id=injected>"
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--no-first-run",
-    "--disable-quic",
-]
-
-
-@pytest.fixture
-def page(airflow):
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
-        page = browser.new_page(viewport={"width": 1400, "height": 900}, base_url=airflow.address, locale="en-US")
-        page.set_default_timeout(40_000)
-        expect.set_options(timeout=40_000)
-        page.goto("/")
-        page.fill("input[name=username]", "admin")
-        page.fill("input[name=password]", PASSWORDS["admin"])
-        page.click("button[type=submit]")
-        page.wait_for_url(lambda url: "login" not in url)
-        yield page
-        browser.close()
-
-
-def screenshot(page, name):
-    if folder := os.environ.get("TRAINFLOW_SCREENSHOTS"):
-        page.screenshot(path=Path(folder, f"{name}.png"))
 
 
 @pytest.mark.xdist_group("airflow")
-def test_someone_triggers_a_model_watches_it_and_sees_why_it_failed(airflow, page):
+def test_someone_triggers_a_model_watches_it_and_sees_why_it_failed(airflow, browser):
     command = f"""for i in $(seq {{{{ params.steps }}}}); do echo "loss $((100 / i))"; done
         touch "$TRAINFLOW_OUTPUT_DIR/step-1"; until [ -e {airflow.lab.folder}/fail ]; do sleep .2; done
         echo {{{{ params.note }}}} "$@"; exit 3"""
@@ -62,7 +37,7 @@ def test_someone_triggers_a_model_watches_it_and_sees_why_it_failed(airflow, pag
     airflow.lab.model("watched", description="A model to watch", command=command, params=params, **keys)
     airflow.await_dag("watched")
 
-    page.goto("/dags/watched")
+    page = signed_in(browser, airflow.address, "/dags/watched")
     page.get_by_role("button", name="Dag Docs").click()
     expect(page.get_by_role("dialog")).to_contain_text(re.compile(r"A model to watch\s+Runs on local"))
     page.keyboard.press("Escape")
@@ -89,7 +64,8 @@ def test_someone_triggers_a_model_watches_it_and_sees_why_it_failed(airflow, pag
     frame = page.frame_locator("iframe")
     frame.get_by_title(run.record["run_id"], exact=True).click()
     expect(frame.locator("h1 .state")).to_have_text("running")
-    assert frame.locator("svg path:not(.best)").get_attribute("d").count("L") == 19
+    assert frame.locator(".drawing path").get_attribute("d").count("L") == 19
+    expect(frame.locator("pre.log")).to_contain_text("[rank 0] loss 5\n", use_inner_text=True)
 
     airflow.lab.write("fail", "")
     assert run.wait() == "failed"
@@ -97,7 +73,10 @@ def test_someone_triggers_a_model_watches_it_and_sees_why_it_failed(airflow, pag
     expect(frame.locator("pre.error")).to_contain_text(MARKUP)
     expect(frame.get_by_text(run.record["checkpoint"]["path"])).to_be_visible()
     assert frame.locator("#injected").count() == 0
+    expect(frame.get_by_text("goes on with the old code")).to_be_visible()
     screenshot(page, "failed")
+    frame.get_by_role("link", name="Airflow run").click()
+    page.wait_for_url("**/dags/watched/runs/*")
 
     page.goto(airflow.api("GET", f"{run.path}/taskInstances/train/links")["extra_links"]["Training run"])
     expect(page.locator("h1")).to_contain_text(run.record["run_id"])
@@ -115,6 +94,7 @@ def test_what_is_no_number_or_out_of_range_is_refused_by_name(airflow):
         assert (answer.status_code, "param rate" in answer.text) == (400, True)
     assert (as_the_form_sends_it.wait(), as_the_form_sends_it.record) == ("failed", None)
     assert "param 'rate': -3 is below the minimum, 0" in as_the_form_sends_it.log("prepare")
+    assert "-3 is below the minimum, 0" in airflow.http.get("/trainflow/runs/ranged").text
 
 
 @pytest.mark.xdist_group("airflow")
@@ -139,25 +119,96 @@ def test_every_route_needs_a_login_and_honours_per_dag_access(airflow, monkeypat
     )
 
 
-@pytest.mark.soak
-def test_ui_starts_on_loopback_with_one_command_and_stops_cleanly(airflow_lab):
-    airflow_lab.cli("init")
+@contextlib.contextmanager
+def local_ui(lab):
+    """Yields its process, its password and a client that is signed in."""
     argv = [BIN / "trainflow", "ui", "--port", str(free_port())]
-    with subprocess.Popen(argv, env=airflow_lab.environment(), stdout=subprocess.PIPE, text=True) as ui:
+    with subprocess.Popen(argv, env=lab.environment(), stdout=subprocess.PIPE, text=True) as ui:
         try:
             said = dict(ui.stdout.readline().split(maxsplit=1) for _ in range(4))
             address, login = said["address"].strip(), {"username": "admin", "password": said["password"].strip()}
             token = httpx.post(f"{address}/auth/token", json=login, timeout=60).json()["access_token"]
-            http = httpx.Client(base_url=address, headers={"Authorization": f"Bearer {token}"}, timeout=60)
-            eventually(lambda: http.post("/api/v2/dags/example/dagRuns", json={"logical_date": None}).is_success)
-            eventually(lambda: (airflow_lab.store / "example/best.json").exists(), 180)
-            assert "succeeded" in http.get("/trainflow/runs").text
-            family = processes.descendants(ui.pid)
-            sockets = [
-                line for line in output_of("ss", "-Hltnp").splitlines() if any(f"pid={pid}," in line for pid in family)
-            ]
-            assert {line.split()[3] for line in sockets} == {address.removeprefix("http://")}
+            yield (
+                ui,
+                login["password"],
+                httpx.Client(base_url=address, headers={"Authorization": f"Bearer {token}"}, timeout=60),
+            )
         finally:
             ui.send_signal(signal.SIGINT)
             ui.communicate()
+
+
+@pytest.mark.soak
+def test_ui_starts_on_loopback_with_one_command_and_stops_cleanly(airflow_lab):
+    airflow_lab.cli("init")
+    with local_ui(airflow_lab) as (ui, _, http):
+        eventually(lambda: http.post("/api/v2/dags/example/dagRuns", json={"logical_date": None}).is_success)
+        eventually(lambda: (airflow_lab.store / "example/best.json").exists(), 180)
+        assert "succeeded" in http.get("/trainflow/runs").text
+        family = processes.descendants(ui.pid)
+        sockets = [
+            line for line in output_of("ss", "-Hltnp").splitlines() if any(f"pid={pid}," in line for pid in family)
+        ]
+        assert {line.split()[3] for line in sockets} == {http.base_url.netloc.decode()}
     assert (ui.returncode, [pid for pid in family if processes.birth(pid)]) == (0, [])
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(1200)
+def test_runs_of_the_terminal_can_be_cleared_cancelled_approved_and_rolled_back_in_the_ui(airflow_lab, browser):
+    lab = airflow_lab
+    waits = f"; echo saved; f={lab.folder}/{{{{ params.loss }}}}; until [ -e $f ]; do sleep .2; done; [ -s $f ]"
+    keys = {"command": SCORED["command"] + waits, "promote": {"metric": "loss", "approval": True}}
+    lab.model(**SCORED | keys, recovery={"restarts": 0, "grace": "1s"})
+    lab.model("follower", command="true", schedule={"assets": ["model"]})
+    lab.write("3", ""), lab.write("2", "passes")
+    failed = json.loads(lab.cli("run", "model", "-p", "loss=3", "--json", status=1).stdout)
+    pending = json.loads(lab.cli("run", "model", "-p", "loss=2", "--json").stdout)
+    orphan = lab.cli("run", "model", "-p", "loss=4", "--detach").stdout.strip()
+
+    def record_of(run_id):
+        return json.loads((lab.store / f"model/runs/{run_id}/run.json").read_text())
+
+    eventually(lambda: "saved" in lab.cli("logs", orphan).stdout, 120)
+    lock = str(lab.home / f"airflow/terminal/{orphan}.lock")
+    processes.send(
+        [each.pid for each in psutil.process_iter(["open_files"]) if lock in str(each.info["open_files"])],
+        signal.SIGKILL,
+    )
+
+    with local_ui(lab) as (_, password, http):
+
+        def dag_runs(dag_id):
+            found = http.get(f"/api/v2/dags/{dag_id}/dagRuns").json().get("dag_runs", ())
+            return {run["dag_run_id"]: run["state"] for run in found}
+
+        ids = [record_of(each)["airflow"]["run_id"] for each in (failed["run_id"], pending["run_id"], orphan)]
+        eventually(lambda: dag_runs("model") == dict(zip(ids, ("failed", "success", "running"), strict=True)), 180)
+        lab.write("4", "passes")
+        eventually(lambda: dag_runs("model")[ids[2]] == "running" and record_of(orphan)["promotion"], 180)
+        assert (record_of(orphan)["state"], len(record_of(orphan)["attempts"])) == ("succeeded", 1)
+
+        lab.cli("promote", orphan)  # Its task is asking for an approval, and holds the DAG's one place.
+        eventually(lambda: dag_runs("model")[ids[2]] == "success" and len(dag_runs("follower")) == 1, 120)
+        page = signed_in(browser, str(http.base_url), f"/trainflow/runs/model/{pending['run_id']}", password=password)
+        page.get_by_role("button", name="Approve").dblclick()
+        expect(page.locator("h1")).to_contain_text("best")
+        eventually(lambda: len(dag_runs("follower")) == 2, 120)
+
+        lab.write("3", "passes")
+        clear = {
+            "dry_run": False,
+            "dag_run_id": ids[0],
+            "task_ids": ["train"],
+            "include_downstream": True,
+            "only_failed": False,
+        }
+        http.post("/api/v2/dags/model/clearTaskInstances", json=clear).raise_for_status()
+        eventually(lambda: record_of(failed["run_id"])["state"] == "succeeded", 180)
+
+        live = lab.cli("run", "model", "-p", "loss=5", "--detach").stdout.strip()
+        page.goto(f"/trainflow/runs/model/{live}")
+        expect(page.locator("pre.log")).to_contain_text("saved")
+        press(page, "Cancel", "Cancel the run")
+        eventually(lambda: len(dag_runs("model")) == 4, 120)
+        assert (record_of(live)["state"], record_of(live)["checkpoint"]["step"]) == ("cancelled", 1)

@@ -28,15 +28,6 @@ STEPS = {"pattern": "step-{step}", "complete_when": "DONE"}
 SAVE = 'save() { cd "$TRAINFLOW_OUTPUT_DIR"; mkdir -p step-$1; cd step-$1; echo "weights $1" >w; touch DONE; }\n'
 
 
-@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.services)])
-def store(request, lab):
-    if request.param == "disk":
-        return "../../elsewhere"
-    server = request.getfixturevalue("s3")
-    lab.credentials.connections["s3"] = server.connection
-    return {"url": f"{server.bucket()}/models", "connection": "s3"}
-
-
 def test_the_newest_complete_checkpoints_outputs_logs_and_metrics_reach_the_store(lab, store):
     command = (
         SAVE

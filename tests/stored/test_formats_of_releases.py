@@ -8,7 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from trainflow.admin.listing import find_run
+import trainflow
+from trainflow.admin.comparing import compare
+from trainflow.admin.listing import find_run, runs_in
+from trainflow.artifacts.store import open_store
+from trainflow.runs.state.best import read_history
+from trainflow.runs.state.catalog import Catalog
+from trainflow.runs.steps import promote
+from trainflow.spec.config import default_store
 
 HERE = Path(__file__).parent
 
@@ -27,6 +34,26 @@ def test_a_stored_run_can_be_listed_shown_and_built_on(lab, written):
     assert find_run([lab.run.store], record["run_id"], lab.credentials).config.params == {"steps": 3}
 
 
+@pytest.mark.parametrize("written", sorted(HERE.glob("format-*")), ids=lambda path: path.name)
+def test_a_stored_run_can_be_fetched_resumed_replaced_and_made_the_best_again(lab, written):
+    shutil.copytree(written, lab.store)
+    lab.model("kept", command="cat {{ resume_from }}", checkpoints={"pattern": "step-{step}"})
+    (old,) = runs_in([open_store(default_store(), lab.credentials)], lab.credentials)
+
+    assert Path(trainflow.get("kept", store=lab.store)).read_text() == "weights\n"
+    assert [run.metrics for run in Catalog(old.store, False).runs] == [{"loss": 0.5}]
+    assert (promote.promote(old), promote.unannounced(old)) == (None, None)
+    assert (lab.again("resume", old.read()).error, lab.output(rank=0)) == (None, "weights\n")
+    assert compare([old, lab.run]).params == {"steps": [3, None]}
+    for run in (lab.run, old):
+        promote.promote_by_hand(run, "someone", "")
+    assert [(each.run_id, bool(each.at)) for each in read_history(old.store, "kept")] == [
+        (old.id, False),
+        (lab.run.id, True),
+        (old.id, True),
+    ]
+
+
 @pytest.mark.parametrize("written", sorted(HERE.glob("cluster-format-*")), ids=lambda path: path.name)
 def test_a_cluster_keeps_its_cache_and_gives_up_the_run_that_was_left_on_it(lab, written):
     # An archive, since the cache relies on hard links and exact times. It was written in /srv/ex.
@@ -39,10 +66,12 @@ def test_a_cluster_keeps_its_cache_and_gives_up_the_run_that_was_left_on_it(lab,
     lab.cli("collect", left.name)
     (record,) = json.loads(lab.cli("runs", "--json").stdout)
     again = lab.train("left")
+    repeated = lab.train("left", {"--rerun": left.name})
     lab.cli("gc", "box")
 
     assert (record["state"], Path(record["checkpoint"]["path"]).read_text()) == ("succeeded", "1 2\n")
     assert lab.cli("logs", left.name).stdout == "[rank 0] 1 2\n"
+    assert (repeated.error, repeated.result.files) == (None, record["result"]["files"])
     assert not (lab.folder / "root/runs" / left.name).exists()
     assert again.data["points"].tree == record["data"]["points"]["tree"]
     assert (again.state, again.data["points"].bytes, again.data["points"].bytes_sent) == ("succeeded", 8, 0)

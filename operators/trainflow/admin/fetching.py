@@ -50,6 +50,12 @@ class Offer(NamedTuple):
     names: dict[str, SourceFile]
     """By where each goes in the target folder."""
     to_load: str
+    store: Store
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        stored = self.store.sizes(self.source.address.removeprefix(f"{self.store.base}/"))
+        return {name: stored[file.path] for name, file in self.names.items() if file.path in stored}
 
     def read(self, name: str) -> Iterator[bytes]:
         file = self.names[name]
@@ -74,7 +80,7 @@ def offer_of(run: Run, part: Part | None = None) -> Offer:
     part = part or ("outputs" if record.outputs and not record.result else "result")
     if part == "outputs" and record.outputs:
         source = outputs_as_source(record.outputs, run.store, f"{run.path}/outputs", ())
-        return Offer(source, {file.path: file for file in source.files}, "")
+        return Offer(source, {file.path: file for file in source.files}, "", run.store)
     if part == "outputs" or not (save := getattr(record, part)):
         key = "outputs" if part == "outputs" else "checkpoints"
         reason = f"its state is {record.state}" if record.config["model"].get(key) else f"its model has no '{key}'"
@@ -83,7 +89,7 @@ def offer_of(run: Run, part: Part | None = None) -> Offer:
     # A pointer such as DeepSpeed's `latest` lies beside the save's folder, which is then kept as a folder.
     top = posixpath.commonpath([save.base, *(posixpath.dirname(file.path) for file in source.files)])
     names = {posixpath.relpath(file.path, top or "."): file for file in source.files}
-    return Offer(source, names, posixpath.relpath(save.name or ".", top or "."))
+    return Offer(source, names, posixpath.relpath(save.name or ".", top or "."), run.store)
 
 
 def verified(chunks: Iterable[bytes], sha256: str | None, url: str) -> Iterator[bytes]:
@@ -122,8 +128,8 @@ def fetch(run: Run, target: str | os.PathLike[str] | None, part: Part | None = N
 
 
 def _copy(run: Run, offer: Offer, names: list[str], folder: Path) -> None:
-    sizes = run.store.sizes(offer.source.address.removeprefix(f"{run.store.base}/"))
-    progress = Progress(run.id, sum(sizes.get(offer.names[name].path, 0) for name in names))
+    sizes = offer.sizes
+    progress = Progress(run.id, sum(sizes.get(name, 0) for name in names))
 
     def copy(name: str, temporary: str) -> None:
         with open(temporary, "wb") as output:

@@ -140,7 +140,8 @@ def _test(term: str, fields: dict[str, Getter]) -> Callable[[Summary], bool]:
         value = value_of(run)
         if type(value) in (int, float) and amount is not None:
             return bool(holds(value, amount))
-        return value is not None and bool(holds(spelled(value), wanted))
+        is_comparable = value is not None and (amount is None or match[2] in ("=", "!="))
+        return is_comparable and bool(holds(spelled(value), wanted))
 
     return test
 

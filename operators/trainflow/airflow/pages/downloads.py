@@ -72,10 +72,11 @@ def weights(run: NamedRun, part: Part | None = None) -> Response:
     if len(offer.names) > 1:
         return _download(_zipped(offer), f"{run.id}.zip")
     (name,) = offer.names
-    return _download(offer.read(name), posixpath.basename(name))
+    return _download(offer.read(name), posixpath.basename(name), offer.sizes.get(name))
 
 
 def _download(chunks: Iterator[bytes], name: str, size: int | None = None) -> Response:
+    """A later error only ends the stream. The browser then misses a part of `size`, and a zip archive its index."""
     first = next(filter(None, chunks), b"")  # An error up to here can still be a page.
     headers = HEADERS | ({} if size is None else {"Content-Length": str(size)})
     # Airflow would otherwise compress it, at a tenth of the network's speed.
