@@ -16,6 +16,7 @@ PARTS = (
     "curves",
     "dags",
     "growth",
+    "pages",
     "triggerer",
     "outages",
 )

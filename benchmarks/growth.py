@@ -14,11 +14,9 @@ from benchmarks.measure import ROUNDS, laboratory, report, timed
 from benchmarks.transfers import rsync, write_large, write_small
 from tests.beds import REPOSITORY
 from tests.beds.slurm import SlurmBed
-from trainflow.admin.listing import readable, runs_in
 from trainflow.agent.serve.attempts import poll
 from trainflow.backends import close_backends
 from trainflow.events import log
-from trainflow.report import runs_page
 from trainflow.runs.steps.stage import Stager
 
 
@@ -121,16 +119,6 @@ def flood(lab, mebibytes):
     return peak_megabytes() - before, int((lab.folder / "agent").read_text().split()[1]) / 1000
 
 
-def long_list(lab):
-    record = lab.train(command="true")
-    for index in range(10_000):
-        lab.write(
-            f"home/store/m{index % 100}/runs/m-20260101-{index:06}-00000000/run.json", record.model_dump_json().encode()
-        )
-    seconds = timed(lambda: runs_page(list(readable(runs_in([lab.run.store], lab.credentials)[:50])), "", None, 1, 200))
-    report("The runs page with 10,000 runs", f"{seconds:.2f} s")
-
-
 def main():
     bed = SlurmBed()
     with laboratory() as lab:
@@ -143,4 +131,3 @@ def main():
             "Relaying a 1 GiB log, every line",
             f"{large:.0f} MB more memory ({small:.0f} MB for 100 MiB); the agent peaks at {agent:.0f} MB",
         )
-        long_list(lab)

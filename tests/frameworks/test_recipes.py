@@ -12,6 +12,8 @@ import yaml
 from tests.beds import FRAMEWORKS, REPOSITORY, output_of
 from tests.frameworks.test_launchers import SETUP
 from tests.lab import BIN
+from trainflow.admin.fetching import fetch
+from trainflow.agent import files
 from trainflow.runs.results.metrics import read_curves
 
 pytestmark = pytest.mark.frameworks
@@ -48,6 +50,34 @@ def test_transformers(lab, on_slurm, named):
     assert record.metrics["eval_loss"] == pytest.approx(results["eval_loss"], rel=1e-4)
     assert steps(lab)["loss"] == steps(lab)["eval_loss"][:3] == [2, 4, 6]
     assert named or steps(lab)["train/loss"] == [2, 4, 6]
+
+
+def test_transformers_goes_on_in_a_new_run_and_loads_the_best_model_of_the_earlier_one(lab, on_slurm):
+    extra = ["--use_cpu", "--logging_steps=2", "--ddp_backend=gloo", "--greater_is_better=true"]  # The first is best.
+    model = recipe(lab, "Transformers", metrics={"eval_loss": {"goal": "max"}, "loss": {}})
+    first = lab.train(model, {"nodes": 2, "processes_per_node": 1, "learning_rate": 0.01, "--": extra})
+    files.remove(lab.run.workspace().folder.path)
+
+    record = lab.again("resume", first, epochs=5)
+
+    assert (record.error, record.warnings, record.checkpoint.step) == (None, [], 20), lab.output()
+    assert steps(lab)["loss"] == list(range(2, 21, 2))
+    assert record.result.files["model.safetensors"] == first.result.files["model.safetensors"]
+    load = "import sys, transformers; transformers.AutoModel.from_pretrained(sys.argv[1])"
+    output_of(FRAMEWORKS / "python", "-c", load, fetch(lab.run, "weights").path, env=os.environ | ON_THE_CPU)
+
+
+def test_lightning_goes_on_in_a_new_run_with_changed_code(lab, on_slurm):
+    model = recipe(lab, "Lightning", recovery={"restarts": 0})
+    killed = lab.train(model, {"nodes": 2, "processes_per_node": 1})
+    files.remove(lab.run.workspace().folder.path)
+    program = lab.folder / "my-repository/train.py"
+    program.write_text(program.read_text().replace("max_epochs=4", "max_epochs=5"))
+
+    record = lab.again("resume", killed)
+
+    assert (killed.checkpoint.step, record.error, record.checkpoint.step) == (8, None, 20), lab.output()
+    assert read_curves(lab.run)["train_loss"] == [(step, 100 - step) for step in range(1, 20, 2)]
 
 
 @pytest.mark.parametrize("extra", [[], ["--csv"]], ids=["tensorboard", "csv"])

@@ -105,6 +105,20 @@ def test_all_attempts_share_one_run_which_gets_params_metrics_and_lineage_and_a_
     assert next(Path("got").rglob("step-4.pt")).read_bytes() == Path(record["result"]["path"]).read_bytes()
 
 
+def test_a_rollback_moves_the_alias_and_registers_nothing_again(lab, server):
+    lab.credentials.connections["mlflow"] = Connection("mlflow", server.url)
+    old, new = (
+        lab.run.sibling(each.run_id) for _ in range(2) if (each := lab.train("back", **keys({"mlflow": "mlflow"})))
+    )
+    for run in (old, new, old):
+        promote.promote_by_hand(run, "someone", "")
+        assert (
+            server.get("registered-models/alias", name="back", alias="best")["model_version"]["version"]
+            == run.read().mlflow.version
+        )
+    assert [run.read().mlflow.version for run in (old, new)] == ["1", "2"]
+
+
 def test_a_server_that_is_down_fails_nothing_and_is_caught_up_later(lab, server):
     port = free_port()
     lab.credentials.connections["mlflow"] = Connection("mlflow", "127.0.0.1", port, password="a-token")

@@ -46,7 +46,7 @@ class Comparison(BaseModel):
 
 
 def compare(runs: Sequence[Run], with_code: bool = True) -> Comparison:
-    """One run alone is compared with its model's best."""
+    """One run alone is compared with its model's best. Without `with_code`, the configuration is left out too."""
     runs = list({run.id: run for run in map(candidate, runs)}.values())
     if len(runs) == 1:
         best = (read_bookmark(runs[0].store, runs[0].model, "best") or {}).get("run_id", runs[0].id)
@@ -68,7 +68,7 @@ def compare(runs: Sequence[Run], with_code: bool = True) -> Comparison:
         models=[run.model for run in runs],
         metrics={name: [record.metrics.get(name) for record in records] for name in names},
         params=table(lambda run, record: record.params),
-        config=table(_settings),
+        config=table(_settings) if with_code else {},
         data=table(_data),
         environment=table(_environment),
         code={run.id: diff for run in runs[1:] if with_code and (diff := _code_diff(runs[0], run))},
