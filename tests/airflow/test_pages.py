@@ -205,7 +205,7 @@ def test_a_member_cancels_resumes_approves_reruns_and_rejects_inside_airflows_fr
 
     edit_code(lab, "public_buttons")
     press(frame, "Resume", text="stpes=4")
-    expect(frame.locator("pre")).to_contain_text("unknown param 'stpes'; did you mean 'steps'?")
+    expect(frame.get_by_text("unknown param 'stpes'; did you mean 'steps'?")).to_be_visible()
     page.go_back()
     frame.locator("body").evaluate("() => document.querySelectorAll('details').forEach(each => each.open = false)")
     press(frame, "Resume", text="steps = 4")

@@ -6,7 +6,7 @@ from tests.day_two import SCORED
 from trainflow.artifacts.store import open_store
 from trainflow.report.listing import Selection, listing_values
 from trainflow.report.templating import plain
-from trainflow.runs.state.catalog import Catalog, Summary
+from trainflow.runs.state.catalog import Catalog, Summary, mark_changed
 
 
 def test_the_catalog_follows_every_change_and_reads_only_what_may_have_changed(lab, store, monkeypatch):
@@ -32,6 +32,7 @@ def test_the_catalog_follows_every_change_and_reads_only_what_may_have_changed(l
     assert look() == ({ended.id: "failed", live.id: "succeeded"}, 0)
     opened.write("model/runs/older-release/run.json", b"[")
     opened.remove(live.path)
+    mark_changed(opened, "model", live.id)
     assert look(everywhere=True)[0] == {ended.id: "failed", "older-release": "damaged"}
     opened.write(".catalog/runs.json", b"rotten")
     assert look() == ({ended.id: "failed", "older-release": "damaged"}, 2)

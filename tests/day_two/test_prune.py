@@ -30,6 +30,8 @@ def test_count_and_age_each_keep_a_run_and_a_dry_run_removes_nothing(lab, store)
     assert [contents_of(run) for run in (best, oldest)] == before
     assert list(prune(lab, keep=3).removed) == [oldest.id]
     assert (contents_of(best), contents_of(oldest), recent.exists()) == (before[0], {}, True)
+    assert lab.cli("runs").stderr == ""
+    assert "was removed by 'trainflow prune'" in lab.cli("get", oldest.id[-8:], status=2).stderr
 
 
 def test_a_run_stays_if_it_was_promoted_is_live_or_is_needed(lab):
@@ -85,7 +87,7 @@ def test_a_sweep_counts_as_one_run_and_its_winner_and_the_steps_that_others_use_
     assert lab.train().error is None
 
 
-def test_a_cut_prune_is_finished_and_gc_then_frees_the_cluster_and_the_name_says_so(lab, monkeypatch):
+def test_a_cut_prune_is_finished_and_gc_then_frees_the_cluster(lab, monkeypatch):
     _, gone, _ = (scored(lab, loss) for loss in (1, 2, 3))
     remove = type(gone.store).remove
     with monkeypatch.context() as patch:
@@ -98,7 +100,6 @@ def test_a_cut_prune_is_finished_and_gc_then_frees_the_cluster_and_the_name_says
 
     (cleanup,) = clean_up(lab.run.workspace().backend, [gone.store], lab.project.has_model, 0, False, False)
     assert (contents_of(gone), gone.id in cleanup.runs) == ({}, True)
-    assert f"run {gone.id} was removed by 'trainflow prune'" in lab.cli("get", gone.id, status=2).stderr
 
 
 def test_nothing_is_pruned_while_a_file_or_a_record_that_may_need_a_run_is_unreadable(lab):

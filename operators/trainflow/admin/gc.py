@@ -69,8 +69,7 @@ def clean_up(
             run = Run(store, marker["model"], run_id, backend.credentials)
             judged.setdefault(run_id, _standing(run))
             if not run.exists():
-                was_pruned = store.read(run.tombstone) is not None
-                findings[run_id] = _orphan(backend, remote, run_id, orphans or was_pruned, dry_run)
+                findings[run_id] = _orphan(backend, remote, run_id, orphans or run.was_pruned(), dry_run)
             elif run_id not in findings:
                 findings[run_id] = _judge(run, backend.cluster, remotes, has_model, dry_run, force)
             if reason := findings[run_id].reason_to_keep:

@@ -39,21 +39,23 @@ def readable(runs: Iterable[Run]) -> Iterator[Record]:
         try:
             yield run.read()
         except TrainflowError as error:
-            log.warning("%s", error)
+            if not run.was_pruned():
+                log.warning("%s", error)
 
 
 def find_run(stores: Iterable[Store], name: str, credentials: Credentials) -> Run:
     """By id, by the end of an id, or by model for its newest that is not a sweep's trial."""
     stores = list(stores)
     runs = runs_in(stores, credentials, stages=is_stage(name) and bool(re.search(r"-\d{6}-\w{8}$", name)))
-    if run := next((run for run in runs if name == run.id or (name == run.model and not _is_a_trial(run))), None):
+    named = (run for run in runs if name == run.id or (name == run.model and not _is_a_trial(run)))
+    if run := next((run for run in named if not run.was_pruned()), None):
         return run
-    matches = [run.id for run in runs if name and run.id.endswith(name)]
-    if len(matches) == 1:
-        return next(run for run in runs if run.id == matches[0])
-    if matches:
+    matches = [run for run in runs if name and run.id.endswith(name)]
+    if len(matches) == 1 and not matches[0].was_pruned():
+        return matches[0]
+    if len(matches) > 1:
         more = f" and {len(matches) - _SHOWN:,} more" if len(matches) > _SHOWN else ""
-        raise ConfigError(f"more than one run '{name}'; did you mean {_listed(matches)}{more}?")
+        raise ConfigError(f"more than one run '{name}'; did you mean {_listed([run.id for run in matches])}{more}?")
     pruned = (each for store in stores for model in models_in(store) for each in store.names(f"{model}/pruned"))
     if gone := next((each for each in pruned if len(name) > 5 and each.endswith(f"{name}.json")), None):
         raise ConfigError(f"run {gone.removesuffix('.json')} was removed by 'trainflow prune'; see 'trainflow runs'")

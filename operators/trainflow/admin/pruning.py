@@ -103,7 +103,7 @@ def _half_removed(
 ) -> Iterator[Run]:
     for stages in (False, True):
         for run in runs_in(stores, credentials, models.__contains__, stages):
-            if run.id not in known and run.store.read(run.tombstone) and not run.exists():
+            if run.id not in known and run.was_pruned():
                 yield run
 
 

@@ -82,6 +82,7 @@ def adopt(run: Run, dag_id: str, conf: Mapping[str, Any], user: str, tasks: Mapp
         for task in dag_run.get_task_instances(session=session):
             state, otherwise = tasks.get(task.task_id), "skipped" if passed else "upstream_failed"
             task.set_state(state if state in State.finished else otherwise, session=session)
+            task.try_number = 1  # Or clearing it would not count as asking for the run again.
         dag_run.set_state(DagRunState.SUCCESS if passed else DagRunState.FAILED)
         dag_run.start_date, dag_run.end_date = record.started_at, record.ended_at
 

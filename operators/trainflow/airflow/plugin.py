@@ -13,7 +13,7 @@ _TITLE = "Training runs"
 
 async def _pages(scope: Any, receive: Any, send: Any) -> None:
     # Imported here, since workers and the scheduler load plugins too.
-    from trainflow.airflow.pages.app import app
+    from trainflow.airflow.routes import app
 
     await app(scope, receive, send)
 

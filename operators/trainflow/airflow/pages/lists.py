@@ -10,7 +10,7 @@ from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
-from fastapi import APIRouter, BackgroundTasks, Query
+from fastapi import APIRouter, BackgroundTasks, Path, Query
 from fastapi.responses import RedirectResponse, Response
 from sqlalchemy import and_, select
 
@@ -42,8 +42,10 @@ def runs_of_model(model: str, visitor: Visiting, selection: Selected, later: Bac
     return _listing(visitor, model, selection, later)
 
 
-@router.get("/dag-runs/{dag_id}")
-def run_of_dag_run(dag_id: str, run_id: str, visitor: Visiting, later: BackgroundTasks) -> Response:
+@router.get("/dag-runs/{model}")
+def run_of_dag_run(
+    dag_id: Annotated[str, Path(alias="model")], run_id: str, visitor: Visiting, later: BackgroundTasks
+) -> Response:
     """Leads to its run's page, as soon as there is one."""
     visitor.require("see the runs", model := stores.model_of(dag_id))
     for _, runs in stores.summaries(later)[0]:

@@ -110,7 +110,7 @@ def find_run(model: str, run_id: str, visitor: Visiting) -> Run:
         _stores_as_of.cache_clear()  # A new model may have a store of its own.
     if failure:
         raise failure
-    if any(run.store.read(run.tombstone) for run in runs):
+    if any(run.was_pruned() for run in runs):
         raise NoSuchRun(f"Run {run_id} was removed by 'trainflow prune'.", model, [])
     ids = [name for run in runs for name in run.store.names(f"{model}/{'stages' if is_stage(run_id) else 'runs'}")]
     raise NoSuchRun(f"{model} has no run {run_id}.", model, nearest(run_id, ids[::-1]))

@@ -57,7 +57,11 @@ class BucketStore(Store):
         top = f"{self.url(folder).removeprefix('s3://')}/"
         with objects.explained(self.url(folder)):
             found = self._files.find(top, detail=True)
-        return {key.removeprefix(top): each["size"] for key, each in found.items() if not key.endswith("/")}
+        return {
+            key.removeprefix(top): each["size"]
+            for key, each in found.items()
+            if each["type"] == "file" and key.startswith(top) and not key.endswith("/")
+        }
 
     def copy(self, source: str, target: str) -> None:
         with objects.explained(self.url(target)):

@@ -85,6 +85,10 @@ class Run:
     def exists(self) -> bool:
         return self.store.read(self._file) is not None
 
+    def was_pruned(self) -> bool:
+        """Its folder may be listed still: a prune may have been cut, and some S3 servers keep empty folders."""
+        return self.store.read(self.tombstone) is not None and not self.exists()
+
     def read(self) -> Record:
         return self._decode(self.store.read(self._file))
 

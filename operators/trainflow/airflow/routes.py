@@ -1,4 +1,4 @@
-"""The application: every route needs a login, and every error is a page."""
+"""Joins the routes of `pages`. Every route needs a login, and every error is a page."""
 
 from urllib.parse import urlencode
 
