@@ -113,6 +113,7 @@ def test_stored_code_that_is_damaged_or_was_never_stored_is_not_run(lab):
     Path(first.directory, "_submitted_code/model.zip").write_bytes(b"rotten")
     with pytest.raises(TrainflowError, match=r"model\.zip is damaged"):
         lab.again("rerun", first)
+    assert lab.run.store.names("model/runs") == [first.run_id]
     lab.run.set(code=None)
     with pytest.raises(ConfigError, match="its code and data were not both staged"):
         lab.again("rerun", first)

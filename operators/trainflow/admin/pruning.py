@@ -112,9 +112,8 @@ def _facts(run: Run) -> _Facts | None:
         return None
     record = run.read()
     needs = {record.parent, record.resume_of, record.rerun_of, record.best.run_id if record.best else None}
-    needs |= {each.run_id for each in record.inputs.values()} | {
-        each.origin for each in record.data.values() if each.key
-    }
+    needs |= {each.run_id for each in record.inputs.values()}
+    needs |= {each.origin for each in record.data.values() if each.key}
     needs |= {child for child in record.children.values() if is_stage(child)}
     age = (now() - (record.ended_at or record.started_at)).total_seconds()
     is_counted = not record.parent and record.state != "skipped"
@@ -123,11 +122,8 @@ def _facts(run: Run) -> _Facts | None:
 
 def _standing(record: Record) -> str | None:
     """Why a run must stay, by its own record."""
-    asks = (
-        record.state == "succeeded"
-        and not record.parent
-        and (record.config["model"].get("promote") or {}).get("approval")
-    )
+    rule = record.config["model"].get("promote") or {}
+    asks = record.state == "succeeded" and not record.parent and rule.get("approval")
     reasons = {
         "it is running": record.state == "running" or any(each.abandoned == "unseen" for each in record.attempts),
         "it was promoted": record.promotion == PROMOTED,
@@ -181,9 +177,8 @@ def _named_in_files(project: Project) -> dict[str, str]:
         try:
             configs = project.model(name).previews()
         except ConfigError as error:
-            raise ConfigError(
-                *error.problems, f"nothing was pruned, since {name} may need a run; correct its file"
-            ) from None
+            cure = f"nothing was pruned, since {name} may need a run; correct its file"
+            raise ConfigError(*error.problems, cure) from None
         for config in configs:
             wanted = (config.model.start_from, *(dataset.checkpoint for dataset in config.model.data.values()))
             named |= dict.fromkeys(filter(None, wanted), f"{config.places['']} names it")

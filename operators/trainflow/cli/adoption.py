@@ -21,6 +21,7 @@ from trainflow.artifacts.store import open_store
 from trainflow.cli.embedded import airflow_home
 from trainflow.cli.options import credentials
 from trainflow.errors import TrainflowError
+from trainflow.runs.state.bookmarks import read_bookmark
 from trainflow.runs.state.run import Run
 from trainflow.runs.steps.promote import candidate
 from trainflow.spec.hiding import hidden, hide
@@ -75,7 +76,9 @@ def adopt_all(configs: Path) -> None:
             run = Run(open_store(StoreAddress(**note.run["store"]), keys), note.run["model"], note.run["run_id"], keys)
             if run.exists() and Project(configs).has_model(run.model):
                 database.adopt(run, note.dag_id, note.conf, note.user, note.tasks)
-                database.announce(candidate(run))
+                bookmarks = (read_bookmark(run.store, run.model, name) or {} for name in ("best", "latest"))
+                if (winner := candidate(run)).id in [bookmark.get("run_id") for bookmark in bookmarks]:
+                    database.announce(winner)
         except TrainflowError as error:  # As when Airflow has not read the model's file yet.
             print(f"{path.stem}: {error}")
         else:

@@ -9,7 +9,7 @@ from trainflow.cli.foreground import run_in_foreground
 from trainflow.cli.options import credentials
 from trainflow.cli.terminal import complain, print_json
 from trainflow.errors import TrainflowError
-from trainflow.runs.request import open_with_code
+from trainflow.runs.request import open_request
 from trainflow.runs.state.patient_store import check_answers
 from trainflow.runs.state.run import Run
 from trainflow.runs.steps.collect import collect
@@ -18,7 +18,7 @@ from trainflow.runs.steps.collect import collect
 def run_in_background(job: TerminalRun, as_json: bool) -> None:
     keys = credentials(embedded=True)
     check_answers(job.request.config.store, keys)
-    run = open_with_code(job.request, keys)
+    run = open_request(job.request, keys, {}, packs=True)  # So that a person can go on editing the code.
     # Through a pipe, since the request may hold credentials.
     driver = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],

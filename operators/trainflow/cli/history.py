@@ -33,7 +33,7 @@ def runs(
     if as_json:
         print_json([record.model_dump(mode="json") for record in records])
     elif records:
-        _print_runs(records, {run.model: run.store for run in found[: limit or None]})
+        _print_runs(records, {run.model: run.store for run in reversed(found)})
     else:
         print("No runs yet.")
     if limit and len(found) > limit:

@@ -7,12 +7,14 @@ from typing import Any
 from pydantic import BaseModel
 
 from trainflow.agent.protocol.layout import CODE_ARCHIVE
-from trainflow.artifacts.code import Packaged, build_package
+from trainflow.artifacts.code import Package, build_package
 from trainflow.artifacts.store import FORMAT, open_store
 from trainflow.errors import ConfigError
 from trainflow.events import log
 from trainflow.runs.again.earlier import obstacle_to_rerunning, obstacle_to_resuming, refuse, values_chosen
 from trainflow.runs.again.repeating import repeated
+from trainflow.runs.state.patient_store import PatientStore
+from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
 from trainflow.runs.steps.package import stored_code
 from trainflow.runs.steps.prepare import open_run
@@ -82,36 +84,31 @@ def _find(project: Project, model: str, run_id: str, credentials: Credentials) -
     raise ConfigError(f"{model} has no run '{run_id}'; give a whole id from 'trainflow runs {model}'")
 
 
-def open_request(request: Request, credentials: Credentials, airflow: dict[str, Any]) -> Run:
-    """`open_run`, and what a later rerun needs."""
-    run = open_run(request.config, credentials, airflow)
-    record = run.read()
-    if request.snapshot and record.config == hidden(request.config.model_dump(mode="json")):
+def open_request(request: Request, credentials: Credentials, airflow: dict[str, Any], packs: bool = False) -> Run:
+    """`open_run`, and what a later rerun needs. With `packs`, the code is packed now and not by its task."""
+    config, earlier, package = request.config, None, None
+    if run_id := request.rerun_of or request.resume_of:
+        earlier = Run(PatientStore(config.store, credentials), config.name, run_id, credentials)
+    # Before there is a record, which nobody would end if this failed.
+    if earlier and request.has_stored_code and (code := earlier.read().code):
+        package = Package(stored_code(earlier, code), code)
+    elif packs and config.model.code:
+        package = build_package(config.model.code)
+    record = (run := open_run(config, credentials, airflow)).read()
+    if request.snapshot and record.config == hidden(config.model_dump(mode="json")):
         run.store.write(run.snapshot, json.dumps({"format": FORMAT, **request.snapshot}).encode())
-    if (run_id := request.rerun_of or request.resume_of) and not (record.resume_of or record.rerun_of):
-        before = (earlier := run.sibling(run_id)).read()
-        if request.has_stored_code and before.code:
-            _store_code(run, stored_code(earlier, before.code), before.code)
-        record = run.set(resume_of=request.resume_of, rerun_of=request.rerun_of)
-        log.info("it %s run %s", "repeats" if request.rerun_of else "resumes", run_id)
-        for name in sorted(record.params.keys() & before.params.keys()):
-            if record.params[name] != before.params[name]:
-                log.info("%s was %s, and is now %s", name, before.params[name], record.params[name])
-        if request.resume_of == run_id and not before.collected:
-            log.warning("run %s was not collected whole, so its cluster may hold a newer checkpoint", run_id)
+    if package and not record.code:
+        run.store.write(f"{run.path}/{CODE_ARCHIVE}", package.data)
+        run.set(code=package.summary.model_copy(update={"tree": ""}))
+    if earlier and not (record.resume_of or record.rerun_of):
+        _say_what_differs(run.set(resume_of=request.resume_of, rerun_of=request.rerun_of), earlier.read())
     return run
 
 
-def open_with_code(request: Request, credentials: Credentials) -> Run:
-    """For a run that starts in the background. Its code is packed first, so that a person can go on editing."""
-    code = request.config.model.code
-    package = build_package(code) if code and not request.has_stored_code else None
-    run = open_request(request, credentials, {})
-    if package:
-        _store_code(run, *package)
-    return run
-
-
-def _store_code(run: Run, archive: bytes, code: Packaged) -> None:
-    run.store.write(f"{run.path}/{CODE_ARCHIVE}", archive)
-    run.set(code=code.model_copy(update={"tree": ""}))
+def _say_what_differs(record: Record, before: Record) -> None:
+    log.info("it %s run %s", "repeats" if record.rerun_of else "resumes", before.run_id)
+    for name in sorted(record.params.keys() & before.params.keys()):
+        if record.params[name] != before.params[name]:
+            log.info("%s was %s, and is now %s", name, before.params[name], record.params[name])
+    if not (record.rerun_of or before.collected):
+        log.warning("run %s was not collected whole, so its cluster may hold a newer checkpoint", before.run_id)

@@ -53,7 +53,9 @@ def one_run(
         live=(10 if record.state == "running" or is_asking else 3) if is_live else 0,
         dag_run=link,
         offered=offered(run, record, visitor, is_asking),
-        followers=[each.run_id for _, own in stores.summaries(later)[0] for each in own if each.follows == run.id],
+        followers=[
+            each.run_id for _, own in stores.summaries(later, run.store)[0] for each in own if each.follows == run.id
+        ],
         log=_log_values(run, record, attempt, rank) if with_logs and record.attempts else None,
         files=list(files.items())[: None if all_files else _FILES_SHOWN],
         file_count=len(files),

@@ -67,10 +67,10 @@ def _stores_as_of(period: int) -> tuple[list[Store], list[str]]:
     return list(opened.values()), problems
 
 
-def summaries(later: BackgroundTasks) -> tuple[list[tuple[Store, list[Summary]]], list[str]]:
+def summaries(later: BackgroundTasks, only: Store | None = None) -> tuple[list[tuple[Store, list[Summary]]], list[str]]:
     """Listing a bucket takes seconds, so that is done now and then, after the page has been sent."""
     found, problems = [], list(stores()[1])
-    for store in stores()[0]:
+    for store in [only] if only else stores()[0]:
         try:
             catalog = Catalog(store, look_everywhere=not store.is_remote)
         except TrainflowError as error:
