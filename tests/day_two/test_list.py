@@ -86,6 +86,8 @@ RUNS = [
         ({"q": "params.state=true"}, "d"),
         ({"q": f"seed={2**60}"}, ""),
         ({"q": "started>2026-01-02 model!=vit"}, "c"),
+        ({"q": "started=2026-01-01"}, "ba"),
+        ({"q": "started>2025 'started<=2026-01-03 00:00'"}, "cba"),
         ({"state": "best"}, "a"),
         ({"state": "pending"}, "c"),
         ({"state": "failed", "page": 2}, ""),

@@ -40,7 +40,7 @@ def test_rolling_back_keeps_who_when_and_why_and_the_rule_does_not_undo_it(lab, 
     assert (BADGE in report_of(old), BADGE in report_of(new), "<b>regressed" in report_of(old)) == (True, False, False)
     assert f"promoted, and since replaced by {old.id}" in report_of(new)
     promote.promote(new)  # As when its DAG run is cleared.
-    promote.promote_by_hand(old, "again", "")
+    assert not promote.promote_by_hand(old, "again", "")
     assert [each.run_id for each in read_history(old.store, "model")] == [old.id, new.id, old.id]
     assert (promote.unannounced(new), promote.unannounced(old)) == (None, 3)
 

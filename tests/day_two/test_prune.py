@@ -71,6 +71,8 @@ def test_a_chain_of_resumes_stays_or_goes_whole(lab):
 def test_a_sweep_counts_as_one_run_and_its_winner_and_the_steps_that_others_use_outlast_it(lab):
     keys = SCORED | {"preprocess": {"made": "echo a > {{ output_dir }}/a"}, "evaluate": "true"}
     sweep = lab.sweep(sweep={"params": {"loss": [2.0, 0.5]}}, **keys)
+    promote.note(promote.candidate(lab.run), promote.WAITING)
+    assert prune(lab).removed == {}
     promote.promote(promote.candidate(lab.run))
     assert prune(lab, keep=1).removed == {}
     lab.train()
@@ -112,5 +114,6 @@ def test_nothing_is_pruned_while_a_file_or_a_record_that_may_need_a_run_is_unrea
     with pytest.raises(TrainflowError, match=r"run\.json is damaged"):
         prune(lab)
     assert old.exists()
+    assert "--older-than: '' is not a clear duration" in lab.cli("prune", "--older-than", "", status=2).stderr
     assert "say which runs to keep" in lab.cli("prune", status=2).stderr
     assert "did you mean 'model'" in lab.cli("prune", "modle", "--keep", 0, status=2).stderr

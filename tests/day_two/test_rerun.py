@@ -55,6 +55,8 @@ def test_changed_data_stops_it_before_any_job_even_if_only_train_is_cleared(lab,
 
     stopped = lab.drive(lab.run.sibling(max(lab.run.store.names("model/runs"))))
     assert (stopped.state, stopped.attempts, "has changed since" in stopped.error) == ("failed", [], True)
+    with pytest.raises(ConfigError, match=f"it never trained; rerun {first.run_id}, which it was to repeat"):
+        lab.again("rerun", stopped)
     assert (lab.again("rerun", first, data=str(other)).error, lab.output(rank=0).strip()) == (None, "other")
 
 
@@ -66,6 +68,8 @@ def test_it_starts_from_what_the_earlier_run_started_from_although_best_has_move
     assert lab.output(rank=0) == "loss 3\n"
     lab.again("rerun", warm)
     assert lab.output(rank=0) == "loss 3\nloss 2\n"
+    lab.again("rerun", warm, start_from=warm.run_id)
+    assert lab.output(rank=0) == "loss 2\nloss 2\n"
 
 
 def test_a_resumed_run_is_repeated_from_the_same_checkpoint(lab):

@@ -11,7 +11,7 @@ from trainflow.agent import files
 from trainflow.errors import ConfigError, TrainflowError
 from trainflow.runs.attempts import ending
 from trainflow.runs.results.metrics import read_curves
-from trainflow.runs.steps import collect
+from trainflow.runs.steps import collect, promote
 
 
 def test_a_failed_run_goes_on_with_todays_code_and_its_curves_and_files_continue(lab, store):
@@ -42,14 +42,14 @@ def test_it_goes_on_on_another_cluster_and_can_be_resumed_in_turn(lab, target):
 
 
 def test_chosen_values_stay_and_those_left_at_their_defaults_follow_the_file(lab):
-    params = {"steps": 4, "dies_at": 0, "rate": 0.1, "gone": 1}
-    first = lab.train(given={"steps": 2, "gone": 2, "--": ["x y"]}, **COUNTING | {"params": params})
+    params = {"steps": 4, "dies_at": 0, "rate": 0.1, "decay": 0.1, "gone": 1}
+    first = lab.train(given={"steps": 2, "decay": 0.1, "gone": 2, "--": ["x y"]}, **COUNTING | {"params": params})
     lab.cluster({"type": "local"}, name="second")
-    lab.model(**COUNTING | {"params": {"steps": 9, "dies_at": 0, "rate": 0.5, "added": True}})
+    lab.model(**COUNTING | {"params": {"steps": 9, "dies_at": 0, "rate": 0.5, "decay": 0.5, "added": True}})
 
     record = lab.again("resume", first)
 
-    assert record.params == {"steps": 2, "dies_at": 0, "rate": 0.5, "added": True}
+    assert record.params == {"steps": 2, "dies_at": 0, "rate": 0.5, "decay": 0.1, "added": True}
     assert (record.arguments, record.cluster) == (["x y"], "second")
     assert (record.state, record.result.step, record.metrics) == ("succeeded", 2, first.metrics)
     assert record.result.path.startswith(record.directory)
@@ -100,6 +100,27 @@ def test_it_keeps_the_base_model_that_it_began_with_and_warns_of_changed_data(la
 
     assert (record.error, record.inputs["base"].run_id) == (None, base.id)
     assert f"data.text has changed since run {first.run_id}" in caplog.text
+
+
+@pytest.mark.parametrize("metric", [{"pattern": r"acc (\S+)"}, {"file": "results.json"}], ids=["log", "file"])
+def test_new_weights_get_neither_the_score_nor_unremarked_the_outputs_of_the_old(lab, metric):
+    keys = {
+        "checkpoints": {"pattern": "step-{step}"},
+        "outputs": "*.txt",
+        "metrics": {"acc": {**metric, "goal": "max"}},
+    }
+    start = "cd {{ output_dir }}; echo same > again.txt; "
+    measures = """echo 1 | tee step-1 export.txt; echo acc 0.9; echo '{"acc": 0.9}' > results.json"""
+    first = lab.train(command=start + measures, promote="acc", **keys)
+    lab.model(command=start + "echo 2 > step-2", promote="acc", **keys)
+
+    record = lab.again("resume", first)
+
+    assert (first.metrics, record.result.step, promote.promote(lab.run)) == ({"acc": 0.9}, 2, "acc is missing")
+    assert [warning.partition(";")[0] for warning in record.warnings] == [
+        f"metric acc has no value, since only run {first.run_id} reported it",
+        f"it did not write these outputs, which are still those of run {first.run_id}: export.txt",
+    ]
 
 
 def test_a_damaged_checkpoint_is_not_resumed_from(lab):

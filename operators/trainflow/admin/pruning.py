@@ -24,6 +24,7 @@ from trainflow.spec.loading.project import Project
 from trainflow.transport.credentials import Credentials
 
 _RECENT = "recent"
+_LIVE = _RUNNING, _WAITING = "it is running", "it is waiting for approval"
 
 
 class Retention(NamedTuple):
@@ -125,9 +126,9 @@ def _standing(record: Record) -> str | None:
     rule = record.config["model"].get("promote") or {}
     asks = record.state == "succeeded" and not record.parent and rule.get("approval")
     reasons = {
-        "it is running": record.state == "running" or any(each.abandoned == "unseen" for each in record.attempts),
+        _RUNNING: record.state == "running" or any(each.abandoned == "unseen" for each in record.attempts),
         "it was promoted": record.promotion == PROMOTED,
-        "it is waiting for approval": is_pending(record.promotion) or (asks and not record.promotion),
+        _WAITING: is_pending(record.promotion) or (asks and not record.promotion),
         f"it is not collected; run 'trainflow collect {record.run_id}'": record.attempts and not record.collected,
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
@@ -147,7 +148,7 @@ def _reasons(
             facts for facts in own if model not in models or facts.run.id in newest or facts.age < retention.seconds
         )
         reasons |= {facts.run.id: _RECENT for facts in recent}
-        has_all_trials = {facts.run.id for facts in own if facts.run.id in reasons or facts.standing == "it is running"}
+        has_all_trials = {facts.run.id for facts in own if facts.run.id in reasons or facts.standing in _LIVE}
         reasons |= {facts.run.id: _RECENT for facts in own if facts.parent in has_all_trials}
         if model in models:
             reasons = _by_model(store, model, own) | reasons

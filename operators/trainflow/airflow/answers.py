@@ -1,7 +1,7 @@
 """Lets only one answer to an approval through at a time.
 
-Airflow checks whether there is an answer before it locks the row. So the second click of a double click is taken too,
-or fails with status 500. In turn, it gets Airflow's own refusal.
+Airflow checks whether there is an answer before it locks the row. So the two requests of a double click both write
+to it. In turn, the second gets Airflow's own refusal.
 """
 
 import asyncio

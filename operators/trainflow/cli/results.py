@@ -89,7 +89,8 @@ def promote(
 
     found = step.candidate(named_run(run))
     if not history:
-        step.promote_by_hand(found, getpass.getuser(), why)
+        if not step.promote_by_hand(found, getpass.getuser(), why):
+            complain(f"note: {found.id} was the best already, so the history is unchanged")
         store_reports_of_promotion(found)
         _tell_airflow(found)
     entries = read_history(found.store, found.model)
@@ -144,7 +145,10 @@ def prune(
 
     if keep is None and older_than is None:
         raise ConfigError("say which runs to keep, with --keep N, --older-than 30d or both")
-    project, retention = Project(), pruning.Retention(keep or 0, duration("--older-than", older_than or "0"))
+    project, retention = (
+        Project(),
+        pruning.Retention(keep or 0, 0 if older_than is None else duration("--older-than", older_than)),
+    )
     opened = list({address.url: open_store(address, credentials()) for address in project.stores()}.values())
     names = [model_name(name) for name in models or project.model_names]
     for unknown in set(names or [""]) - {*project.model_names, *(name for each in opened for name in models_in(each))}:

@@ -133,6 +133,8 @@ def _test(term: str, fields: dict[str, Getter]) -> Callable[[Summary], bool]:
             word in f"{run.model} {run.run_id} {run.state} {run.cluster} {[*run.params.values()]}".lower()
         )
     value_of, holds, wanted, amount = _field(match[1], fields), _TESTS[match[2]], match[3], None
+    if value_of is _FIELDS["started"]:  # A day stands for all of its moments.
+        return lambda run: bool(holds(run.started_at[: len(wanted)], wanted.replace(" ", "T")))
     with contextlib.suppress(ValueError):
         amount = int(wanted) if wanted.isdecimal() else float(wanted)
 

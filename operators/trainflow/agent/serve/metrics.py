@@ -17,6 +17,7 @@ from trainflow.agent.curves.tables import Csv, Json
 from trainflow.agent.protocol.layout import RunFolder
 from trainflow.agent.protocol.replies import Curve, Curves, Source
 from trainflow.agent.protocol.requests import SCAN, request
+from trainflow.agent.serve.storage import date_of_copies
 
 
 @request(SCAN)
@@ -35,6 +36,11 @@ def read(
     shelf, wanted = Shelf(run), {name: Source(*each) for name, each in (sources or {}).items()}
     read_logs = [shelf.up_to_date(logs.Log(path, patterns)) for path in log_paths if patterns]
     chosen = _choose(run, codes, wanted) if wanted or sources is None else {}
+    if files.exists(run.marker):  # The store has the curves of files that came from another run or cluster.
+        restored = date_of_copies(run.marker)
+        chosen = {
+            name: [file for file in found if abs(file.modified - restored) > 1e-3] for name, found in chosen.items()
+        }
     keys = None if sources is None else {end: "" for source in wanted.values() for end in _ends(source.key)}
     named = {file for name, source in wanted.items() if source.file for file in chosen[name]}
     readers = _read(shelf, {file for found in chosen.values() for file in found}, keys, named)

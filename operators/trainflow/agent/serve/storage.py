@@ -120,6 +120,11 @@ def copy(pairs: list[tuple[str, str]], older_than: str | None = None) -> None:
             shutil.copyfile(source, temporary)
 
 
+def date_of_copies(marker: str) -> float:
+    """The time that a file has which was put back into a run's folder, until the program writes to it."""
+    return os.stat(marker).st_mtime - 60
+
+
 @contextlib.contextmanager
 def replacing(target: str, older_than: str | None) -> Iterator[str]:
     """Gives a path to write to, which then takes the place of `target`."""
@@ -128,7 +133,7 @@ def replacing(target: str, older_than: str | None) -> Iterator[str]:
     try:
         yield temporary
         if older_than:
-            os.utime(temporary, (os.stat(temporary).st_atime, os.stat(older_than).st_mtime - 60))
+            os.utime(temporary, (os.stat(temporary).st_atime, date_of_copies(older_than)))
         os.replace(temporary, target)
     finally:
         files.remove(temporary)

@@ -28,6 +28,8 @@ def obstacle_to_resuming(record: Record) -> str | None:
 def obstacle_to_rerunning(record: Record) -> str | None:
     if obstacle := _obstacle(record):
         return obstacle
+    if record.rerun_of and not record.attempts:  # The data that it has recorded may be what stopped it.
+        return f"it never trained; rerun {record.rerun_of}, which it was to repeat"
     model = record.config["model"]
     if (model.get("code") and not record.code) or model["data"].keys() - record.data.keys():
         return f"its code and data were not both staged; start anew with 'trainflow run {record.model}'"
@@ -65,6 +67,7 @@ def values_chosen(run: Run, declared: Mapping[str, Param]) -> dict[str, Any]:
     defaults = {name: param.default for name, param in run.config.model.params.items()}
     if snapshot := snapshot_of(run):
         defaults["cluster"] = ",".join(clusters_written(snapshot))
+        defaults = {name: value for name, value in defaults.items() if name not in snapshot.get("named", ())}
 
     def is_kept(name: str, value: Any) -> bool:
         is_chosen = name not in defaults or value != defaults[name]

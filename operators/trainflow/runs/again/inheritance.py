@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from trainflow.agent.checkpoints.areas import Folder
 from trainflow.agent.checkpoints.saves import Stored, choose
 from trainflow.agent.processes import in_parallel
 from trainflow.artifacts.checkpoints import as_source
@@ -23,6 +24,7 @@ from trainflow.runs.state.parts import AttemptRecord
 from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
 from trainflow.runs.steps.package import stored_code
+from trainflow.transport.remote import Remote
 
 
 def take_over_files(run: Run, hosts: Sequence[str]) -> str:
@@ -75,9 +77,18 @@ def _as_its_own(run: Run, save: Stored, place: int, code: str) -> Stored:
     return replace(save, order=(0, place), area=area, path=path, directory=directory)
 
 
-def standstill(record: Record) -> list[str]:
-    """A warning, if a resumed run has ended with the checkpoint that it began with."""
-    if not (record.resume_of and record.checkpoint and record.checkpoint.order[0] == 0):
+def leftovers(run: Run, remotes: Sequence[Remote]) -> list[str]:
+    """Warnings of what a resumed run has ended with that is still the earlier run's."""
+    record = run.read()
+    if not (record.resume_of and record.checkpoint):
         return []
-    cure = "if it was meant to train on, raise its limit of steps or epochs"
-    return [f"it saved nothing newer than {record.checkpoint.name or 'the model'} of run {record.resume_of}; {cure}"]
+    if record.checkpoint.order[0] == 0:
+        cure = "if it was meant to train on, raise its limit of steps or epochs"
+        return [
+            f"it saved nothing newer than {record.checkpoint.name or 'the model'} of run {record.resume_of}; {cure}"
+        ]
+    folder, earlier = run.workspace(record.attempts[-1]).folder, run.sibling(record.resume_of)
+    same = {name for name, _ in record.outputs.items() & earlier.read().outputs.items()} if earlier.exists() else set()
+    old = sorted(same - Folder.survey(remotes, folder.output, folder).copies.keys()) if same else []
+    listed = ", ".join(old[:5]) + (f" and {len(old) - 5:,} more" if old[5:] else "")
+    return [f"it did not write these outputs, which are still those of run {earlier.id}: {listed}"] if old else []

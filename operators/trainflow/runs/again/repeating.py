@@ -30,10 +30,10 @@ def repeated(
         file = file_of(snapshot, before, project, same_clusters="cluster" not in given)
         bound = {**snapshot["given"], **bound}
         config = file.resolve(bound, RunStamp(run_id, before.run.date))
-        snapshot = take_snapshot(file, config, bound)
+        snapshot, document = take_snapshot(file, config, bound), config.model_dump(mode="json")
     else:
         config = before.on(before.clusters[0]) if before.clusters else before
-    document = json.loads(config.model_dump_json().replace(earlier.id, run_id))
+        document = json.loads(config.model_dump_json().replace(earlier.id, run_id))
     if hiding.HIDDEN in json.dumps(document):
         document = _with_credentials(document, earlier, {**values, **given}, project)
     if config.store != earlier.store.address:

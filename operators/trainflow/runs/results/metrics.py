@@ -28,7 +28,7 @@ def collect_metrics(run: Run, remotes: Sequence[Remote]) -> list[str]:
     arrival = next((move for move in reversed(record.moves) if move.after < attempts[0].number), None)
     begun = arrival.points if arrival else record.inherited_steps
     stored = read_curves(run)
-    curves, warnings = dict(stored), []
+    curves, warnings, measured = dict(stored), [], set()
     # The host that led the last attempt comes last, since the final value must be its.
     led = {host: each.number for each in attempts for host in (each.leader, *each.hosts[: not each.leader])}
     for remote in sorted(remotes, key=lambda remote: led.get(remote.name, 0)):
@@ -40,6 +40,7 @@ def collect_metrics(run: Run, remotes: Sequence[Remote]) -> list[str]:
             is_counted = pattern and "step" not in re.compile(pattern).groupindex
             counted = begun.get(name, 0) if is_counted else 0
             if points := [(counted + step, value) for step, value in read_here if math.isfinite(step)]:
+                measured.add(name)
                 # A host that leads in another's place has only the later points, as has another cluster or run.
                 is_split, first = begun or len(led) > 1, min(step for step, _ in points)
                 earlier = [point for point in curves.get(name, ()) if is_split and point[0] < first]
@@ -49,8 +50,18 @@ def collect_metrics(run: Run, remotes: Sequence[Remote]) -> list[str]:
     if metrics or curves:
         if curves != stored or not curves:
             write_curves(run, curves)
-        step = max(last_steps(curves).values(), default=None)
-        run.set(metrics=judged(metrics or dict.fromkeys(curves, Metric()), curves, run.read().result), step=step)
+        reached, result = last_steps(curves), run.read().result
+        values = judged(metrics or dict.fromkeys(curves, Metric()), curves, result)
+        # What an earlier run measured says nothing of weights that this one made.
+        for name, step in record.inherited_steps.items() if result and result.order[0] else ():
+            if name not in measured and reached.get(name) == step:
+                del values[name]
+                warnings += (
+                    [f"metric {name} has no value, since only run {record.resume_of} reported it"]
+                    if name in metrics
+                    else []
+                )
+        run.set(metrics=values, step=max(reached.values(), default=None))
     if record.trained and not run.config.stage:
         lacking = [name for name, metric in metrics.items() if not (metric.pattern or name in curves)]
         warnings += [f"metric {name} was not found in the program's files; check its file and key" for name in lacking]

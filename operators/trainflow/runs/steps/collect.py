@@ -9,7 +9,7 @@ from trainflow.agent.protocol.layout import CODE_ARCHIVE
 from trainflow.artifacts.download import Vanished, download
 from trainflow.errors import TrainflowError, Unreachable
 from trainflow.events import log
-from trainflow.runs.again.inheritance import standstill
+from trainflow.runs.again.inheritance import leftovers
 from trainflow.runs.attempts import ending
 from trainflow.runs.attempts.environments import collect_versions
 from trainflow.runs.attempts.following import describe_failure
@@ -110,7 +110,7 @@ def _gather(run: Run, record: Record) -> Record:
     else:
         error = error or divergence(run)
         state = "failed" if error else "succeeded"
-        warnings += [] if error else [*mismatches(run), *standstill(run.read())]
+        warnings += [] if error else [*mismatches(run), *leftovers(run, remotes)]
     for warning in warnings:
         log.warning("%s", warning)
 

@@ -79,16 +79,18 @@ def obstacle(record: Record) -> str | None:
     return None if record.result or record.outputs else "it has neither a checkpoint nor outputs"
 
 
-def promote_by_hand(run: Run, by: str, why: str) -> None:
-    """Whatever its metrics are. This is also how to roll back."""
+def promote_by_hand(run: Run, by: str, why: str) -> bool:
+    """Whatever its metrics are. This is also how to roll back. False if it was the best already."""
     if problem := obstacle(record := run.read()):
         raise ConfigError(f"cannot promote {run.id}: {problem}")
     if result := record.result:
         stored = run.store.sizes(f"{run.checkpoints}/{result.label}")
         if lost := [file.path for file in as_source(result, run.store, "").files if file.path not in stored]:
             raise TrainflowError(f"cannot promote {run.id}: its result has lost {lost[0]}; restore it from a backup")
+    was_best = (read_bookmark(run.store, run.model, "best") or {}).get("run_id") == run.id
     move_best(run.store, record, by, lambda _: why)
     note_decision(run, None)
+    return not was_best
 
 
 def candidate(run: Run) -> Run:

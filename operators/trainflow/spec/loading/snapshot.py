@@ -7,6 +7,7 @@ from typing import Any
 from trainflow.spec.config import Config, RunStamp
 from trainflow.spec.document import Items, Place, Plain, Table, merge, place_of
 from trainflow.spec.hiding import hide
+from trainflow.spec.keys.dotted import leaves
 from trainflow.spec.keys.fields import as_text
 from trainflow.spec.keys.params import ARGUMENTS, RERUN, RESUME
 from trainflow.spec.loading.project import ModelFile, Project
@@ -19,6 +20,7 @@ def take_snapshot(file: ModelFile, config: Config, given: Mapping[str, Any]) -> 
         "path": str(file.path),
         "model": _encode(merge(file.document, {"params": None})),
         "clusters": {name: _encode(file.project.cluster(name).document) for name in _names(config)},
+        "named": sorted({*given, *(name for name, _, _ in leaves(given))}),
         "given": {
             name: list(map(hide, map(as_text, value))) if name == ARGUMENTS else value
             for name, value in file.bind(given).items()
