@@ -61,7 +61,7 @@ def weights(lab, airflow):
     by_hand = 'mkdir "$1"; tee "$1/step-1" < "$0" | openssl sha256'
     stored = run.read().result.path
     compare(
-        "`get` of 1 GiB, beside `tee | openssl sha256`",
+        "`get` of 1 GiB, beside `tee` into `openssl sha256`",
         lambda: into(lambda target: fetch(run, target)),
         lambda: into(lambda target: output_of("bash", "-c", by_hand, stored, target)),
     )

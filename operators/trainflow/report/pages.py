@@ -43,7 +43,7 @@ def run_values(run: Run, with_logs: bool) -> dict[str, Any]:
         for attempt in record.attempts
     ]
     charts = {
-        name: chart(Series("this run", points), *([Series(f"{best}", rival[name], "best")] if name in rival else []))
+        name: chart(Series("this run", points), *([Series("the best run", rival[name], "best")] if name in rival else []))
         for name, points in read_curves(run).items()
     }
     return {

@@ -43,7 +43,8 @@ async function draw(figure) {
   const toggle = figure.querySelector(".log-scale");
   const isLog = (toggle.querySelector("input").checked = logScales.has(figure.dataset.name));
   const grid = getComputedStyle(drawing.querySelector("line") ?? drawing).stroke;
-  const axis = { gridcolor: grid, zerolinecolor: grid, automargin: true, exponentformat: "e" };
+  const lines = { gridcolor: grid, zerolinecolor: grid };
+  const axis = { ...lines, automargin: true, exponentformat: "e", minorloglabels: "complete" };
   const ticks = labels.length ? { tickvals: [...labels.keys()], ticktext: labels.map(literally) } : {};
   const limit = top === null || isLog ? {} : { autorangeoptions: { clipmax: top } };
   const layout = {
