@@ -142,6 +142,10 @@ def test_the_hand_written_example_trains(airflow_lab):
     assert (done.returncode, record["checkpoint"]["step"]) == (0, 20)
     assert f"The checkpoint is {record['checkpoint']['path']}" in done.stdout
     assert os.path.exists(f"{record['directory']}/_submitted_code/model.zip")
+    assert (
+        "it has no model file; trigger the DAG custom_digits"
+        in airflow_lab.cli("rerun", "custom_digits", status=2).stderr
+    )
 
 
 @pytest.mark.soak

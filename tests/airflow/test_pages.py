@@ -2,6 +2,7 @@
 
 import io
 import re
+import sys
 import zipfile
 from pathlib import Path
 from urllib.parse import quote
@@ -240,6 +241,21 @@ def test_the_page_reads_a_live_log_from_a_cluster_and_cancels_its_job(airflow, l
     eventually(lambda: "[rank 0] 42x" in airflow.http.get(f"{path}/log").text, 240)
 
     assert airflow.http.post(f"{path}/cancel").status_code == 303
+    assert (run.wait(), run.record["state"], processes_of(run.record["run_id"])) == ("failed", "cancelled", [])
+
+
+@pytest.mark.soak
+def test_cancel_goes_through_the_task_where_the_api_server_cannot_reach_the_cluster(airflow, lab):
+    python = lab.write(
+        "picky-python", f'#!/bin/sh\ngrep -q api.server /proc/$PPID/cmdline || exec {sys.executable} "$@"\n'
+    )
+    python.chmod(0o755)
+    lab.write("configs/clusters/walled.yaml", f"{{type: local, python: {python}}}")
+    lab.model("walled", command="sleep 600", cluster="walled")
+    (run := airflow.trigger("walled")).await_task("train", "deferred")
+    path = f"/trainflow/runs/walled/{run.record['run_id']}"
+
+    assert [airflow.http.get(f"{path}/log").status_code, airflow.http.post(f"{path}/cancel").status_code] == [502, 303]
     assert (run.wait(), run.record["state"], processes_of(run.record["run_id"])) == ("failed", "cancelled", [])
 
 

@@ -1,6 +1,7 @@
 """Airflow as a larger site runs it: workers on machines of their own, the store on S3, and configs in a git bundle."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -55,6 +56,9 @@ def test_a_run_on_two_workers_that_share_no_disk_with_configs_from_git_and_the_s
         with deployed(lab, **settings) as airflow:
             assert airflow.trigger("model").wait() == "success"
             page = airflow.http.get("/trainflow/runs").text
+            (first,) = re.findall(r'href="(/trainflow/runs/model/[^"]+)"', page)
+            assert airflow.http.post(f"{first}/rerun").status_code == 303
+            assert [run.wait() for run in airflow.dag_runs("model")] == ["success", "success"]
 
         eventually(lambda: not namespace.objects("jobs,pods"), 30)
         started = [
@@ -65,6 +69,6 @@ def test_a_run_on_two_workers_that_share_no_disk_with_configs_from_git_and_the_s
     record = json.loads(s3.files.cat(f"{bucket}/model/runs/{best['run_id']}/run.json"))
     assert (record["metrics"], s3.files.cat(record["checkpoint"]["path"])) == ({"loss": 0.25}, b"0.25")
     assert record["run_id"] in page
-    assert sum(name.startswith("trainflow-files-") for name in started) == 1
+    assert sum(name.startswith("trainflow-files-") for name in started) == 2  # One for each run.
     logs = {disk.name: {path.name for path in disk.glob("airflow/logs/*/*/*")} for disk in lab.home.glob("disks/*")}
     assert ("task_id=prepare" in logs["a"] - logs["b"], "task_id=stage_data" in logs["b"] - logs["a"]) == (True, True)

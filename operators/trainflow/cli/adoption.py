@@ -6,7 +6,6 @@ on that for as long as it is driven. `trainflow ui` runs this module when a note
 
 import contextlib
 import fcntl
-import getpass
 import json
 import sys
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from trainflow.agent import files
 from trainflow.airflow.terminal import TerminalRun
 from trainflow.artifacts.store import open_store
 from trainflow.cli.embedded import airflow_home
-from trainflow.cli.options import credentials
+from trainflow.cli.options import credentials, person
 from trainflow.errors import TrainflowError
 from trainflow.runs.state.bookmarks import read_bookmark
 from trainflow.runs.state.run import Run
@@ -49,7 +48,7 @@ def noted(job: TerminalRun) -> Iterator[tuple[Note, int]]:
         for key, value in values.items()
         if stored.get(key, value) == value and hide(str(value)) == str(value)
     }
-    note = Note(configs=job.configs, dag_id=job.dag_id, run=job.reference, conf=conf, user=getpass.getuser())
+    note = Note(configs=job.configs, dag_id=job.dag_id, run=job.reference, conf=conf, user=person())
     path = airflow_home() / "terminal" / f"{config.run.id}.json"
     path.parent.mkdir(exist_ok=True)
     with open(path.with_suffix(".lock"), "w") as lock:

@@ -85,6 +85,16 @@ def stores(url: str | None = None, connection: str | None = None, keys: "Credent
     return list(opened.values())
 
 
+def person() -> str:
+    """A container may run under an id that has no name."""
+    import getpass
+
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return f"user {os.getuid()}"
+
+
 def duration(flag: str, text: str) -> int:
     from trainflow.spec.keys.units import parse_duration
 

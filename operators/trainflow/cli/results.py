@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trainflow.cli.options import RunName, credentials, duration, model_name, named_run, stores
+from trainflow.cli.options import RunName, credentials, duration, model_name, named_run, person, stores
 from trainflow.cli.terminal import AsJson, complain, print_json, print_table
 from trainflow.errors import ConfigError, TrainflowError
 from trainflow.humanize import counted, human_size, number
@@ -80,8 +80,6 @@ def promote(
     as_json: AsJson = False,
 ) -> None:
     """Make any verified run its model's best, and start the models that follow it. This is also how to roll back."""
-    import getpass
-
     from trainflow.report import store_reports_of_promotion
     from trainflow.runs.state.best import read_history
     from trainflow.runs.state.bookmarks import read_bookmark
@@ -89,7 +87,7 @@ def promote(
 
     found = step.candidate(named_run(run))
     if not history:
-        if not step.promote_by_hand(found, getpass.getuser(), why):
+        if not step.promote_by_hand(found, person(), why):
             complain(f"note: {found.id} was the best already, so the history is unchanged")
         store_reports_of_promotion(found)
         _tell_airflow(found)

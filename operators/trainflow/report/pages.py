@@ -32,6 +32,7 @@ def run_values(run: Run, with_logs: bool) -> dict[str, Any]:
     record, history = run.read(), read_history(run.store, run.model)
     best = history[-1].run_id if history else None
     rival = read_curves(run.sibling(best)) if best and best != run.id else {}
+    beside = {name: [Series("the best run", points, "best")] for name, points in rival.items()}
     ended = record.ended_at or now()
     span = max((ended - record.started_at).total_seconds(), 1)
     timeline = [
@@ -43,8 +44,7 @@ def run_values(run: Run, with_logs: bool) -> dict[str, Any]:
         for attempt in record.attempts
     ]
     charts = {
-        name: chart(Series("this run", points), *([Series("the best run", rival[name], "best")] if name in rival else []))
-        for name, points in read_curves(run).items()
+        name: chart(Series("this run", points), *beside.get(name, ())) for name, points in read_curves(run).items()
     }
     return {
         "layout": "run.html" if record.trials is None else "sweep.html",
