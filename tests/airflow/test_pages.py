@@ -42,6 +42,7 @@ def buttons_on(text):
     return re.findall(r'method="post" action=".*/(\w+)"', text)
 
 
+@pytest.mark.soak
 def test_someone_sorts_compares_reads_a_chart_downloads_and_rolls_back(airflow, lab, bucket, browser):
     curve = "for i in 1 2 3; do echo loss $((i * 100)); done; "
     lab.model("shop_follower", command="true", schedule={"assets": ["public_shop"]})

@@ -1,5 +1,7 @@
 """What the tests of resuming, rerunning, comparing, fetching, promoting and pruning share."""
 
+import pytest
+
 from trainflow.runs.steps import promote
 
 COUNTS = """\
@@ -34,6 +36,9 @@ SCORED = {
     "metrics": {"loss": {"pattern": r"loss (\S+)", "goal": "min"}},
     "promote": "loss",
 }
+S3_IN_THE_SOAK = pytest.mark.parametrize(
+    "store", ["disk", pytest.param("s3", marks=[pytest.mark.services, pytest.mark.soak])], indirect=True
+)
 
 
 def edit_code(lab, name="model"):

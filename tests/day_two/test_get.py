@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import trainflow
-from tests.day_two import SCORED, contents_of, scored
+from tests.day_two import S3_IN_THE_SOAK, SCORED, contents_of, scored
 from tests.runs.programs import saving
 from trainflow.admin.fetching import fetch
 from trainflow.admin.listing import find_run
@@ -22,6 +22,7 @@ def files_in(folder):
     return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file())
 
 
+@S3_IN_THE_SOAK
 def test_a_models_name_means_its_best_run_in_any_store(lab, store):
     best, _ = (scored(lab, loss, store=store) for loss in (1, 2))
     before = contents_of(best)

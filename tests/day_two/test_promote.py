@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.day_two import SCORED, scored
+from tests.day_two import S3_IN_THE_SOAK, SCORED, scored
 from trainflow.errors import ConfigError, TrainflowError
 from trainflow.report import store_reports_of_promotion
 from trainflow.runs.state.best import read_history
@@ -20,6 +20,7 @@ def report_of(run):
     return run.store.read(f"{run.path}/report.html").decode()
 
 
+@S3_IN_THE_SOAK
 def test_rolling_back_keeps_who_when_and_why_and_the_rule_does_not_undo_it(lab, store):
     old, new = (scored(lab, loss, store=store) for loss in (2, 1))
     store_reports_of_promotion(new)

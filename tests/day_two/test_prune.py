@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from tests.day_two import COUNTING, SCORED, contents_of, scored
+from tests.day_two import COUNTING, S3_IN_THE_SOAK, SCORED, contents_of, scored
 from trainflow.admin import pruning
 from trainflow.admin.gc import clean_up
 from trainflow.errors import ConfigError, TrainflowError
@@ -18,6 +18,7 @@ def prune(lab, keep=0, seconds=0, models=("model",), stores=()):
     return pruning.prune(lab.project, stores or [lab.run.store], models, retention, False, lab.credentials)
 
 
+@S3_IN_THE_SOAK
 def test_count_and_age_each_keep_a_run_and_a_dry_run_removes_nothing(lab, store):
     best, oldest, old, recent, newest = (scored(lab, loss, store=store) for loss in (1, 2, 3, 4, 5))
     for run in (best, oldest, old, newest):

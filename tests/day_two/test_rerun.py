@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.day_two import COUNTING, SCORED, edit_code, scored, words_in
+from tests.day_two import COUNTING, S3_IN_THE_SOAK, SCORED, edit_code, scored, words_in
 from trainflow.errors import ConfigError, TrainflowError
 from trainflow.runs.steps import package
 
@@ -24,6 +24,7 @@ def test_it_needs_neither_the_code_nor_the_model_file_and_keeps_its_code_when_cl
     assert (record.result.files, record.config["model"]["outputs"]) == (first.result.files, [record.run_id])
 
 
+@S3_IN_THE_SOAK
 def test_a_changed_param_and_cluster_are_resolved_against_the_file_as_it_was(lab, store):
     params = COUNTING["params"] | {"ranks": 1}
     keys = {"params": params, "resources": {"processes_per_node": "{{ params.ranks }}"}, "store": store}
