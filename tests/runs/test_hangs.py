@@ -9,12 +9,15 @@ import pytest
 from tests.beds import WITH_THIS_PYTHON
 from tests.lab import BIN, rank_processes, targets_in_ci
 from trainflow.agent import processes
+from trainflow.agent.job.stacks import main_thread_in
 
 LOSS = {"loss": r"step (?P<step>\d+) loss (\S+)"}
 ONE_RANK_HANGS = """
+    import signal
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])
     import os, threading, time, torch, torch.distributed as dist
     def chatter():
-        while True:
+        while signal.SIGCONT not in signal.sigpending():  # Text in the middle of a name could not be told from it.
             print("still here", flush=True), time.sleep(0.2)
     def read_a_batch():
         time.sleep(600)
@@ -68,6 +71,21 @@ def test_the_rank_that_is_not_in_the_collective_is_named_though_all_go_on_printi
     assert "the step did not change" in attempt.message
     assert "is not waiting in a collective, but is in read_a_batch (" in attempt.message
     assert "in all_reduce" in stored(lab, "stack-0.log")
+
+
+def test_a_stack_is_read_though_another_thread_printed_into_it():
+    dump = """Fatal Python error: Aborted
+Thread 0x00007f6a6cb116c0 (most recent call first):
+  File "/a/train.py", line 5 in chatter
+still hereThread 0x00007f6a9045fb80 (most recent call first):
+  File "
+/a/train.py", line 7 in read_a_batch
+  File "/a b/logger.py", line 83still here in wrapper
+  File "train.py", line 13 in \n<module>
+
+Extension modules: numpy"""
+    frames = [("/a/train.py", 7, "read_a_batch"), ("/a b/logger.py", 83, "wrapper"), ("train.py", 13, "<module>")]
+    assert main_thread_in(dump) == frames
 
 
 @pytest.mark.services

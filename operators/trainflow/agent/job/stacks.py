@@ -33,8 +33,9 @@ _DUMP_SECONDS = 5
 _FROZEN_SECONDS = 0.5
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _PIPE, _TRACE = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE", "TORCH_FR_DUMP_TEMP_FILE"
-_THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*", re.MULTILINE)
-_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)', re.MULTILINE)
+# faulthandler writes each line in pieces, and what another thread prints may come between them.
+_THREAD = re.compile(r"(?:Current thread|Thread) 0x")
+_FRAME = re.compile(r'"(?:[^"]*\n)?([^"\n]+)\n?".*?line \D*(\d+).*? in \n?([\w<>]+)', re.DOTALL)
 
 
 class _Frame(NamedTuple):
@@ -149,8 +150,13 @@ class Subject:
                 text = file.read(1 << 20)
         if (start := text.find("Fatal Python error")) >= 0:
             self._text = f"{text[start:]}\n"
-            main_thread = _THREAD.split(self._text)[-1]
-            self._frames = [_Frame(file, int(line), function) for file, line, function in _FRAME.findall(main_thread)]
+            self._frames = main_thread_in(self._text)
+
+
+def main_thread_in(dump: str) -> list[_Frame]:
+    """faulthandler prints it last."""
+    found = map(_FRAME.search, _THREAD.split(dump)[-1].split("  File ")[1:])
+    return [_Frame(frame[1], int(frame[2]), frame[3]) for frame in found if frame]
 
 
 class _PlainData(pickle.Unpickler):
