@@ -51,6 +51,7 @@ def test_a_folder_arrives_as_the_target_and_other_files_are_never_overwritten_un
 
     found = trainflow.get("model", "weights", store=lab.store)
     assert (os.fspath(found), files_in("weights")) == (str(lab.folder / "weights"), ["a", "inner/b"])
+    assert str(found) == found.path
     kept = os.stat("weights/inner/b").st_ino
     Path("weights/a").write_text("mine")
     with pytest.raises(ConfigError, match="weights/a holds something else; name another folder, or add --force"):

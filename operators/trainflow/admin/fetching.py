@@ -44,6 +44,8 @@ class Fetched:
     def __fspath__(self) -> str:
         return self.path
 
+    __str__ = __fspath__  # Transformers takes a path that way.
+
 
 class Offer(NamedTuple):
     source: Source
