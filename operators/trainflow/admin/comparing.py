@@ -14,7 +14,7 @@ from trainflow.errors import ConfigError, TrainflowError
 from trainflow.humanize import counted, human_size
 from trainflow.runs.inputs import RESUME_POINT, WARM_START
 from trainflow.runs.results.metrics import Curves, read_curves
-from trainflow.runs.state.bookmarks import read_bookmark
+from trainflow.runs.state.best import best_id
 from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
 from trainflow.runs.steps.package import stored_code
@@ -49,7 +49,7 @@ def compare(runs: Sequence[Run], with_code: bool = True) -> Comparison:
     """One run alone is compared with its model's best. Without `with_code`, the configuration is left out too."""
     runs = list({run.id: run for run in map(candidate, runs)}.values())
     if len(runs) == 1:
-        best = (read_bookmark(runs[0].store, runs[0].model, "best") or {}).get("run_id", runs[0].id)
+        best = best_id(runs[0].store, runs[0].model) or runs[0].id
         if best == runs[0].id:
             raise ConfigError(f"there is no other best run to compare {best} with; name a second run")
         runs.insert(0, runs[0].sibling(best))

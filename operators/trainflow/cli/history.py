@@ -45,13 +45,13 @@ def _print_runs(records: "list[Record]", stores: "dict[str, Store]") -> None:
     from trainflow.admin.listing import differing
     from trainflow.report.pages import headline_metric
     from trainflow.report.templating import spelled
-    from trainflow.runs.state.best import read_history
+    from trainflow.runs.state.best import best_id
 
     best, names = set(), {}
     for model in {record.model for record in records}:
         names[model] = differing(each.params for each in records if each.model == model and each.trials is None)
         with contextlib.suppress(TrainflowError):
-            best |= {entry.run_id for entry in read_history(stores[model], model)[-1:]}
+            best.add(best_id(stores[model], model))
     rows = [("RUN", "STATE", "CLUSTER", "LIVE JOB", "TIME", "METRIC", "RESULT", "PARAMS")]
     for record in records:
         doing = ("moving" if record.move else "waiting" if record.waiting else "") * (record.state == "running")

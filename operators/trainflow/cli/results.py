@@ -81,7 +81,7 @@ def promote(
 ) -> None:
     """Make any verified run its model's best, and start the models that follow it. This is also how to roll back."""
     from trainflow.report import store_reports_of_promotion
-    from trainflow.runs.state.best import read_history
+    from trainflow.runs.state.best import history_in
     from trainflow.runs.state.bookmarks import read_bookmark
     from trainflow.runs.steps import promote as step
 
@@ -91,9 +91,9 @@ def promote(
             complain(f"note: {found.id} was the best already, so the history is unchanged")
         store_reports_of_promotion(found)
         _tell_airflow(found)
-    entries = read_history(found.store, found.model)
+    best = read_bookmark(found.store, found.model, "best") or {}
+    entries = history_in(best)
     if as_json:
-        best = read_bookmark(found.store, found.model, "best") or {}
         print_json({**best, "history": [entry.model_dump(mode="json") for entry in entries]})
     elif entries:
         print(f"{entries[-1].run_id} is the best of {found.model}\n")
@@ -143,10 +143,8 @@ def prune(
 
     if keep is None and older_than is None:
         raise ConfigError("say which runs to keep, with --keep N, --older-than 30d or both")
-    project, retention = (
-        Project(),
-        pruning.Retention(keep or 0, 0 if older_than is None else duration("--older-than", older_than)),
-    )
+    seconds = 0 if older_than is None else duration("--older-than", older_than)
+    project, retention = Project(), pruning.Retention(keep or 0, seconds)
     opened = list({address.url: open_store(address, credentials()) for address in project.stores()}.values())
     names = [model_name(name) for name in models or project.model_names]
     for unknown in set(names or [""]) - {*project.model_names, *(name for each in opened for name in models_in(each))}:

@@ -26,7 +26,7 @@ from trainflow.report import store_reports_of_promotion
 from trainflow.runs.again.earlier import obstacle_to_rerunning, obstacle_to_resuming, refuse
 from trainflow.runs.attempts import ending
 from trainflow.runs.request import resolve_request
-from trainflow.runs.state.best import read_history
+from trainflow.runs.state.best import best_id
 from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
 from trainflow.runs.steps import promote
@@ -56,9 +56,8 @@ def _dag_of(record: Record) -> str:
 def offered(run: Run, record: Record, visitor: Visitor, is_asking: bool) -> set[str]:
     """What can be done with a run now, by this visitor."""
     winner = promote.candidate(run)
-    is_best = [entry.run_id for entry in read_history(run.store, run.model)[-1:]] == [winner.id]
     is_pending = promote.is_pending(record.promotion) or (is_asking and not (record.promotion or record.parent))
-    is_done = is_best and promote.unannounced(winner) is None
+    is_done = best_id(run.store, run.model) == winner.id and promote.unannounced(winner) is None
     possible = {
         "cancel": ("cancel runs", _dag_of(record), record.state == "running" and not is_stage(run.id)),
         "approve": ("approve runs", _dag_of(record), is_pending),

@@ -21,7 +21,7 @@ from trainflow.airflow.pages.access import Visiting, Visitor
 from trainflow.artifacts.store import Store
 from trainflow.errors import TrainflowError
 from trainflow.report.listing import Selection, listing_values
-from trainflow.runs.state.best import read_history
+from trainflow.runs.state.best import best_id
 from trainflow.runs.state.catalog import Summary
 from trainflow.spec.config import SWEEP_SUFFIX
 
@@ -75,7 +75,7 @@ def _listing(visitor: Visitor, model: str | None, selection: Selection, later: B
 
     def best_of(models: Collection[str]) -> set[str]:
         places = [(store, name) for store, own in found for name in {run.model for run in own} & set(models)]
-        return {run_id for ids in in_parallel(lambda place: _best(*place), places) for run_id in ids}
+        return set(filter(None, in_parallel(lambda place: _best(*place), places)))
 
     return responses.page(
         "runs.html",
@@ -86,10 +86,10 @@ def _listing(visitor: Visitor, model: str | None, selection: Selection, later: B
     )
 
 
-def _best(store: Store, model: str) -> list[str]:
+def _best(store: Store, model: str) -> str | None:
     with contextlib.suppress(TrainflowError):
-        return [entry.run_id for entry in read_history(store, model)[-1:]]
-    return []
+        return best_id(store, model)
+    return None
 
 
 def _refusals(with_a_run: Collection[object], *conditions: Any) -> list[Summary]:

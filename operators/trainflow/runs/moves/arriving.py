@@ -36,9 +36,9 @@ def prepare_arrival(run: Run, cluster: str) -> Arrival:
     others = [name for name, dataset in config.model.data.items() if dataset != run.config.model.data.get(name)]
     inputs = {name: chosen for name, chosen in record.inputs.items() if name not in others}
     inputs |= choose_datasets(config, run.store_of, run.credentials, others)
-    data = {}
+    data, known = {}, earlier_data(run) | record.data
     for name, dataset in stager.config.model.data.items():
-        before = Staged() if name in others else (earlier_data(run) | record.data).get(name, Staged())
+        before = Staged() if name in others else known.get(name, Staged())
         data[name] = stager.dataset(name, before.pinning(dataset), inputs.get(name))
     for name in data.keys() & record.data.keys() if _has_trained(record) else ():
         if data[name].sha256 == record.data[name].sha256 or config.model.data[name].in_place:

@@ -56,11 +56,8 @@ def collect_metrics(run: Run, remotes: Sequence[Remote]) -> list[str]:
         for name, step in record.inherited_steps.items() if result and result.order[0] else ():
             if name not in measured and reached.get(name) == step:
                 del values[name]
-                warnings += (
-                    [f"metric {name} has no value, since only run {record.resume_of} reported it"]
-                    if name in metrics
-                    else []
-                )
+                if name in metrics:
+                    warnings.append(f"metric {name} has no value, since only run {record.resume_of} reported it")
         run.set(metrics=values, step=max(reached.values(), default=None))
     if record.trained and not run.config.stage:
         lacking = [name for name, metric in metrics.items() if not (metric.pattern or name in curves)]

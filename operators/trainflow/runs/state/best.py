@@ -28,6 +28,11 @@ def history_in(best: Bookmark | None) -> list[Promotion]:
     return history
 
 
+def best_id(store: Store, model: str) -> str | None:
+    best = read_bookmark(store, model, "best")
+    return best["run_id"] if best else None
+
+
 def read_history(store: Store, model: str) -> list[Promotion]:
     return history_in(read_bookmark(store, model, "best"))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainflow.artifacts.checkpoints import as_source
 from trainflow.errors import ConfigError, TrainflowError
-from trainflow.runs.state.best import history_in, move_best, read_history
+from trainflow.runs.state.best import best_id, history_in, move_best, read_history
 from trainflow.runs.state.bookmarks import Bookmark, read_bookmark
 from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
@@ -87,7 +87,7 @@ def promote_by_hand(run: Run, by: str, why: str) -> bool:
         stored = run.store.sizes(f"{run.checkpoints}/{result.label}")
         if lost := [file.path for file in as_source(result, run.store, "").files if file.path not in stored]:
             raise TrainflowError(f"cannot promote {run.id}: its result has lost {lost[0]}; restore it from a backup")
-    was_best = (read_bookmark(run.store, run.model, "best") or {}).get("run_id") == run.id
+    was_best = best_id(run.store, run.model) == run.id
     move_best(run.store, record, by, lambda _: why)
     note_decision(run, None)
     return not was_best

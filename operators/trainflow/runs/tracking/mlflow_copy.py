@@ -11,7 +11,7 @@ from typing import Any
 from trainflow.errors import TrainflowError
 from trainflow.events import log
 from trainflow.runs.results.metrics import read_curves
-from trainflow.runs.state.bookmarks import read_bookmark
+from trainflow.runs.state.best import best_id
 from trainflow.runs.state.parts import Tracked
 from trainflow.runs.state.record import Record
 from trainflow.runs.state.run import Run
@@ -75,7 +75,7 @@ def _copy(api: Api, run: Run, record: Record, keys: Mlflow) -> None:
     if record.promotion == "promoted" and record.result:
         name = keys.register_as or record.model
         version = record.mlflow.version or _register(api, record, name, theirs["info"]["artifact_uri"])
-        if (read_bookmark(run.store, run.model, "best") or {}).get("run_id") == run.id:
+        if best_id(run.store, run.model) == run.id:
             api.post("registered-models/alias", name=name, alias="best", version=version)
         run.update(lambda current: setattr(current.mlflow, "version", version))
 
