@@ -8,7 +8,7 @@ import pytest
 from tests.beds import output_of
 from trainflow.artifacts.code import build_package
 from trainflow.errors import ConfigError, TrainflowError
-from trainflow.runs.doubts import doubts
+from trainflow.runs.cautions import cautions
 from trainflow.spec.keys.inputs import Code
 
 
@@ -137,8 +137,8 @@ def test_a_script_that_may_be_elsewhere_is_given_the_benefit_of_the_doubt(lab, s
     ],
 )
 def test_a_script_that_any_line_starts_is_looked_for(lab, source, script, said):
-    found = doubts(lab.resolve(code=str(source), launcher="script", command=f"#!/bin/bash\n{script}\n"))
-    assert [said in doubt for doubt in found] == [True] if said else found == []
+    found = cautions(lab.resolve(code=str(source), launcher="script", command=f"#!/bin/bash\n{script}\n"))
+    assert [said in each for each in found] == [True] if said else found == []
 
 
 def test_validate_warns_of_such_a_script_and_passes(lab, source):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import aiohttp
 import botocore.exceptions
 import pytest
+from filelock import SoftFileLease
 
 from trainflow.artifacts import objects
 from trainflow.artifacts.store import BucketStore, DiskStore
@@ -49,6 +50,23 @@ def test_release_1_waits_for_an_update_on_a_file_that_it_opened_before(store, tm
         store.update("run.json", change)
 
     assert store.read("run.json") == b"changed"
+
+
+@pytest.mark.timeout(60)
+def test_a_lease_that_a_kill_has_left_empty_is_taken_over(store, tmp_path):
+    (tmp_path / ".run.json.lease").touch()
+    store.update("run.json", lambda old: b"written")
+
+    assert store.read("run.json") == b"written"
+
+
+def test_an_update_waits_for_a_lease_that_is_held_for_long(store, tmp_path):
+    with ThreadPoolExecutor(1) as threads, SoftFileLease(tmp_path / ".run.json.lease", lease_duration=90):
+        update = threads.submit(store.update, "run.json", lambda old: old + b" new")
+        assert not wait([update], 6).done
+        store.write("run.json", b"old")
+
+    assert store.read("run.json") == b"old new"
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])

@@ -11,7 +11,7 @@ import pytest
 from tests.beds import eventually
 from tests.lab import targets_in_ci
 from trainflow.agent import patterns, processes
-from trainflow.runs.doubts import doubts
+from trainflow.runs.cautions import cautions
 from trainflow.runs.steps import promote
 
 SLOW = r"^(?:\w+\s?)+: (\S+)$"
@@ -52,8 +52,8 @@ def test_a_pattern_that_is_slow_on_every_line_is_given_up(monkeypatch):
 
 
 def test_such_a_pattern_is_named_before_the_run(lab):
-    (doubt,) = doubts(lab.resolve(command="true", metrics={"loss": SLOW, "other": r".*loss: (\S+)"}))
-    assert f"model.yaml:3: metrics: '{SLOW}' is too slow" in doubt
+    (caution,) = cautions(lab.resolve(command="true", metrics={"loss": SLOW, "other": r".*loss: (\S+)"}))
+    assert f"model.yaml:3: metrics: '{SLOW}' is too slow" in caution
 
 
 def test_an_agent_at_work_ends_with_the_command_that_started_it():

@@ -20,13 +20,13 @@ from trainflow.events import log
 from trainflow.report import store_report
 from trainflow.runs import preflight
 from trainflow.runs.attempts import ending
-from trainflow.runs.doubts import doubts
+from trainflow.runs.cautions import cautions
 from trainflow.runs.inputs import choose_datasets
 from trainflow.runs.request import Request, open_request, resolve_request
 from trainflow.runs.retrying import until_reachable
 from trainflow.runs.state.patient_store import check_answers
 from trainflow.runs.state.record import Record
-from trainflow.runs.state.run import Run
+from trainflow.runs.state.run import Run, has_begun
 from trainflow.runs.steps import move, package, stage
 from trainflow.runs.steps.collect import collect
 from trainflow.runs.steps.prepare import prepare, recording_failure
@@ -54,9 +54,8 @@ class PrepareRunOperator(Step):
         return True
 
     def call_off(self, context: Context) -> str:
-        """The run may have no record yet, and a store that does not answer may be why it is stopped."""
         with contextlib.suppress(TrainflowError):
-            if self.own_reference and Run.at(self.own_reference, CREDENTIALS, is_patient=False).exists():
+            if self.own_reference and has_begun(self.own_reference, CREDENTIALS):
                 context["ti"].xcom_push("return_value", self.own_reference)
                 return super().call_off(context)
         return INTERRUPTED
@@ -93,10 +92,10 @@ class PrepareRunOperator(Step):
         if isinstance(earlier, dict) and earlier["store"] != config.store.model_dump():
             raise TrainflowError(f"{config.where('store')}: this run began in another store; trigger a new run")
         identity["bundle"] = request.bundle or identity["bundle"]
-        self.own_reference = {"store": config.store.model_dump(), "model": config.name, "run_id": config.run.id}
+        self.own_reference = config.reference
         run = open_request(request, CREDENTIALS, identity)
-        for doubt in doubts(config, request.has_stored_code):
-            log.warning("%s", doubt)
+        for caution in cautions(config, request.has_stored_code):
+            log.warning("%s", caution)
         if earlier and identity["bundle"] and run.read().config == hidden(config.model_dump(mode="json")):
             run.update(lambda record: record.airflow.update(identity))  # Frozen again, with this worker's paths.
         if self.sweeps:

@@ -52,7 +52,7 @@ class PromoteOperator(Step, HITLOperator):
             run = promote.candidate(self.require_run(context))
             if not (rule := run.config.model.promote):
                 return self._announce(context, run)
-            if rule.approval and not (promote.was_promoted(run) or promote.review(run)):
+            if promote.needs_approval(run):
                 if is_dags_test(context):
                     self._decline(run, promote.how_to_approve(run))
                 value = run.read().metrics[rule.metric]

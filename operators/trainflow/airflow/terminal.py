@@ -3,7 +3,6 @@
 import functools
 import os
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel
 
@@ -23,11 +22,6 @@ class TerminalRun(BaseModel):
     @property
     def dag_id(self) -> str:
         return self.request.config.name + SWEEP_SUFFIX * self.sweeps
-
-    @property
-    def reference(self) -> dict[str, Any]:
-        config = self.request.config
-        return {"store": config.store.model_dump(), "model": config.name, "run_id": config.run.id}
 
     @property
     def stages(self) -> dict[str, list[str]]:

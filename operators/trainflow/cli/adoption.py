@@ -48,7 +48,7 @@ def noted(job: TerminalRun) -> Iterator[tuple[Note, int]]:
         for key, value in values.items()
         if stored.get(key, value) == value and hide(str(value)) == str(value)
     }
-    note = Note(configs=job.configs, dag_id=job.dag_id, run=job.reference, conf=conf, user=person())
+    note = Note(configs=job.configs, dag_id=job.dag_id, run=job.request.config.reference, conf=conf, user=person())
     path = airflow_home() / "terminal" / f"{config.run.id}.json"
     path.parent.mkdir(exist_ok=True)
     with open(path.with_suffix(".lock"), "w") as lock:

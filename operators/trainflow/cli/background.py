@@ -42,7 +42,7 @@ def _drive(job: TerminalRun) -> None:
     try:
         run_in_foreground(job, as_json=True)
     except (TrainflowError, OSError) as error:
-        run = Run.at(job.reference, credentials(embedded=True))
+        run = Run.at(job.request.config.reference, credentials(embedded=True))
         if run.read().state == "running" and not run.read().attempts:
             run.set(error=str(error))
             collect(run)

@@ -32,7 +32,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> N
 def validate(models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...")] = None) -> None:
     """Report every error in every model and cluster file. Needs neither Airflow nor a cluster."""
     from trainflow.runs import preflight
-    from trainflow.runs.doubts import doubts
+    from trainflow.runs.cautions import cautions
     from trainflow.spec.loading.project import Project
 
     project = Project()
@@ -48,8 +48,8 @@ def validate(models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]
         try:
             for config in (previews := project.model(name).previews()):
                 preflight.check(config)
-            for doubt in dict.fromkeys(doubt for each in previews for doubt in doubts(each)):
-                complain(f"warning: {doubt}")
+            for caution in dict.fromkeys(caution for each in previews for caution in cautions(each)):
+                complain(f"warning: {caution}")
             for note in project.unknown_models_followed(config):
                 complain(f"note: {note}")
         except ConfigError as error:

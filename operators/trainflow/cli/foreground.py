@@ -21,7 +21,7 @@ from trainflow.humanize import human_duration, number
 from trainflow.report import store_report
 from trainflow.runs.attempts.ending import cancel
 from trainflow.runs.state.record import Record
-from trainflow.runs.state.run import Run
+from trainflow.runs.state.run import Run, has_begun
 from trainflow.runs.steps.collect import collect
 from trainflow.runs.sweeps import table
 from trainflow.temporary import Temporary
@@ -53,8 +53,8 @@ def _conclude(job: TerminalRun, outcome: Outcome, as_json: bool) -> bool:
     unexplained = terminal.INTERRUPTED if outcome.stops else f"Airflow stopped early; its log is {outcome.log}"
     if not (outcome.reference or outcome.stops):
         raise TrainflowError(outcome.error or unexplained)
-    started = Run.at(outcome.reference or job.reference, credentials(embedded=True))
-    if not (outcome.reference or _exists(started)):
+    started = Run.at(outcome.reference or job.request.config.reference, credentials(embedded=True))
+    if not (outcome.reference or has_begun(started.reference, started.credentials)):
         raise TrainflowError(f"{unexplained} before it began")
     record = started.read()
     # Airflow may have been ended before it could see to this. An evaluation's run is collected already.
@@ -81,13 +81,6 @@ def _conclude(job: TerminalRun, outcome: Outcome, as_json: bool) -> bool:
 
 def _is_over(record: Record) -> bool:
     return record.collected and record.state != "running"
-
-
-def _exists(run: Run) -> bool:
-    """Without waiting for a store that does not answer, which may be why the run was stopped."""
-    with contextlib.suppress(TrainflowError):
-        return Run.at(run.reference, run.credentials, is_patient=False).exists()
-    return False
 
 
 def run_dag(job: TerminalRun, database: Temporary, lock: int, display: Display) -> Outcome:

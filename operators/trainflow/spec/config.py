@@ -143,5 +143,10 @@ class Config(Section):
     def store(self) -> StoreAddress:
         return self.model.store or default_store()
 
+    @property
+    def reference(self) -> dict[str, Any]:
+        """That of its run, which may have no record yet."""
+        return {"store": self.store.model_dump(), "model": self.name, "run_id": self.run.id}
+
     def where(self, key: str) -> str:
         return f"{self.places.get(key) or self.places.get('', self.name)}: {key}"

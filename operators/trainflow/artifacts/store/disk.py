@@ -93,12 +93,11 @@ class DiskStore(Store):
         return sha256
 
     def update(self, path: str, change: Change) -> None:
-        from filelock import FileLock, SoftFileLease
+        from filelock import FileLock
 
         folder, name = os.path.split(self.url(path))
         # Release 1 takes flock on this file. That may be local to a machine, so a lease file is taken as well.
         lock = FileLock(f"{folder}/.{name}.lock", poll_interval=0.005, fallback_to_soft=False)
-        lease = SoftFileLease(f"{folder}/.{name}.lease", lease_duration=_LEASE_SECONDS, poll_interval=0.01)
         with self._explained(), contextlib.ExitStack() as held:
             files.make_folder(folder)
             caching.refresh(lock.lock_file)
@@ -107,7 +106,7 @@ class DiskStore(Store):
             except OSError as error:  # Lustre and NFS can be mounted without locks.
                 if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                     raise
-            held.enter_context(_acquired(lease))
+            held.enter_context(_leased(f"{folder}/.{name}.lease"))
             if (data := change(self.read(path))) is not None:
                 self.write(path, data)
 
@@ -143,6 +142,23 @@ def _acquired(lock: "BaseFileLock") -> contextlib.AbstractContextManager[object]
         except FileExistsError:
             time.sleep(0.2)
             files.make_folder(os.path.dirname(lock.lock_file))
+
+
+def _leased(path: str) -> contextlib.AbstractContextManager[object]:
+    """A kill between making the file and writing it leaves it empty, and filelock never takes over an empty one."""
+    from filelock import SoftFileLease, Timeout
+
+    patience = _LEASE_SECONDS / 2 if caching.seconds(path) else 2
+    lease = SoftFileLease(path, lease_duration=_LEASE_SECONDS, poll_interval=0.01, timeout=patience)
+    seen = None
+    while True:
+        with contextlib.suppress(Timeout):
+            return _acquired(lease)
+        with contextlib.suppress(FileNotFoundError):
+            status = os.stat(path)
+            if not status.st_size and seen == (status.st_ino, status.st_ctime_ns):
+                os.unlink(path)
+            seen = status.st_ino, status.st_ctime_ns
 
 
 def _unfinished(path: str) -> str:

@@ -1,5 +1,6 @@
 """One run: its record in the store, its frozen configuration, and its workspace on each cluster that it uses."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -108,12 +109,13 @@ class Run:
         """Apply `change` to the record as it is now, or to `blank` if there is none. It may be called twice."""
         records, was_running = [], []
 
-        def rewrite(data: bytes | None) -> bytes:
+        def rewrite(data: bytes | None) -> bytes | None:
             record = blank if blank and data is None else self._decode(data)
             records.append(record)
             was_running.append(data is not None and record.state == "running")
             change(record)
-            return record.model_dump_json(indent=1).encode()
+            changed = record.model_dump_json(indent=1).encode()
+            return None if changed == data else changed
 
         self.store.update(self._file, rewrite)
         if not (all(was_running) or is_stage(self.id)):
@@ -177,6 +179,13 @@ class Run:
             return Config.model_validate(document)
         except ValidationError as error:
             raise TrainflowError(f"{self.store.url(self._file)}: {describe_frozen(error)}") from None
+
+
+def has_begun(reference: dict[str, Any], credentials: Credentials) -> bool:
+    """For a run that is being stopped. A store that does not answer may be the reason, so it is not waited for."""
+    with contextlib.suppress(TrainflowError):
+        return Run.at(reference, credentials, is_patient=False).exists()
+    return False
 
 
 def assign(target: object, **fields: Any) -> None:

@@ -70,16 +70,21 @@ def promote(run: Run, by: str = "trainflow") -> str | None:
     return note_decision(run, None if was_promoted(run) else review(run) or "another run was promoted meanwhile")
 
 
+def needs_approval(run: Run) -> bool:
+    """Whether nothing else stands between the run and its promotion."""
+    rule = run.config.model.promote
+    return bool(rule and rule.approval) and not (was_promoted(run) or review(run))
+
+
 def how_to_approve(run: Run) -> str:
     return f"{NEEDS_APPROVAL}; give it on the run's page, or with 'trainflow promote {run.id}'"
 
 
 def offer(run: Run) -> None:
     """Apply the model's rule where nobody can be asked for an approval."""
-    rule = run.config.model.promote
-    if rule and rule.approval and not (was_promoted(run) or review(run)):
+    if needs_approval(run):
         note_decision(run, how_to_approve(run))
-    elif rule:
+    elif run.config.model.promote:
         promote(run)
 
 

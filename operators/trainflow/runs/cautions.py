@@ -1,4 +1,4 @@
-"""What looks wrong in a model before it runs, but may not be. Each doubt is a warning, and stops nothing."""
+"""What looks wrong in a model before it runs, but may not be. Each caution is a warning, and stops nothing."""
 
 import contextlib
 import posixpath
@@ -26,9 +26,9 @@ _SENTENCES = (
 )
 
 
-def doubts(config: Config, has_stored_code: bool = False) -> list[str]:
+def cautions(config: Config, has_stored_code: bool = False) -> list[str]:
     jobs = [job for each in config.on_each for job in each.jobs.values()]
-    found = [doubt for job in jobs for doubt in (*(() if has_stored_code else _absent_scripts(job)), *_slow(job))]
+    found = [each for job in jobs for each in (*(() if has_stored_code else _absent_scripts(job)), *_slow(job))]
     return list(dict.fromkeys(found))
 
 
