@@ -6,6 +6,7 @@ queues them, and their tasks are deferred in Airflow's database with a copy of a
 
 import asyncio
 import re
+import statistics
 import sys
 import time
 from collections import Counter
@@ -47,17 +48,21 @@ with DAG("probe"):
 
 
 class LagProbe(BaseTrigger):
-    """Someone else's trigger in the same event loop. Fires with the longest that it was kept waiting."""
+    """Someone else's trigger in the same event loop.
+
+    Fires with its longest wait, the CPU time that the triggerer used in it, and the 99th percentile of its waits.
+    """
 
     def serialize(self):
         return "benchmarks.triggerer.LagProbe", {}
 
     async def run(self):
-        longest, end = 0, time.monotonic() + SECONDS
+        waits, end = [], time.monotonic() + SECONDS
         while (now := time.monotonic()) < end:
+            used = time.process_time()
             await asyncio.sleep(0.01)
-            longest = max(longest, time.monotonic() - now - 0.01)
-        yield TriggerEvent(longest)
+            waits.append((time.monotonic() - now - 0.01, time.process_time() - used))
+        yield TriggerEvent([*max(waits), statistics.quantiles([wait for wait, _ in waits], n=100)[-1]])
 
 
 def defer_the_copies():
@@ -134,12 +139,13 @@ def main():
             after = squeue_calls(bed), sum(sum(process.cpu_times()[:2]) for process in family)
             connections = sum(process.name() == "ssh" for process in triggerer.children(recursive=True))
             assert probe.wait() == "success"
-            lag = airflow.api("GET", f"{probe.path}/taskInstances/probe/xcomEntries/return_value")["value"]
+            found = airflow.api("GET", f"{probe.path}/taskInstances/probe/xcomEntries/return_value")["value"]
+            longest, used, usual = (f"{seconds * 1000:.0f} ms" for seconds in found)
             report(
                 f"One triggerer, {states['RUNNING']} running and {states['PENDING']} queued Slurm jobs, {SECONDS} s",
                 f"{connections} connection, {after[0] - before[0]} squeue calls, "
                 f"{(after[1] - before[1]) / SECONDS:.0%} of a core; "
-                f"its loop is held for {float(lag) * 1000:.0f} ms at most",
+                f"its loop is held for {longest} at most ({used} on a CPU), and {usual} at the 99th percentile",
             )
 
             seconds = timed(lambda: ([each.mark_failed() for each in runs], eventually(lambda: not queue(), 900)))

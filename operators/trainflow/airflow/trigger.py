@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import random
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -71,7 +72,8 @@ class TrainingTrigger(BaseTrigger):
             elif (pause := await self._in_thread(watcher, watcher.poll)) is None:
                 return
             else:
-                due[watcher] = time.monotonic() + pause
+                # Uneven, or the jobs that once waited for the same answer would all wake together from then on.
+                due[watcher] = time.monotonic() + pause * random.uniform(0.75, 1.25)
 
     async def on_kill(self) -> None:
         await asyncio.shield(self._begin_stopping())
