@@ -12,6 +12,7 @@ from tests.beds import REPOSITORY
 HERE = Path(__file__).parent
 MODELS = REPOSITORY / "configs/models"
 EXPECTED = yaml.safe_load((HERE / "expected.yaml").read_text())
+MNIST = [Path(path).name for path in EXPECTED["ffdl-tensorflow"]["options"].values() if path.endswith(".gz")]
 
 
 def shipped(lab, name, **changes):

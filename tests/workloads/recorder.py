@@ -37,7 +37,7 @@ def record(**more):
         **more,
     }
     if folder := os.environ.get("RECORD_TO"):
-        write(Path(folder, f"{os.getpid()}.json"), json.dumps(seen).encode())
+        write(Path(folder, f"{socket.gethostname()}-{os.getpid()}.json"), json.dumps(seen).encode())
     print("RECORDED", json.dumps(seen), flush=True)
 
 
@@ -95,7 +95,8 @@ def ffdl():
 
     results = Path(os.environ["RESULT_DIR"])
     folders = [name for name, value in os.environ.items() if name.endswith("_DIR") and os.path.isdir(value)]
-    record(archive=zipfile.ZipFile(results / "_submitted_code/model.zip").namelist(), folders=folders)
+    archive = zipfile.ZipFile(results / "_submitted_code/model.zip").namelist()
+    record(archive=archive, folders=folders, data=sorted(os.listdir(os.environ["DATA_DIR"])))
     write(results / f"model/learner-{os.environ['LEARNER_ID']}.pb")
 
 
@@ -107,4 +108,5 @@ def ffdl():
     "run_pretraining_hvd.py": horovod,
     "of_cnn_train_val.py": oneflow,
     "convolutional_network.py": ffdl,
+    "tensorflow_mnist.py": ffdl,
 }[Path(sys.argv[0]).name]()

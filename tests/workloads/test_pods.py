@@ -10,23 +10,12 @@ import yaml
 
 from tests.backends.test_kubernetes import TAKES_GPUS
 from tests.servers import program
-from tests.workloads.parity import EXPECTED, assert_as_expected, fill, recorded, recording_code, shipped
-from trainflow.backends import close_backends
+from tests.workloads.parity import EXPECTED, MNIST, assert_as_expected, fill, recorded, recording_code, shipped
 from trainflow.runs.attempts.plan import plan, rehearsal
 
 ONEFLOW, FFDL = "oneflow-resnet50", "ffdl-tensorflow"
 IMAGE = "localhost/python:1"
 NFS = {"nfs_server": "192.0.2.7", "code_export": "/exports/code", "dataset_export": "/exports/images"}
-MNIST = [Path(path).name for path in EXPECTED[FFDL]["options"].values() if path.endswith(".gz")]
-
-
-@pytest.fixture
-def namespace(lab, kubernetes_bed):
-    """Not the shared one: these pods run as root, and would leave folders that another test's user cannot write."""
-    with kubernetes_bed.namespace() as namespace:
-        lab.cluster(namespace.cluster(), namespace.connection)
-        yield namespace
-        close_backends()
 
 
 def as_the_server_takes_it(namespace, config):
