@@ -214,6 +214,25 @@ def test_a_file_that_changes_while_it_is_copied_is_an_error(lab, data):
         upload(Remote(LocalTransport(), "python3"), str(lab.folder / "root"), source, "d")
 
 
+@pytest.mark.parametrize("first_is_cut", [False, True])
+def test_each_host_checks_a_large_file_against_the_one_hash_that_is_computed(lab, first_is_cut):
+    lab.write("data/big", content := os.urandom(5 << 20))
+    real, flaws = open_source(Dataset(source=str(lab.folder / "data")), lab.credentials), []
+    source = replace(real, read=lambda file: flaws.pop()() if flaws else real.read(file))
+
+    def to(root):
+        with contextlib.closing(Remote(LocalTransport(), "python3")) as host:
+            return contents(lab.folder / root / "trees" / upload(host, str(lab.folder / root), source, "d")[0]["tree"])
+
+    flaws += [lambda: 1 / 0] * first_is_cut
+    with pytest.raises(ZeroDivisionError) if first_is_cut else contextlib.nullcontext():
+        to("first")
+    flaws.append(lambda: [bytes(len(content))])
+    with pytest.raises(TrainflowError, match="big was damaged on its way"):
+        to("second")
+    assert to("third") == {"big": content}
+
+
 def test_two_runs_may_stage_at_once(lab, data):
     lab.write("data/big", os.urandom(16 << 20))
     source = open_source(Dataset(source=str(data)), lab.credentials)

@@ -1,6 +1,5 @@
 """Finds out which of a source's files a host lacks."""
 
-import hashlib
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 
@@ -67,11 +66,5 @@ class Wanted:
         for start in range(0, len(indices), _AT_A_TIME):
             some = indices[start : start + _AT_A_TIME]
             files = [self._source.files[index] for index in some]
-            offered = [(*file[:3], self._sha256(file) if hashed else file.sha256) for file in files]
+            offered = [(*file[:3], self._source.sha256_of(file) if hashed else file.sha256) for file in files]
             yield from ((some[at], files[at], size_is_known) for at, size_is_known in self._staging.offer(offered))
-
-    def _sha256(self, file: SourceFile) -> str:
-        digest = hashlib.sha256()
-        for chunk in self._source.read(file):
-            digest.update(chunk)
-        return digest.hexdigest()

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from itertools import chain
 
 from trainflow.agent import trees
@@ -137,9 +138,24 @@ class _Upload:
 
     def _send_large(self, file: SourceFile) -> None:
         offset, prefix = self.staging.begin_large(file.version)
-        if not self._send_from(file, offset, prefix):
-            self.staging.restart_large()
-            self._send_from(file, 0, "")
+        own = Future[str | None]()
+        try:
+            first = own if self.source.over_network else self.source.hashing.setdefault(file.version, own)
+            if first is not own and not offset:
+                self._send_unhashed(file, first)
+            elif not self._send_from(file, offset, prefix):
+                self.staging.restart_large()
+                self._send_from(file, 0, "")
+        finally:
+            own.set_result(self.hashes.get(file.version))
+        self.staging.end_large(file.path, file.version, self.hashes[file.version])
+
+    def _send_unhashed(self, file: SourceFile, first: Future[str | None]) -> None:
+        """The host checks it against the hash that the `first` copy finds, unless that one fails."""
+        for chunk in self.source.read(file):
+            self.staging.append(chunk)
+            self.progress.add(len(chunk))
+        self.hashes[file.version] = first.result() or self._checked(file, self.source.sha256_of(file))
 
     def _send_from(self, file: SourceFile, offset: int, prefix: str) -> bool:
         """False, with nothing sent, if the file does not begin with the `offset` bytes that the host has."""
@@ -156,8 +172,7 @@ class _Upload:
                 self.staging.append(chunk)
                 self.progress.add(len(chunk))
         if not offset:
-            sha256 = self.hashes[file.version] = self._checked(file, digest.hexdigest())
-            self.staging.end_large(file.path, file.version, sha256)
+            self.hashes[file.version] = self._checked(file, digest.hexdigest())
         return not offset
 
     def _checked(self, file: SourceFile, found: str) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self, overload
 
@@ -77,6 +78,14 @@ class Source:
     """Set if the nodes are to use `links`."""
     commit: str | None = None
     shape: Shape = field(default_factory=dict)
+    hashing: dict[str, Future[str | None]] = field(default_factory=dict, init=False, compare=False)
+    """By version: the SHA-256 that the first copy of a large file finds, for the copies to other hosts."""
+
+    def sha256_of(self, file: SourceFile) -> str:
+        digest = hashlib.sha256()
+        for chunk in self.read(file):
+            digest.update(chunk)
+        return digest.hexdigest()
 
     def for_cluster(self, cluster: Cluster) -> Self:
         return replace(self, network=network_of(cluster, self.links.verify)) if self.links else self
