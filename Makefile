@@ -4,7 +4,7 @@ PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder --durations 10
 # More than there are cores, since the tests on clusters spend much of their time waiting.
 WORKERS := 4
 
-.PHONY: demo test test-clusters test-all test-frameworks lint bench faults keys constraints
+.PHONY: demo test test-clusters test-all test-frameworks lint bench bench-all faults keys constraints
 
 demo: $(READY)
 	$(BIN)/trainflow run digits
@@ -30,8 +30,13 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(READY) .tools/frameworks/.installed
-	tests/beds/with-beds.sh $(BIN)/python -m benchmarks
+# Transfers and Airflow, in 40 minutes. PARTS names other parts of benchmarks/.
+bench: $(READY)
+	tests/beds/with-beds.sh $(BIN)/python -m benchmarks $(PARTS)
+
+# Every part, which takes hours.
+bench-all: $(READY) .tools/frameworks/.installed
+	tests/beds/with-beds.sh $(BIN)/python -m benchmarks all
 
 # The long fault campaign, shorter ones under Airflow, on a caching file system and with moves, and the slow tests.
 faults: $(READY)

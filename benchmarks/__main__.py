@@ -1,27 +1,24 @@
-"""python -m benchmarks [PART...]"""
+"""python -m benchmarks [all | PART...]"""
 
 import importlib
 import sys
 
-PARTS = (
-    "transfers",
+USUAL = ("transfers", "scheduled", "dags", "triggerer")
+OTHERS = (
     "direct",
     "million",
     "jobs",
-    "scheduled",
     "restarts",
     "goodput",
     "sweeps",
     "pruning",
     "environments",
     "curves",
-    "dags",
     "growth",
     "pages",
-    "triggerer",
     "outages",
 )
 
-for name in sys.argv[1:] or PARTS:
+for name in USUAL + OTHERS if sys.argv[1:] == ["all"] else sys.argv[1:] or USUAL:
     print(f"\n{name}", flush=True)
     importlib.import_module(f"benchmarks.{name}").main()
