@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 from trainflow.transport.bundle import zipapp
@@ -49,3 +50,19 @@ def test_every_module_imports_and_saves_are_judged_as_under_this_python(tmp_path
     assert old == judged_by(sys.executable)
     assert len(old) == len(listings) and all(saves for _, saves in old)
     assert old[-1][0] == "relaunch"
+
+
+def test_a_thread_never_gets_a_module_that_another_is_still_importing(tmp_path, oldest_python):
+    (agent := tmp_path / "agent.pyz").write_bytes(zipapp())
+    with zipfile.ZipFile(agent, "a") as archive:
+        archive.writestr("trainflow/agent/slow.py", "import __main__, time\n__main__.begun.set(); time.sleep(1); X = 1")
+    program = """
+import sys, threading
+sys.path.insert(0, sys.argv[1])
+begun = threading.Event()
+threading.Thread(target=__import__, args=["trainflow.agent.slow"]).start()
+begun.wait()
+from trainflow.agent.slow import X
+"""
+    done = subprocess.run([oldest_python, "-I", "-S", "-c", program, agent], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

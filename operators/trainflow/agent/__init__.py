@@ -8,3 +8,10 @@ fails, the leader stops all ranks, `policy` names the cause, and if enough good 
 next attempt. A node that cannot reach the leader for the length of its lease kills its own ranks, and with spares the
 next node then leads. A job does not need the controller, which learns what happened from files that outlive the job.
 """
+
+from zipimport import zipimporter
+
+if not hasattr(zipimporter, "exec_module"):
+    # Before Python 3.10, a thread is given a zipped module that another thread has only begun to import.
+    zipimporter.create_module = lambda self, spec: None  # type: ignore[method-assign]
+    zipimporter.exec_module = lambda self, module: exec(self.get_code(module.__name__), vars(module))  # type: ignore[method-assign]
