@@ -4,9 +4,10 @@ import json
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.beds import eventually
+from tests.beds import eventually, output_of
 from tests.beds.kubernetes import faults
 from tests.cli.test_stopping import held_in
 from tests.lab import processes_of
@@ -159,7 +160,6 @@ def test_marking_failed_stops_a_deferred_job_and_clearing_resumes(airflow, task)
 
 
 @pytest.mark.soak
-@pytest.mark.soak
 @pytest.mark.parametrize("task", ["prepare", "stage_data", "collect"])
 def test_marking_another_task_failed_cancels_the_run_and_clearing_it_goes_on(airflow, task):
     lab = airflow.lab
@@ -177,6 +177,32 @@ def test_marking_another_task_failed_cancels_the_run_and_clearing_it_goes_on(air
     lab.write("go", "")
     run.clear(task)
     eventually(lambda: run.record["promotion"] == "promoted", 180)
+
+
+@pytest.mark.soak
+def test_a_run_that_is_opened_after_prepare_was_marked_failed_is_cancelled(airflow):
+    lab = airflow.lab
+    # Git calls this while the code is checked, which is before the run has a record.
+    hook = f"#!/bin/sh\necho $$ >>{lab.folder}/listing\nuntil [ -e {lab.folder}/listed ]; do sleep .1; done; exit 1"
+    lab.write("late/hook", hook).chmod(0o755)
+    for words in (["init"], ["add", "."], ["config", "core.fsmonitor", "./hook"]):
+        output_of("git", "-C", lab.folder / "late", *words)
+    run = airflow.trigger(lab.model("late", code="../../late", command="true"))
+    held = eventually(lambda: (lab.folder / "listing").exists() and (lab.folder / "listing").read_text(), 180)
+    _, supervisor, *_ = (each for each in psutil.Process(int(held)).parents() if each.name() != "git")
+
+    supervisor.suspend()  # As between two of its heartbeats.
+    try:
+        run.mark_failed("prepare")
+        run.await_task("collect", "failed")
+        lab.write("listed", "")
+        eventually(lambda: run.record)
+    finally:
+        supervisor.resume()
+
+    eventually(lambda: run.record["state"] == "cancelled")
+    run.clear("prepare")
+    eventually(lambda: run.record["state"] == "succeeded", 180)
 
 
 def test_clearing_a_task_on_a_worker_stops_its_job_and_resumes(airflow):

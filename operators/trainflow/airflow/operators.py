@@ -9,9 +9,10 @@ from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSkipException
 from airflow.sdk.execution_time.context import NEVER_EXPIRE
 
+from trainflow.airflow import interrupts
 from trainflow.airflow.configs import bundle_folder, in_checkout
 from trainflow.airflow.links import REFUSAL
-from trainflow.airflow.step import CREDENTIALS, Step, airflow_identity, is_dags_test, is_scheduled
+from trainflow.airflow.step import CREDENTIALS, Step, airflow_identity, is_dags_test, is_scheduled, is_still_wanted
 from trainflow.airflow.terminal import INTERRUPTED, terminal_run
 from trainflow.airflow.trigger import STOPPED_IN_AIRFLOW
 from trainflow.backends import close_backends
@@ -48,6 +49,7 @@ class PrepareRunOperator(Step):
         self.model = model
         self.problem = problem
         self.sweeps = sweeps
+        self._collect_can_find_it = False
 
     @property
     def is_in_a_models_dag(self) -> bool:
@@ -60,29 +62,37 @@ class PrepareRunOperator(Step):
                 return super().call_off(context)
         return INTERRUPTED
 
+    def on_stopped(self) -> None:
+        if self.own_reference and not self._collect_can_find_it and has_begun(self.own_reference, CREDENTIALS):
+            ending.abandon(Run.at(self.own_reference, CREDENTIALS), STOPPED_IN_AIRFLOW)
+
     def execute(self, context: Context) -> dict[str, Any]:
         with self.working(context):
             state = context["task_state_store"]
             if earlier := state.get("trainflow_run"):
                 # Even if this try fails, `collect` must find the run, which may have a job already.
-                context["ti"].xcom_push("return_value", earlier)
+                self._hand_on(context, earlier)
             try:
                 run = self._open(context, earlier)
             except TrainflowError as error:
                 context["ti"].xcom_push(REFUSAL, hide(str(error)))
                 raise
             state.set("trainflow_run", run.reference, retention=NEVER_EXPIRE)
+            self._hand_on(context, run.reference)
             step = functools.partial(prepare, run, self.project().store_of)
-            try:
-                with self.until_cancelled(run), recording_failure(run):
-                    try:
-                        until_reachable(step, _PATIENCE if is_scheduled(context) else 0)
-                    except Busy:
-                        until_reachable(step, _PATIENCE)
-            except BaseException:
-                context["ti"].xcom_push("return_value", run.reference)
-                raise
+            with self.until_cancelled(run), recording_failure(run):
+                try:
+                    until_reachable(step, _PATIENCE if is_scheduled(context) else 0)
+                except Busy:
+                    until_reachable(step, _PATIENCE)
             return run.reference
+
+    def _hand_on(self, context: Context, reference: Any) -> None:
+        """If this task is marked failed, `collect` starts at once, and this worker is told only seconds later."""
+        context["ti"].xcom_push("return_value", reference)
+        if not (self._collect_can_find_it or is_dags_test(context) or is_still_wanted(context)):
+            raise interrupts.Terminated
+        self._collect_can_find_it = True
 
     def _open(self, context: Context, earlier: object) -> Run:
         request = self._request(context)

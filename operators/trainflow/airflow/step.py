@@ -117,7 +117,7 @@ class Step(BaseOperator):
                 raise TrainflowError(self.call_off(context)) from None
             if self._cancellation:
                 raise TrainflowError(self._cancellation) from None
-            if _is_still_wanted(context):
+            if is_still_wanted(context):
                 series.continues = True
                 log.info("this worker is stopping, so the task will go on in another; a job that it started runs on")
                 raise AirflowRescheduleException(datetime.now(UTC) + _HAND_BACK) from None  # type: ignore[no-untyped-call]
@@ -196,7 +196,7 @@ def airflow_identity(context: Context) -> dict[str, Any]:
     return {**ids, "bundle": bundle_folder(context)}
 
 
-def _is_still_wanted(context: Context) -> bool:
+def is_still_wanted(context: Context) -> bool:
     try:
         return states.state_of(context["ti"]) in states.WANTED
     except Unreachable:  # A worker that cannot reach Airflow ends its tasks too, and that says nothing about them.
