@@ -5,8 +5,8 @@ import json
 import os
 import signal
 import subprocess
-from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.beds import eventually
@@ -155,8 +155,7 @@ def test_a_command_that_is_killed_leaves_no_temporary_folder(airflow_lab, with_a
     held_in(lab := airflow_lab, "prepare")
     with started(lab, BIN / "trainflow", "run", "model") as command:
         eventually((lab.folder / "reached").exists, 150)
-        children = processes.descendants(command.pid)
-        airflow = [pid for pid in children if b"dags" in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")]
+        airflow = [child.pid for child in psutil.Process(command.pid).children() if "dags" in child.cmdline()]
         assert list((lab.folder / "tmp").glob("trainflow-*"))
         processes.send([command.pid, *(airflow if with_airflow else ())], signal.SIGKILL)
     eventually(lambda: not list((lab.folder / "tmp").glob("trainflow-*")))
