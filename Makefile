@@ -10,7 +10,7 @@ demo: $(READY)
 	$(BIN)/trainflow run digits
 
 test: $(READY)
-	$(PYTEST) --numprocesses 3 -m "not cluster and not services and not frameworks"
+	$(PYTEST) --numprocesses 3 -m "not cluster and not services and not frameworks and not soak"
 
 # As root on Debian: real Slurm, sshd, MPI, Kubernetes, S3, PostgreSQL and a browser. A skipped test fails.
 test-clusters: $(READY)
