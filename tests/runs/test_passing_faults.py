@@ -117,7 +117,7 @@ def test_an_update_whose_reply_is_lost_opens_one_attempt(lab, s3, s3_proxy, cloc
     run, puts = lab.stage(command="true", store={"url": s3.bucket(), "connection": "s3"}), itertools.count()
 
     with s3_proxy.faulty(
-        lambda request: ("If-Match" in request.headers and next(puts) % 3 == 1 and LOSE_REPLY) or None
+        lambda request: ("If-Match" in request.headers and next(puts) % 2 == 0 and LOSE_REPLY) or None
     ) as hit:
         record = lab.drive(run)
 
