@@ -30,13 +30,13 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Transfers and Airflow, in 40 minutes. PARTS names other parts of benchmarks/.
-bench: $(READY)
+# Transfers and Airflow. PARTS names other parts of benchmarks/, some of whose peers come with the frameworks.
+bench: $(READY) $(if $(PARTS),.tools/frameworks/.installed)
 	tests/beds/with-beds.sh $(BIN)/python -m benchmarks $(PARTS)
 
 # Every part, which takes hours.
-bench-all: $(READY) .tools/frameworks/.installed
-	tests/beds/with-beds.sh $(BIN)/python -m benchmarks all
+bench-all:
+	$(MAKE) bench PARTS=all
 
 # The long fault campaign, shorter ones under Airflow, on a caching file system and with moves, and the slow tests.
 faults: $(READY)
