@@ -121,7 +121,18 @@ def test_an_update_whose_reply_is_lost_opens_one_attempt(lab, s3, s3_proxy, cloc
     ) as hit:
         record = lab.drive(run)
 
-    assert (record.state, len(record.attempts), len(hit) > 3) == ("succeeded", 1, True)
+    assert (record.state, len(record.attempts), len(hit) >= 3) == ("succeeded", 1, True)
+
+
+def test_a_change_whose_reply_is_lost_is_made_once(lab, s3, s3_proxy):
+    store = lab.stage(command="true", store={"url": s3.bucket(), "connection": "s3"}).store
+    faults = iter([LOSE_REPLY, None] * 2)
+
+    with s3_proxy.faulty(lambda request: next(faults, None) if request.method == "PUT" else None) as hit:
+        for _ in range(2):  # The first makes the object, and the second replaces it.
+            store.update("tally", lambda old: (old or b"") + b"|")
+
+    assert (store.read("tally"), len(hit)) == (b"||", 2)
 
 
 def test_a_store_that_stays_down_is_given_up_on_once(lab, s3, s3_proxy, clock):

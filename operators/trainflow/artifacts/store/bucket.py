@@ -5,6 +5,7 @@ import functools
 import os
 import random
 import time
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,13 +40,15 @@ class BucketStore(Store):
     def read(self, path: str) -> bytes | None:
         return self._read_versioned(path)[0]
 
-    def _read_versioned(self, path: str) -> tuple[bytes | None, str | None]:
+    def _read_versioned(self, path: str) -> tuple[bytes | None, str | None, str | None]:
+        """Its content, its ETag, and the mark of the update that wrote it."""
         from fsspec.asyn import sync
 
         with contextlib.suppress(FileNotFoundError), objects.explained(self.url(path)):
             response = self._call("get_object", path)
-            return sync(self._files.loop, response["Body"].read), response["ETag"]
-        return None, None
+            marks = {name.lower(): value for name, value in response.get("Metadata", {}).items()}
+            return sync(self._files.loop, response["Body"].read), response["ETag"], marks.get("update")
+        return None, None, None
 
     def chunks(self, path: str, start: int = 0) -> Iterator[bytes]:
         with objects.explained(self.url(path)), self._files.open(self.url(path), block_size=16 << 20) as file:
@@ -103,17 +106,19 @@ class BucketStore(Store):
         return None
 
     def update(self, path: str, change: Change) -> None:
-        refused = None
+        """A write whose reply is lost is sent again and refused. Its mark then shows that it has been made."""
+        refused, mark = None, uuid.uuid4().hex
         with self._writing(path):
             for _ in range(_UPDATE_TRIES):
-                old, version = self._read_versioned(path)
-                if (new := change(old)) is None:
+                old, version, last_mark = self._read_versioned(path)
+                if last_mark == mark or (new := change(old)) is None:
                     return
                 if version and version == refused:  # Nobody else wrote. Ceph matches an ETag only without its quotes.
                     self._quotes_etags = not self._quotes_etags
                 etag = version if self._quotes_etags else version and version.strip('"')
+                condition = {"IfMatch": etag} if etag else {"IfNoneMatch": "*"}
                 try:
-                    self._call("put_object", path, Body=new, **({"IfMatch": etag} if etag else {"IfNoneMatch": "*"}))
+                    self._call("put_object", path, Body=new, Metadata={"update": mark}, **condition)
                     return
                 except OSError as error:
                     if (status := objects.status_of(error)) not in (409, 412):
