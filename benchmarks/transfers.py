@@ -39,6 +39,13 @@ def write_small(folder, count):
     return paths
 
 
+def drop_from_memory(paths):
+    os.sync()
+    for path in paths:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def rsync(source, target, *options):
     """With trainflow's cipher. Whole files are faster than deltas here, and the data does not compress."""
     shell = f"ssh -T -c aes128-gcm@openssh.com -F {SlurmBed().ssh_config}"
@@ -70,12 +77,13 @@ class Race:
         with ThreadPoolExecutor() as pool:
             return timed(lambda: list(pool.map(to, self.hosts)))
 
-    def afresh(self, contender, name):
+    def afresh(self, contender, name, cold=()):
         self.clear()
+        drop_from_memory(cold)
         return contender(name)
 
-    def first(self, label, name, target, rounds=ROUNDS):
-        contenders = (lambda each=each: self.afresh(each, name) for each in (self.ours, self.theirs))
+    def first(self, label, name, target, rounds=ROUNDS, cold=()):
+        contenders = (lambda each=each: self.afresh(each, name, cold) for each in (self.ours, self.theirs))
         return compare(label, *contenders, target, rounds=rounds)
 
     def again(self, paths):
@@ -149,6 +157,7 @@ def main():
             paths = write_small(lab.folder / "small", 10_000)
             near.first("Staging 10,000 files of 10 KB", "small", 0.8, rounds=5)
             near.again(paths)
+            near.first("Staging 10,000 files that are not in memory", "small", 0.8, rounds=5, cold=paths)
             write_small(lab.folder / "many", 100_000)
             near.first("Staging 100,000 files of 10 KB", "many", 0.8)
             shutil.rmtree(lab.folder / "many")

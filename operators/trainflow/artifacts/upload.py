@@ -116,6 +116,7 @@ class _Upload:
             if file.size is None or file.size >= LARGE:
                 large.append(file)
                 continue
+            self.source.read_ahead(file)
             batch.append(file)
             size += file.size
             if size >= most_bytes or len(batch) == _BATCH_FILES:

@@ -15,6 +15,9 @@ from trainflow.agent.protocol.documents import Versioned
 from trainflow.agent.protocol.replies import Stamp
 from trainflow.agent.protocol.requests import BULK_WORK, SCAN, request
 
+_PIECE = 1 << 18
+"""Several fit in a pipe, so the next is hashed while ssh takes the last."""
+
 
 @request()
 def open_root(path: str) -> int:
@@ -152,7 +155,7 @@ def send_file(path: str, offset: int, send: Callable[[bytes], object], /, hash_a
     with contextlib.suppress(FileNotFoundError), open(path, "rb", 0) as file:
         at = file.seek(0 if hash_all else offset)
         end = os.fstat(file.fileno()).st_size
-        while at < end and (chunk := file.read(min(end - at, files.CHUNK))):
+        while at < end and (chunk := file.read(min(end - at, _PIECE))):
             digest.update(chunk)
             send(chunk[max(0, offset - at) :])  # Even an empty one shows the controller that the agent is at work.
             at += len(chunk)

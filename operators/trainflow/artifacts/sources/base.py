@@ -78,6 +78,8 @@ class Source:
     """Set if the nodes are to use `links`."""
     commit: str | None = None
     shape: Shape = field(default_factory=dict)
+    read_ahead: Callable[[SourceFile], None] = lambda _: None
+    """Says that a small file is about to be read, so that a disk can fetch many at once."""
     hashing: dict[str, Future[str | None]] = field(default_factory=dict, init=False, compare=False)
     """By version: the SHA-256 that the first copy of a large file finds, for the copies to other hosts."""
 

@@ -1,5 +1,6 @@
 """Files on the controller."""
 
+import contextlib
 import functools
 import os
 import stat
@@ -56,6 +57,15 @@ def read_unchanged(folder: str, file: SourceFile) -> Iterator[bytes]:
         raise TrainflowError(f"{path} changed while it was being copied; run again once it is written")
 
 
+def _read_ahead(folder: str, file: SourceFile) -> None:
+    with contextlib.suppress(OSError):  # Reading it reports what is wrong.
+        descriptor = os.open(f"{folder}/{file.path}", os.O_RDONLY)
+        try:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
+        finally:
+            os.close(descriptor)
+
+
 def on_this_machine(address: str, include: Sequence[str]) -> Source:
     base, glob = (address, []) if _exists(address) else split_glob(address)
     if not _exists(base):
@@ -68,5 +78,6 @@ def on_this_machine(address: str, include: Sequence[str]) -> Source:
         raise unreadable(error, f"cannot read {files.explain(error)}") from None
     if walk.broken:
         log.warning("in %s, the link %s leads to nothing; it is staged as it is", base, first_of(walk.broken))
-    read = functools.partial(read_unchanged, os.path.dirname(base) if single else base)
-    return Source(address, listed, read, include, single, shape=walk.shape)
+    folder = os.path.dirname(base) if single else base
+    read, read_ahead = functools.partial(read_unchanged, folder), functools.partial(_read_ahead, folder)
+    return Source(address, listed, read, include, single, shape=walk.shape, read_ahead=read_ahead)
