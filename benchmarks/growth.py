@@ -1,4 +1,4 @@
-"""What happens at ten times the size, with 1,024 nodes, a 1 GiB log and 10,000 runs."""
+"""What happens at ten times the size, with 1,024 nodes and with a 1 GiB log."""
 
 import json
 import logging
@@ -14,7 +14,6 @@ from benchmarks.transfers import write_large, write_small
 from tests.beds import REPOSITORY
 from tests.beds.slurm import SlurmBed
 from trainflow.agent.serve.attempts import poll
-from trainflow.backends import close_backends
 from trainflow.events import log
 from trainflow.runs.steps.stage import Stager
 
@@ -71,7 +70,7 @@ def wide_plan(lab, bed):
 
 
 def bytes_per_poll(lab):
-    lab.default_cluster, sizes = "local", []
+    sizes = []
     for ranks in (2, 200):
         run, result = lab.start(command="echo up; sleep 4", resources={"processes_per_node": ranks})
         lab.await_output("up", run, ranks)
@@ -104,10 +103,10 @@ def main():
     with laboratory() as lab:
         wide_plan(lab, bed)
         memory(lab, bed)
-        bytes_per_poll(lab)
-        close_backends()
+        lab.default_cluster = "local"
         (small, _), (large, agent) = (in_own_process(flood, lab, size) for size in (100, 1024))
         report(
             "Relaying a 1 GiB log, every line",
             f"{large:.0f} MB more memory ({small:.0f} MB for 100 MiB); the agent peaks at {agent:.0f} MB",
         )
+        bytes_per_poll(lab)  # Last, since a lab that has started a run cannot go to another process.
