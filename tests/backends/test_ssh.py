@@ -72,6 +72,20 @@ def test_a_password_a_banner_a_noisy_start_up_file_and_csh_break_nothing(lab, sl
         assert lab.output(rank=0) == "awkward\n"
 
 
+def test_a_login_made_by_hand_is_shared_as_for_a_second_factor(slurm_bed, log_in, tmp_path):
+    sharing = f"ControlMaster auto\nControlPath /tmp/shared-{os.getpid()}-%C\nControlPersist yes\n"
+    (config := tmp_path / "config").write_text(sharing + (slurm_bed.state / "ssh_routes").read_text())
+    with pytest.raises(TrainflowError, match="refused the login"):
+        log_in(config_file=str(config))
+
+    by_hand = ["ssh", "-F", config, "-i", slurm_bed.state / "id", "trainer@n1"]
+    subprocess.run([*by_hand, "true"], check=True, stderr=subprocess.DEVNULL)
+    try:
+        assert [log_in(config_file=str(config))[0] for _ in range(2)] == ["trainer@n1"] * 2
+    finally:
+        output_of(*by_hand, "-O", "exit")
+
+
 def test_ports_and_jump_hosts(slurm_bed, log_in):
     config = str(slurm_bed.ssh_config)
     host_key = (slurm_bed.state / "n1/host_key.pub").read_text()
