@@ -121,7 +121,7 @@ def test_an_update_whose_reply_is_lost_opens_one_attempt(lab, s3, s3_proxy, cloc
     ) as hit:
         record = lab.drive(run)
 
-    assert (record.state, len(record.attempts), len(hit) >= 3) == ("succeeded", 1, True)
+    assert (record.state, len(record.attempts), len(hit) > 3) == ("succeeded", 1, True)
 
 
 def test_a_change_whose_reply_is_lost_is_made_once(lab, s3, s3_proxy):
