@@ -1,8 +1,10 @@
 """Real servers on loopback, for the length of a `with` block."""
 
 import contextlib
+import itertools
 import json
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -20,10 +22,16 @@ from tests.proxy import faulty_proxy
 from trainflow.artifacts.objects import filesystem
 from trainflow.transport.credentials import Connection
 
+_PORTS = range(61000, 65536)
+"""Above those that Linux gives to outgoing connections, which could take one before its server has started."""
+_turns = itertools.count(secrets.randbelow(len(_PORTS)))
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    for turn in itertools.islice(_turns, len(_PORTS)):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", _PORTS[turn % len(_PORTS)])) as server:
+            return server.getsockname()[1]
+    raise AssertionError("no port is free")
 
 
 def program(name, *folders):
